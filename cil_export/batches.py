@@ -1,0 +1,97 @@
+"""Batches for training and scoring: thumbnails stay on the device, photographs are streamed."""
+
+import os
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from cil_export.augmentation import augment_photograph, augment_thumbnails, to_images
+from cil_export.devices import send
+from cil_export.errors import InputError
+from cil_export.files import derive_seed
+from cil_export.images import THUMBNAIL_SIDE, LabelledImages, fit_image
+from cil_export.plan import Plan
+
+RESIDENT_BYTES = 2 * 2**30
+MAX_WORKERS = 8
+
+
+class Batches:
+    """One split of the data, labelled by position in the class order (−1 if not in it)."""
+
+    def __init__(self, images: LabelledImages, plan: Plan, device: torch.device) -> None:
+        position = {name: index for index, name in enumerate(plan.class_names)}
+        relabel = np.array([*(position.get(name, -1) for name in images.class_names), -1])
+        self.labels: np.ndarray = relabel[images.labels]
+        self.images, self.side, self.device = images, plan.image_size, device
+        self.thumbnails = self.side <= THUMBNAIL_SIDE
+        self.resident: Tensor | None = None
+        if self.thumbnails and len(self.labels) * 3 * self.side**2 <= RESIDENT_BYTES:
+            pixels = images.read(np.arange(len(self.labels)), (self.side, self.side))
+            self.resident = torch.from_numpy(pixels).to(device)
+
+    def of_classes(self, start: int, stop: int) -> np.ndarray:
+        return np.flatnonzero((self.labels >= start) & (self.labels < stop))
+
+    def in_order(self, indices: np.ndarray) -> Iterator[Tensor]:
+        """Unaugmented images."""
+        batches = _split(indices, 128 if self.thumbnails else 32)
+        return map(to_images, self._pixels(batches, None))
+
+    def epoch(self, indices: np.ndarray, size: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every image once, shuffled and augmented, with its label."""
+        generator = torch.Generator().manual_seed(seed)
+        batches = _split(indices[torch.randperm(len(indices), generator=generator).numpy()], size)
+        loaded = self._pixels(batches, None if self.thumbnails else seed)
+        for pixels, batch in zip(loaded, batches, strict=True):
+            images = augment_thumbnails(pixels, generator) if self.thumbnails else to_images(pixels)
+            yield images, send(torch.from_numpy(self.labels[batch]), self.device)
+
+    def _pixels(self, batches: list[np.ndarray], crop_seed: int | None) -> Iterator[Tensor]:
+        if self.resident is not None:
+            for batch in batches:
+                yield self.resident[send(torch.from_numpy(batch), self.device)]
+            return
+        loader = DataLoader(
+            _Decoder(self.images, batches, self.side, crop_seed),
+            batch_size=None,
+            num_workers=min(MAX_WORKERS, os.cpu_count() or 1, len(batches) - 1),
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+        for pixels in loader:
+            if isinstance(pixels, InputError):
+                raise pixels
+            yield pixels.to(self.device, non_blocking=True)
+
+
+class _Decoder(Dataset):
+    """Decodes whole batches in worker processes; no draw depends on which worker does it."""
+
+    def __init__(
+        self, images: LabelledImages, batches: list[np.ndarray], side: int, crop_seed: int | None
+    ) -> None:
+        self.images, self.batches, self.side, self.crop_seed = images, batches, side, crop_seed
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> Tensor | InputError:
+        opened = map(self.images.open, self.batches[index])
+        if self.crop_seed is None:
+            views = (fit_image(image, (self.side, self.side)) for image in opened)
+        else:
+            rng = random.Random(derive_seed(self.crop_seed, index))
+            views = (augment_photograph(image, self.side, rng) for image in opened)
+        try:
+            return torch.from_numpy(np.stack([np.asarray(view) for view in views]))
+        except InputError as error:
+            return error  # raised here, it would reach the user wrapped in a traceback
+
+
+def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(indices, range(size, len(indices), size))

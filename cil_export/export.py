@@ -1,0 +1,119 @@
+"""From checkpoints to ONNX files, each checked against torch before it is kept."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor, nn
+
+from cil_export.checkpoints import Checkpoints
+from cil_export.errors import InputError
+from cil_export.events import Listener, Message, Progress, ignore
+from cil_export.files import file_digest, write_atomically
+from cil_export.metadata import ModelMetadata
+from cil_export.networks.classifier import Classifier
+from cil_export.plan import Plan
+
+OPSET = 18
+FEATURES = "features"
+# Of the largest logit, or of 1 if that is smaller.
+TOLERANCE = 1e-4
+
+
+def model_path(folder: Path, task: int) -> Path:
+    return folder / f"model_{task + 1}.onnx"
+
+
+def export_sequence(source: Path, folder: Path, listener: Listener = ignore) -> list[Path]:
+    """Export every finished task in the checkpoint folder `source` that isn't exported yet."""
+    checkpoints = Checkpoints(source)
+    if not (finished := checkpoints.finished()):
+        raise InputError(f"{source} holds no finished task. Run saecli train-cil first.")
+    plan = checkpoints.plan()
+    for task in range(finished):
+        listener(Progress("Exporting", task, finished))
+        path, metadata = model_path(folder, task), describe(plan, task, checkpoints.path(task))
+        if stored_metadata(path) != metadata:
+            trained = checkpoints.load_task(task)
+            write_atomically(path, to_onnx(trained.predictor(), trained.sample, metadata))
+    listener(Progress("Exporting", finished, finished))
+    if finished < len(plan.task_sizes):
+        unfinished = f"Only {finished} of the run's {len(plan.task_sizes)} tasks are trained."
+        listener(Message(unfinished, warning=True))
+    return [model_path(folder, task) for task in range(finished)]
+
+
+def describe(plan: Plan, task: int, checkpoint: Path) -> ModelMetadata:
+    classes = plan.classes_after(task)
+    head: str = plan.head
+    if head == "linear":
+        head = {"podnet": "cosine proxies", "foster": "boosted"}.get(plan.method, head)
+    return ModelMetadata(
+        class_names=plan.class_names[:classes],
+        future_names=plan.class_names[classes:],
+        task=task + 1,
+        method=plan.method,
+        head=head,
+        features=FEATURES,
+        defense=plan.defense,
+        checkpoint=file_digest(checkpoint),
+    )
+
+
+def stored_metadata(path: Path) -> ModelMetadata | None:
+    """None if there is no whole model at `path`. Another person's model is never replaced."""
+    try:
+        properties = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+    except (FileNotFoundError, DecodeError):
+        return None
+    if (metadata := ModelMetadata.from_properties(properties, path)) or not path.stat().st_size:
+        return metadata
+    raise InputError(f"{path} wasn't written by saecli, so it won't be replaced. Move it away.")
+
+
+class _LogitsAndFeatures(nn.Module):
+    def __init__(self, network: Classifier) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.network(images)
+        return output.logits, output.features
+
+
+def to_onnx(network: Classifier, sample: Tensor, metadata: ModelMetadata) -> bytes:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        program = torch.onnx.export(
+            _LogitsAndFeatures(network).eval(),
+            (sample[:2].contiguous(),),
+            input_names=["images"],
+            output_names=["logits", FEATURES],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    model.graph.value_info.append(model.graph.output.pop())  # an output only to get its name
+    for part in (model.graph, *model.graph.node, *model.graph.value_info):
+        part.ClearField("metadata_props")  # stack traces, with the exporting machine's paths
+    onnx.helper.set_model_props(model, metadata.to_properties())
+    content = model.SerializeToString()
+    _verify(content, network, sample, metadata.task)
+    return content
+
+
+def _verify(content: bytes, network: Classifier, sample: Tensor, task: int) -> None:
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for images in (sample, sample[:1]):
+        expected = network(images).logits.numpy()
+        (logits,) = session.run(None, {"images": images.contiguous().numpy()})
+        error = np.abs(logits - expected).max()
+        if not error <= TOLERANCE * max(1, np.abs(expected).max()):
+            raise RuntimeError(f"Task {task}'s ONNX logits differ from torch's by {error:.2g}.")

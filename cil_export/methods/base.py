@@ -1,0 +1,120 @@
+"""Plain training on new images plus memory. A method overrides only what differs."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cil_export.batches import Batches
+from cil_export.networks.classifier import Classifier, usual_statistics
+from cil_export.networks.heads import linear_head
+from cil_export.networks.resnet import Backbone, build_resnet
+from cil_export.plan import Plan
+from cil_export.schedules import StageName
+
+# Short schedules converge sooner when each block starts close to the identity.
+QUICK_RESIDUAL_SCALE = 0.2
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One run of the training loop."""
+
+    name: StageName
+    network: Classifier
+    parameters: list[nn.Parameter]
+    loss: Callable[[Tensor, Tensor], Tensor]
+    # Called when the stage begins, since the choice may depend on the stages before it.
+    choose_images: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True)
+class TaskData:
+    batches: Batches
+    memory: np.ndarray
+    indices: np.ndarray  # the new classes' images and the memory
+
+
+class Method(nn.Module):
+    """Its state dictionary holds all that training changes, so resuming needs no hooks."""
+
+    keeps_memory: ClassVar[bool] = True
+    cosine: ClassVar[bool] = False
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan = plan
+        self.task = 0
+        self.network = self.first_network()
+
+    @property
+    def old_classes(self) -> int:
+        return self.plan.classes_after(self.task - 1)
+
+    @property
+    def classes(self) -> int:
+        return self.plan.classes_after(self.task)
+
+    def first_network(self) -> Classifier:
+        backbone = build_resnet(
+            self.plan.backbone,
+            cosine=self.cosine,
+            denoise=self.plan.defense == "denoise",
+            wide_stem=self.plan.wide_stem,
+            residual_scale=QUICK_RESIDUAL_SCALE if self.plan.preset == "quick" else 1,
+        )
+        return Classifier(
+            backbone, self.first_head(backbone), usual_statistics(self.plan.image_size)
+        )
+
+    def first_head(self, backbone: Backbone) -> nn.Module:
+        return linear_head(backbone.width, self.classes)
+
+    def next_task(self) -> None:
+        self.task += 1
+        self.grow()
+
+    def grow(self) -> None:
+        """Give the networks their shape for the task that has just begun."""
+        self.network.grow_head(self.classes)
+
+    def stages(self, data: TaskData) -> list[Stage]:
+        parameters = trainable(self.parameters())
+        if self.task == 0:
+            return [Stage("first", self.network, parameters, self.first_loss, lambda: data.indices)]
+        return self.update_stages(
+            Stage("update", self.network, parameters, self.loss, lambda: data.indices), data
+        )
+
+    def update_stages(self, update: Stage, data: TaskData) -> list[Stage]:
+        return [update]
+
+    def first_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.network(images).logits, labels)
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.first_loss(images, labels)
+
+    def finish_update(self) -> None:
+        """Runs once, after the last stage of every task but the first."""
+
+    def predictor(self) -> Classifier:
+        """A frozen copy of the network that the method is scored with."""
+        return self.network.frozen_copy()
+
+
+class Distilling(Method):
+    """A method that keeps the previous task's network as a teacher."""
+
+    teacher: Classifier
+
+    def next_task(self) -> None:
+        self.teacher = self.predictor()
+        super().next_task()
+
+
+def trainable(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    return [parameter for parameter in parameters if parameter.requires_grad]

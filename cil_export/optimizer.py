@@ -1,0 +1,63 @@
+"""SGD with momentum, and for short schedules Muon (Jordan et al., 2024) on the convolutions."""
+
+import torch
+from torch import Tensor, nn
+
+from cil_export.schedules import Schedule
+
+MOMENTUM = 0.9
+MUON_DECAY = 0.05
+# Muon's quintic, which drives every singular value towards 1.
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
+
+
+class Optimizer:
+    def __init__(
+        self, parameters: list[nn.Parameter], schedule: Schedule, momenta: dict[str, Tensor]
+    ) -> None:
+        self.schedule = schedule
+        self.momenta = {str(i): torch.zeros_like(p) for i, p in enumerate(parameters)}
+        for name, saved in momenta.items():
+            self.momenta[name].copy_(saved)
+        pairs = list(zip(parameters, self.momenta.values(), strict=True))
+        self.orthogonalised = [(p, m) for p, m in pairs if self._takes_muon(p)]
+        plain = [(p, m) for p, m in pairs if not self._takes_muon(p)]
+        self.sgd = torch.optim.SGD(
+            [parameter for parameter, _ in plain],
+            momentum=MOMENTUM,
+            weight_decay=schedule.weight_decay,
+            nesterov=schedule.nesterov,
+            foreach=True,
+        )
+        for parameter, momentum in plain:
+            self.sgd.state[parameter]["momentum_buffer"] = momentum
+
+    def _takes_muon(self, parameter: Tensor) -> bool:
+        is_hidden_convolution = parameter.ndim == 4 and parameter.shape[1] > 3
+        return self.schedule.muon_rate > 0 and is_hidden_convolution
+
+    @torch.no_grad()
+    def step(self, share_of_peak: float) -> None:
+        """Apply the gradients and clear them."""
+        self.sgd.param_groups[0]["lr"] = self.schedule.peak_rate * share_of_peak
+        self.sgd.step()
+        self.sgd.zero_grad()
+        rate = self.schedule.muon_rate * share_of_peak
+        for parameter, momentum in self.orthogonalised:
+            assert parameter.grad is not None
+            momentum.mul_(MOMENTUM).add_(parameter.grad)
+            update = orthogonalise(parameter.grad.add(momentum, alpha=MOMENTUM).flatten(1))
+            parameter.mul_(1 - rate * MUON_DECAY).sub_(update.reshape(parameter.shape), alpha=rate)
+            parameter.grad = None
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    # torch.optim.Muon takes no convolutions, and works in bfloat16, which is slow on most CPUs.
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    a, b, c = _NEWTON_SCHULZ
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(4):
+        gram = matrix @ matrix.T
+        matrix = a * matrix + (b * gram + c * gram @ gram) @ matrix
+    return matrix

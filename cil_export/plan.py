@@ -1,0 +1,76 @@
+"""Settings resolved against the data: all it takes to rebuild a run's networks."""
+
+import hashlib
+from itertools import accumulate
+
+import numpy as np
+
+from cil_export.errors import InputError
+from cil_export.images import THUMBNAIL_SIDE, LabelledImages
+from cil_export.settings import BackboneName, Defense, Frozen, Head, MethodName, Preset
+from cil_export.settings import TrainSettings
+from cil_export.split import order_classes, task_sizes
+
+_FINGERPRINT_IMAGES = 256
+
+
+class Plan(Frozen):
+    method: MethodName
+    preset: Preset
+    backbone: BackboneName
+    wide_stem: bool
+    image_size: int
+    class_names: tuple[str, ...]
+    task_sizes: tuple[int, ...]
+    memory_size: int
+    epochs: int | None
+    head: Head
+    defense: Defense | None
+    seed: int
+    data: str
+
+    def classes_after(self, task: int) -> int:
+        """Classes learned once `task` (counted from 0) is over."""
+        return [0, *accumulate(self.task_sizes)][task + 1]
+
+
+def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Preset) -> Plan:
+    names = order_classes(train.class_names, settings)
+    present = {train.class_names[label] for label in np.unique(train.labels) if label >= 0}
+    if empty := [name for name in names if name not in present]:
+        raise InputError(
+            f"No training images for {', '.join(empty[:10])}. "
+            "Add some, or list the other classes in --class-order."
+        )
+    if settings.method != "finetune" and settings.memory_size < len(names):
+        raise InputError(
+            f"--memory-size {settings.memory_size} can't hold one image of each of "
+            f"{len(names)} classes. Raise it."
+        )
+    sample = np.linspace(0, len(train.labels) - 1, _FINGERPRINT_IMAGES).astype(int)
+    size = settings.image_size or _usual_size(train, sample[::16], settings.backbone)
+    if settings.backbone in ("resnet18", "resnet50") and size <= 32:
+        raise InputError(f"{settings.backbone} needs an --image-size above 32. Or use resnet32.")
+    sizes = task_sizes(len(names), settings)
+    fingerprint = hashlib.sha256(train.fingerprint.encode())
+    fingerprint.update(train.read(sample, (16, 16)).tobytes())
+    return Plan(
+        **settings.model_dump(
+            include={"method", "memory_size", "epochs", "head", "defense", "seed"}
+        ),
+        preset=settings.preset or default_preset,
+        backbone=settings.backbone or ("resnet32" if size <= THUMBNAIL_SIDE else "resnet50"),
+        image_size=size,
+        class_names=names,
+        task_sizes=sizes,
+        # PyCIL gives its large ResNets a 3×3 stem when the first task outweighs the others.
+        wide_stem=len(sizes) == 1 or sizes[0] <= sizes[1] + 1,
+        data=fingerprint.hexdigest(),
+    )
+
+
+def _usual_size(train: LabelledImages, sample: np.ndarray, backbone: BackboneName | None) -> int:
+    if backbone is not None:
+        return 224 if backbone in ("resnet18", "resnet50") else 32
+    side = np.median([min(train.open(index).size) for index in sample])
+    return 32 if side <= THUMBNAIL_SIDE else 224

@@ -1,0 +1,165 @@
+"""Training a sequence, task by task, from wherever it last stopped."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cil_export.batches import Batches
+from cil_export.checkpoints import Checkpoints, FinishedTask
+from cil_export.devices import choose_device
+from cil_export.events import Listener, Message, Progress, about, ignore
+from cil_export.files import derive_seed, exclusive
+from cil_export.first_task import shared_path
+from cil_export.images import LabelledImages
+from cil_export.loop import StageState, train_stage
+from cil_export.memory import class_prototypes, update_memory
+from cil_export.methods import method_at
+from cil_export.methods.base import Method, TaskData
+from cil_export.networks.classifier import Classifier
+from cil_export.plan import Plan, make_plan
+from cil_export.schedules import schedule_for
+from cil_export.settings import DeviceChoice, TrainSettings
+from cil_export.tensor_files import load_groups, save_groups
+from cil_export.workload import seconds_per_image, task_work
+
+SAMPLE_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Training:
+    plan: Plan
+    accuracies: tuple[float | None, ...]  # after each finished task; None without test images
+
+    @property
+    def average_accuracy(self) -> float | None:
+        known = [accuracy for accuracy in self.accuracies if accuracy is not None]
+        return sum(known) / len(known) if known else None
+
+
+def train_sequence(
+    train: LabelledImages,
+    test: LabelledImages,
+    folder: Path,
+    settings: TrainSettings,
+    *,
+    device: DeviceChoice = "auto",
+    stop_after: int | None = None,
+    first_tasks: Path | None = None,
+    on_start: Callable[[Plan], None] = lambda plan: None,
+    listener: Listener = ignore,
+) -> Training:
+    """`first_tasks` is a folder through which runs share their first task."""
+    chosen = choose_device(device)
+    plan = make_plan(settings, train, "paper" if chosen.type == "cuda" else "quick")
+    checkpoints = Checkpoints(folder)
+    with exclusive(folder):
+        checkpoints.claim(plan)
+        on_start(plan)
+        last = min(len(plan.task_sizes), stop_after or len(plan.task_sizes))
+        if tasks := range(checkpoints.finished(), last):
+            data = Batches(train, plan, chosen), Batches(test, plan, chosen)
+            _Trainer(plan, *data, checkpoints, first_tasks, listener).run(tasks)
+        return Training(plan, tuple(map(checkpoints.accuracy, range(checkpoints.finished()))))
+
+
+@dataclass
+class _Trainer:
+    plan: Plan
+    train: Batches
+    test: Batches
+    checkpoints: Checkpoints
+    first_tasks: Path | None
+    listener: Listener
+
+    def run(self, tasks: range) -> None:
+        plan, device = self.plan, self.train.device
+        self.work = {task: task_work(plan, self.train, task) for task in tasks}
+        estimate = about(sum(self.work.values()) * seconds_per_image(plan, device))
+        self.listener(
+            Message(
+                f"Training {plan.method} on {plan.backbone}, tasks {tasks.start + 1} to "
+                f"{tasks.stop} of {len(plan.task_sizes)}: preset {plan.preset} on {device}, "
+                f"{estimate}."
+            )
+        )
+        for task in tasks:
+            finished = self.learn(*self.begin(task))
+            classes = plan.classes_after(task)
+            accuracy = score(finished.predictor(), self.test, classes)
+            self.checkpoints.save_task(finished, accuracy)
+            shown = "no test images" if accuracy is None else f"accuracy {accuracy:.1%}"
+            self.listener(Message(f"Task {task + 1}: {shown} over {classes} classes."))
+
+    def begin(self, task: int) -> tuple[Method, np.ndarray]:
+        """Always from the file, so that a resumed run and an unbroken one are the same run."""
+        previous = self.checkpoints.load_task(task - 1) if task else None
+        torch.manual_seed(derive_seed(self.plan.seed, task))
+        if previous is None:
+            method, memory = method_at(self.plan, 0), np.empty(0, np.int64)
+        else:
+            method, memory = previous.method, previous.memory
+            method.next_task()
+        method.to(self.train.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return method, memory
+
+    def learn(self, method: Method, memory: np.ndarray) -> FinishedTask:
+        new = range(method.old_classes, method.classes)
+        indices = np.concatenate([self.train.of_classes(new.start, new.stop), memory])
+        data = TaskData(self.train, memory, indices)
+        if method.task == 0:
+            self.fit_first(method, data)
+        else:
+            self.fit(method, data)
+            method.finish_update()
+
+        prototypes = torch.empty(0)
+        if method.keeps_memory:
+            per_class = self.plan.memory_size // method.classes
+            memory = update_memory(memory, method.network, self.train, new, per_class)
+        if self.plan.head == "nme":
+            prototypes = class_prototypes(method.network, self.train, memory)
+        sample = np.linspace(0, len(self.test.labels) - 1, SAMPLE_IMAGES).astype(int)
+        return FinishedTask(method, memory, prototypes, next(self.test.in_order(sample)))
+
+    def fit_first(self, method: Method, data: TaskData) -> None:
+        shared = self.first_tasks and shared_path(self.first_tasks, method, self.train.device)
+        if shared and shared.exists():
+            method.load_state_dict(load_groups(shared)[0]["weights"])
+            self.listener(Message("Task 1 is the same as an earlier run's, so it is reused."))
+            return
+        self.fit(method, data)
+        if shared:
+            save_groups(shared, {"weights": method.state_dict()})
+
+    def fit(self, method: Method, data: TaskData) -> None:
+        stages = method.stages(data)
+        epochs = [schedule_for(self.plan, stage.name).epochs for stage in stages]
+        earlier = sum(work for task, work in self.work.items() if task < method.task)
+        number, state = self.checkpoints.load_epoch(method)
+        if state is not None:
+            self.listener(Message(f"Resuming task {method.task + 1} after epoch {state.epoch}."))
+
+        def show(epochs_done: float) -> None:
+            share = (sum(epochs[:number]) + epochs_done) / sum(epochs)
+            done = earlier + share * self.work[method.task]
+            detail = f"task {method.task + 1}, epoch {epochs_done:.1f} of {epochs[number]}"
+            self.listener(Progress("Training", done, sum(self.work.values()), detail))
+
+        for stage in stages[number:]:
+            start = state or StageState(stage.choose_images())
+            for reached in train_stage(method, stage, self.train, start, show):
+                self.checkpoints.save_epoch(method, number, reached)
+            number, state = number + 1, None
+
+
+@torch.no_grad()
+def score(network: Classifier, data: Batches, classes: int) -> float | None:
+    """Top-1 accuracy over the first `classes` classes."""
+    indices = data.of_classes(0, classes)
+    if not len(indices):
+        return None
+    answers = torch.cat([network(images).logits.argmax(1) for images in data.in_order(indices)])
+    return float((answers.cpu().numpy() == data.labels[indices]).mean())
