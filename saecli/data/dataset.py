@@ -1,0 +1,112 @@
+"""The one data set type."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from cil_export.errors import InputError
+from cil_export.images import THUMBNAIL_SIDE, Size, fit_image
+from saecli.data.sources import ArraySource, Source
+
+UNLABELLED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Images, decoded on demand, with a position in `class_names` for each (−1 if unknown)."""
+
+    source: Source
+    rows: np.ndarray
+    labels: np.ndarray
+    class_names: tuple[str, ...]
+    origin: str
+
+    @classmethod
+    def of(
+        cls, source: Source, labels: Sequence[int] | np.ndarray, names: Sequence[str], origin: str
+    ) -> "ImageSet":
+        array = np.asarray(labels, dtype=np.int64)
+        if not len(array):
+            raise InputError(f"{origin} holds no images.")
+        if array.min() < UNLABELLED or array.max() >= len(names):
+            raise InputError(f"{origin} has labels outside its {len(names)} class names.")
+        return cls(source, np.arange(len(array)), array, tuple(names), origin)
+
+    @classmethod
+    def from_arrays(
+        cls, pixels: np.ndarray, labels: Sequence[int] | np.ndarray, class_names: Sequence[str]
+    ) -> "ImageSet":
+        """`pixels` is uint8 [N,H,W,3] in RGB order."""
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[::3] != (len(labels), 3):
+            raise InputError(
+                f"Expected uint8 pixels [{len(labels)},H,W,3], got {pixels.dtype} {pixels.shape}."
+            )
+        return cls.of(ArraySource(pixels), labels, class_names, "images in memory")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def fingerprint(self) -> str:
+        content = self.source.fingerprint().encode() + self.rows.tobytes() + self.labels.tobytes()
+        return hashlib.sha256(content).hexdigest()
+
+    def open(self, index: int) -> Image.Image:
+        return self.source.open(int(self.rows[index]))
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.rows[index]))
+
+    def read(self, indices: np.ndarray, size: Size) -> np.ndarray:
+        """uint8 [N,H,W,3]."""
+        pixels = np.empty((len(indices), *size, 3), np.uint8)
+
+        def fill(position: int) -> None:
+            pixels[position] = fit_image(self.open(indices[position]), size)
+
+        # In row order, which sources that read in blocks depend on for speed.
+        positions = np.argsort(self.rows[indices], kind="stable")
+        if max(size) <= THUMBNAIL_SIDE:  # threads only slow tiny images down
+            list(map(fill, positions))
+        else:
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(fill, positions))
+        return pixels
+
+    def select(self, indices: np.ndarray) -> "ImageSet":
+        """By positions or by a mask."""
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices])
+
+    def sample(self, count: int | None, seed: int) -> "ImageSet":
+        """A seeded sample that draws on the classes in proportion to their sizes."""
+        if count is None or count >= len(self):
+            return self
+        return self.select(np.sort(interleave(self.labels, seed)[:count]))
+
+
+def interleave(labels: np.ndarray, seed: int) -> np.ndarray:
+    """A random order in which every prefix has the classes in proportion."""
+    rng = np.random.RandomState(seed)  # its stream is frozen, so stored baselines stay valid
+    place = np.empty(len(labels))
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        place[members] = (rng.permutation(len(members)) + rng.random_sample()) / len(members)
+    return np.argsort(place, kind="stable")
+
+
+# A reader's answer: a loader for each of "train", "test", "val", or "" when there are no splits.
+Splits = dict[str, Callable[[], ImageSet]]
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+}

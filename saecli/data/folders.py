@@ -1,0 +1,80 @@
+"""Folders of class folders, with or without splits above them, and Tiny-ImageNet's layout."""
+
+from collections import defaultdict
+from functools import partial
+
+from cil_export.errors import InputError, reading
+from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, Splits
+from saecli.data.sources import FileSource, FileTree
+
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif"),
+    *(".tif", ".tiff", ".ppm", ".pgm"),
+)
+
+
+def folder_splits(tree: FileTree, names: list[str]) -> Splits:
+    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+    if not images:
+        raise InputError(
+            f"{tree.root} holds no images, parquet files or CIFAR batches. "
+            "Name a folder with one folder of images per class."
+        )
+    prefix = ""
+    while True:
+        folders = _by_folder(images, prefix)
+        nested = {name for name, files in folders.items() if _has_folders(files, prefix, name)}
+        splits = {name for name in folders if name.lower() in SPLIT_NAMES}
+        # "train" is also a class, so a name alone doesn't make a split.
+        if splits and (splits & nested or splits == set(folders) - {""}):
+            return {
+                SPLIT_NAMES[name.lower()]: partial(
+                    _read, tree, names, folders[name], prefix, f"{prefix}{name}/"
+                )
+                for name in sorted(splits)
+            }
+        if len(folders) > 1 or not nested:
+            return {"": partial(_read, tree, names, images, prefix, prefix)}
+        prefix += f"{nested.pop()}/"  # an archive's single wrapping folder
+
+
+def _by_folder(names: list[str], prefix: str) -> dict[str, list[str]]:
+    """Files directly under `prefix` go under the empty name."""
+    folders = defaultdict(list)
+    for name in names:
+        folder, separator, _ = name[len(prefix) :].partition("/")
+        folders[folder if separator else ""].append(name)
+    return folders
+
+
+def _has_folders(files: list[str], prefix: str, folder: str) -> bool:
+    return any("/" in file[len(prefix) + len(folder) + 1 :] for file in files)
+
+
+def _read(tree: FileTree, names: list[str], images: list[str], top: str, prefix: str) -> ImageSet:
+    folders = _by_folder(images, prefix)
+    if f"{prefix}val_annotations.txt" in names and set(folders) == {"images"}:
+        classes = _table(tree, f"{prefix}val_annotations.txt")
+        folders = defaultdict(list)
+        for image in images:
+            folders[classes.get(image.rpartition("/")[2], "")].append(image)
+    elif set(folders) == {"images"}:
+        folders = {"": images}
+    class_of = {image: folder for folder, members in folders.items() for image in members}
+    position = {folder: index for index, folder in enumerate(sorted(set(folders) - {""}))}
+    words = _table(tree, f"{top}words.txt") if f"{top}words.txt" in names else {}
+    return ImageSet.of(
+        FileSource(tree, images),
+        [position.get(class_of[image], UNLABELLED) for image in images],
+        [f"{folder} {words[folder]}" if folder in words else folder for folder in position],
+        str(tree.root),
+    )
+
+
+def _table(tree: FileTree, name: str) -> dict[str, str]:
+    with reading(tree.root / name, "Tiny-ImageNet's tab-separated text"):
+        lines = tree.read(name).decode("utf-8-sig").splitlines()
+        rows = [line.strip().split("\t") for line in lines if line.strip()]
+        if short := [row for row in rows if len(row) < 2]:
+            raise ValueError(f"the line {short[0][0][:60]!r} has no tab")
+        return {row[0].strip(): row[1].strip() for row in rows}

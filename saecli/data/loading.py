@@ -1,0 +1,105 @@
+"""From what a user gives as --dataset or --pood to images."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from cil_export.errors import InputError
+from cil_export.events import Listener, Message, ignore
+from saecli.data import cifar
+from saecli.data.dataset import UNLABELLED, ImageSet, Splits, interleave
+from saecli.data.downloads import KNOWN, fetch
+from saecli.data.folders import folder_splits
+from saecli.data.imagenet import SUBSETS, take_subset
+from saecli.data.names import name_key, require_distinct
+from saecli.data.parquet import parquet_splits
+from saecli.data.sources import FileTree
+
+HELD_OUT_SHARE = 0.2
+
+
+def load_images(
+    source: str | Path,
+    split: Literal["train", "test"] = "test",
+    *,
+    hold_out: bool = False,
+    listener: Listener = ignore,
+) -> ImageSet:
+    """Load a known name, a path, or `imagenet100:PATH`.
+
+    A source with one split gives all its images. With `hold_out`, a fixed fifth of each
+    class is its test split instead, and the rest its training split.
+    """
+    subset, place = _parse(source)
+    splits = _splits(place if isinstance(place, Path) else fetch(KNOWN[place], listener))
+    training = splits.get("train") or splits.get("")
+    testing = [splits[name] for name in ("test", "val") if name in splits]
+    if training and (split == "train" or not testing):
+        images = training()
+    else:
+        images = testing[0]()
+        if len(testing) > 1 and (images.labels == UNLABELLED).all():
+            images = testing[1]()
+    if subset:
+        images = take_subset(images, subset)
+    require_distinct(images.class_names, images.origin)
+
+    if hold_out and not (training and testing):
+        if split == "test":
+            listener(Message(f"{source} has one split, so a fifth of each class is the test set."))
+        return _part(images, split)
+    if split == "test" and not testing and "train" in splits:
+        listener(Message(f"{source} has no test split; using its training images.", warning=True))
+    return images
+
+
+def portable(source: str | Path) -> str:
+    """The same source, spelled so that it holds from any working directory."""
+    subset, place = _parse(source)
+    if isinstance(place, str):
+        return str(source)
+    return f"{subset}:{place.resolve()}" if subset else str(place.resolve())
+
+
+def _parse(source: str | Path) -> tuple[str | None, Path | str]:
+    prefix, colon, rest = str(source).partition(":")
+    subset = name_key(prefix) if name_key(prefix) in SUBSETS else None
+    path = Path(rest if subset and colon else source).expanduser()
+    if path.exists():
+        return (subset if colon else None), path
+    if name_key(str(source)) in KNOWN:
+        return None, name_key(str(source))
+    raise InputError(
+        f"{path} doesn't exist. Give a folder, a zip or CIFAR archive, a parquet file, "
+        "imagenet100:FOLDER, or one of the names cifar100, cifar10 and tiny-imagenet."
+    )
+
+
+def _splits(path: Path) -> Splits:
+    name = path.name.lower()
+    if path.is_file() and not name.endswith(".zip"):
+        if name.endswith(".parquet"):
+            return parquet_splits(path.parent, [path])
+        if name.endswith((".tar.gz", ".tgz", ".tar")):
+            return cifar.packed_splits(path)
+        raise InputError(f"{path} is not a data set. Give a folder, .zip, .parquet or .tar.gz.")
+    tree = FileTree(path)
+    names = tree.names()
+    if not tree.zipped and (files := [path / n for n in names if n.lower().endswith(".parquet")]):
+        return parquet_splits(path, files)
+    if cifar.is_cifar([name for name in names if name.count("/") <= 1]):
+        return cifar.cifar_splits(path, names, tree.read)
+    return folder_splits(tree, names)
+
+
+def _part(images: ImageSet, split: str) -> ImageSet:
+    order = interleave(images.labels, seed=0)
+    held = np.zeros(len(images), bool)
+    for label in np.unique(images.labels):
+        members = order[images.labels[order] == label]
+        if len(members) > 1:
+            held[members[: max(1, round(HELD_OUT_SHARE * len(members)))]] = True
+    if not held.any():
+        raise InputError(f"{images.origin} has too few images to hold any out. Add a test folder.")
+    return images.select(held if split == "test" else ~held)

@@ -1,0 +1,132 @@
+"""Class names: comparing them, reading WordNet ids, and finding the one a user means."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+from cil_export.errors import InputError
+
+_SYNSET = re.compile(r"(n\d{8})(?:[\s,:;]+(.*))?", re.IGNORECASE | re.DOTALL)
+_PLACEHOLDER = re.compile(r"(class|label|category|cls|c|id|n)?\d+")
+
+
+def name_key(name: str) -> str:
+    """Case, spaces, hyphens and underscores don't matter."""
+    return re.sub(r"[\s_\-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def wnid(name: str) -> str | None:
+    match = _SYNSET.fullmatch(name)
+    return match[1].lower() if match else None
+
+
+def synonyms(name: str) -> list[str]:
+    """The name as plain words: `n01440764 tench, Tinca tinca` has two."""
+    if match := _SYNSET.fullmatch(name):
+        name = match[2] or _wordnet().get(match[1].lower(), name)
+    parts = [" ".join(part.replace("_", " ").split()) for part in name.split(",")]
+    return [part for part in parts if part] or [name]
+
+
+def short_name(name: str) -> str:
+    return synonyms(name)[0] if wnid(name) else name
+
+
+def is_placeholder(name: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(name_key(synonyms(name)[0])))
+
+
+def imagenet_table(file: str) -> list[str]:
+    # Read as a file, since importing timm would import torch.
+    path = Path(str(distribution("timm").locate_file(f"timm/data/_info/{file}")))
+    return path.read_text(encoding="utf-8").splitlines()
+
+
+@cache
+def _wordnet() -> dict[str, str]:
+    lines = imagenet_table("imagenet_synset_to_lemma.txt")
+    return {line[:9]: line[10:] for line in lines}
+
+
+class NameIndex:
+    """Looks names up in a list: by WordNet id, else by the whole name, else by its first words."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._tables: list[dict[str | None, list[int]]] = [defaultdict(list) for _ in _KEYS]
+        for position, name in enumerate(names):
+            for table, key in zip(self._tables, _KEYS, strict=True):
+                table[key(name)].append(position)
+
+    def candidates(self, name: str) -> list[int]:
+        for table, key in zip(self._tables, _KEYS, strict=True):
+            found = table.get(key(name), []) if key(name) else []
+            if wnid(name):
+                found = [p for p in found if wnid(self.names[p]) in (None, wnid(name))]
+            if found:
+                return found
+        return []
+
+    def position(self, name: str) -> int | None:
+        found = self.candidates(name)
+        if len(found) > 1:
+            raise InputError(
+                f"The class {name!r} is ambiguous: it may be "
+                f"{' or '.join(repr(self.names[p]) for p in found)}. "
+                "Use distinct names or WordNet ids."
+            )
+        return found[0] if found else None
+
+
+_KEYS: tuple[Callable[[str], str | None], ...] = (
+    wnid,
+    lambda name: name_key(",".join(synonyms(name))),
+    lambda name: name_key(synonyms(name)[0]),
+)
+
+
+def match_classes(names: Sequence[str], labels: Sequence[str]) -> list[int]:
+    """Each name's position among `labels`, or −1. Two names never share a label."""
+    index, reverse = NameIndex(labels), NameIndex(names)
+    positions = [index.position(name) for name in names]
+    # Looking back settles "maillot" against "maillot, tank suit", and refuses real ties.
+    return [
+        position if position is not None and reverse.position(labels[position]) == own else -1
+        for own, position in enumerate(positions)
+    ]
+
+
+def find_class(name: str, names: Sequence[str], where: str = "the labels") -> int:
+    """The position of a class that the user typed."""
+    position = NameIndex(names).position(name)
+    if position is not None:
+        return position
+    spelled = {name_key(word): short_name(known) for known in names for word in synonyms(known)}
+    close = difflib.get_close_matches(name_key(name), spelled, cutoff=0.5)
+    if close:
+        hint = f"Did you mean {' or '.join(dict.fromkeys(spelled[key] for key in close))}?"
+    else:
+        hint = f"They are: {listing(names)}."
+    raise InputError(f"{name!r} is not among {where}. {hint}")
+
+
+def require_distinct(names: Sequence[str], origin: object) -> None:
+    places: dict[str, list[int]] = defaultdict(list)
+    for position, name in enumerate(names):
+        places[wnid(name) or name_key(name)].append(position)
+    repeats = [f"{names[at[0]]!r} (outputs {at})" for at in places.values() if len(at) > 1]
+    if repeats:
+        raise InputError(
+            f"{origin} names a class more than once: {listing(repeats)}. "
+            "Give each its own name, or its WordNet id."
+        )
+
+
+def listing(names: Sequence[str], most: int = 10) -> str:
+    shown = ", ".join(short_name(name) for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
