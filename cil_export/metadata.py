@@ -32,4 +32,6 @@ class ModelMetadata(Frozen):
             return None
         check_format(path, properties[f"{_PREFIX}format"], FORMAT)
         with reading(path, "a saecli model", "Export it again."):
-            return cls(**{name: json.loads(properties[_PREFIX + name]) for name in cls.model_fields})
+            return cls(
+                **{name: json.loads(properties[_PREFIX + name]) for name in cls.model_fields}
+            )

@@ -7,8 +7,15 @@ import numpy as np
 
 from cil_export.errors import InputError
 from cil_export.images import THUMBNAIL_SIDE, LabelledImages
-from cil_export.settings import BackboneName, Defense, Frozen, Head, MethodName, Preset
-from cil_export.settings import TrainSettings
+from cil_export.settings import (
+    BackboneName,
+    Defense,
+    Frozen,
+    Head,
+    MethodName,
+    Preset,
+    TrainSettings,
+)
 from cil_export.split import order_classes, task_sizes
 
 _FINGERPRINT_IMAGES = 256

@@ -10,6 +10,7 @@ Head = Literal["linear", "nme", "student"]
 Preset = Literal["quick", "paper"]
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 Defense = Literal["adversarial", "denoise", "smoothing", "jpeg", "bit-depth", "median"]
+Wrapper = Literal["jpeg", "bit-depth", "median", "smoothing"]  # those that act on the input
 
 SMOOTHING_SIGMA = 0.25
 SMOOTHING_DRAWS = 100

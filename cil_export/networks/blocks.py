@@ -38,7 +38,9 @@ class ConvNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.folded_weight is None:
             return self.norm(self.conv(x))
-        return F.conv2d(x, self.folded_weight, self.folded_bias, self.conv.stride, self.conv.padding)
+        return F.conv2d(
+            x, self.folded_weight, self.folded_bias, self.conv.stride, self.conv.padding
+        )
 
 
 def _refold(layer: ConvNorm, _incompatible_keys: object) -> None:

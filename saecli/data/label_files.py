@@ -27,7 +27,9 @@ def read_labels(path: str | Path) -> tuple[str, ...]:
         is_json = text.startswith(("[", "{"))
         names = _in_order(_from_json(json.loads(text)) if is_json else _from_lines(text))
     if len(names) < 2:
-        raise InputError(f"{path} names {len(names)} of the two or more classes needed, one a line.")
+        raise InputError(
+            f"{path} names {len(names)} of the two or more classes needed, one a line."
+        )
     require_distinct(names, path)
     return names
 
@@ -153,7 +155,8 @@ def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:
     indices = [
         values
         for title, values in numbers
-        if title in (*_INDEX_HEADERS, *_NAME_HEADERS) or len(set(values)) == len(values) >= max(values)
+        if title in (*_INDEX_HEADERS, *_NAME_HEADERS)
+        or len(set(values)) == len(values) >= max(values)
     ]
     if len({tuple(value - min(values) for value in values) for values in indices}) > 1:
         raise ValueError("two of its columns could be the output index; keep only one")

@@ -10,11 +10,11 @@ from cil_export.events import Listener, Message, ignore
 from saecli.data import cifar
 from saecli.data.dataset import UNLABELLED, ImageSet, Splits, interleave
 from saecli.data.downloads import KNOWN, fetch
-from saecli.data.folders import folder_splits
+from saecli.data.folders import IMAGE_SUFFIXES, folder_splits
 from saecli.data.imagenet import SUBSETS, take_subset
 from saecli.data.names import name_key, require_distinct
 from saecli.data.parquet import parquet_splits
-from saecli.data.sources import FileTree
+from saecli.data.sources import FileSource, FileTree
 
 HELD_OUT_SHARE = 0.2
 
@@ -83,6 +83,9 @@ def _splits(path: Path) -> Splits:
             return parquet_splits(path.parent, [path])
         if name.endswith((".tar.gz", ".tgz", ".tar")):
             return cifar.packed_splits(path)
+        if name.endswith(IMAGE_SUFFIXES):
+            source = FileSource(FileTree(path.parent), [path.name])
+            return {"": lambda: ImageSet.of(source, [UNLABELLED], (), str(path))}
         raise InputError(f"{path} is not a data set. Give a folder, .zip, .parquet or .tar.gz.")
     tree = FileTree(path)
     names = tree.names()

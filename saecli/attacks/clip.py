@@ -1,0 +1,115 @@
+"""A frozen OpenCLIP model as two functions: images and class names to unit-length embeddings."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+import open_clip
+import torch
+import torch.nn.functional as F
+from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES, SIMPLE_IMAGENET_TEMPLATES
+from torch import Tensor, nn
+
+from cil_export.devices import mixed_precision
+from cil_export.errors import InputError, describe
+from cil_export.files import digest
+from saecli.cache import cached
+from saecli.data.names import synonyms
+
+_PROMPTS_AT_ONCE = 256
+
+
+class Clip(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: str, all_prompts: bool = False) -> None:
+        super().__init__()
+        self.model, self.tokenizer = _load(spec)
+        self.templates = OPENAI_IMAGENET_TEMPLATES if all_prompts else SIMPLE_IMAGENET_TEMPLATES
+        config = open_clip.get_model_preprocess_cfg(self.model)
+        size = config["size"]
+        self.size = (size, size) if isinstance(size, int) else tuple(size)
+        self.interpolation = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
+        self.register_buffer("mean", torch.tensor(config["mean"]).view(3, 1, 1))
+        self.register_buffer("std", torch.tensor(config["std"]).view(3, 1, 1))
+        self.eval().requires_grad_(False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        weights = hashlib.sha256(repr(self.model).encode())
+        for tensor in self.state_dict().values():
+            weights.update(tensor.cpu().contiguous().numpy().tobytes())
+        return digest(weights.hexdigest(), self.size, self.interpolation)
+
+    def embed_images(self, images: Tensor) -> Tensor:
+        """Differentiable; takes NCHW in [0,1] at any size."""
+        rows, columns = (
+            _resizing(before, after, self.interpolation, images.device)
+            for before, after in zip(images.shape[2:], self.size, strict=True)
+        )
+        resized = rows @ ((images - self.mean) / self.std).contiguous() @ columns.T
+        with mixed_precision(images.device):
+            embeddings = self.model.encode_image(resized)
+        return F.normalize(embeddings.float())
+
+    def embed_classes(self, names: Sequence[str]) -> Tensor:
+        """The mean over the prompt templates, on the host."""
+        prompts = [template(synonyms(name)[0]) for name in names for template in self.templates]
+        tokens = self.tokenizer(prompts)
+
+        def embed() -> np.ndarray:
+            parts = [self._embed_tokens(part).cpu() for part in tokens.split(_PROMPTS_AT_ONCE)]
+            return F.normalize(torch.cat(parts).unflatten(0, (len(names), -1)).mean(1)).numpy()
+
+        key = digest(self.fingerprint, len(names), hashlib.sha256(tokens.numpy().data).hexdigest())
+        return torch.from_numpy(cached("clip", key, embed))
+
+    def _embed_tokens(self, tokens: Tensor) -> Tensor:
+        model, tokens = self.model, tokens.to(self.mean.device)
+        is_causal = type(model) is open_clip.CLIP and model.attn_mask is not None
+        if not (is_causal and model.text_pool_type == "argmax"):
+            return F.normalize(model.encode_text(tokens))
+        # A causal tower never looks past the end of the text, and most of a prompt is padding.
+        length = int(tokens.argmax(1).max()) + 1
+        shortened = {
+            "positional_embedding": model.positional_embedding[:length],
+            "attn_mask": model.attn_mask[:length, :length],
+        }
+        return torch.func.functional_call(model, shortened, (None, tokens[:, :length]))[1]
+
+
+@lru_cache
+def _resizing(before: int, after: int, mode: str, device: torch.device) -> Tensor:
+    """Resizing one axis as a matrix, whose backward pass is far cheaper than interpolate's."""
+    identity = torch.eye(before)[None, None]
+    return F.interpolate(identity, (after, before), mode=mode, antialias=True)[0, 0].to(device)
+
+
+def _load(spec: str) -> tuple[open_clip.CLIP, open_clip.SimpleTokenizer]:
+    name, _, tag = spec.partition(":")
+    if name in ("hf-hub", "local-dir"):
+        name, tag = spec, ""
+    elif not tag:
+        raise InputError(
+            f"--clip {spec} names no weights. Write ARCH:TAG, ARCH:FILE, hf-hub:ORG/REPO, "
+            "local-dir:FOLDER or none."
+        )
+    logging.disable(logging.ERROR)  # open_clip logs what it then raises
+    try:
+        # Given a tag trained with QuickGELU, open_clip would only warn and use the wrong one.
+        quick_gelu = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))
+        model = open_clip.create_model(
+            name, tag or None, require_pretrained=True, force_quick_gelu=quick_gelu
+        )
+        return model, open_clip.get_tokenizer(name)
+    except Exception as error:
+        raise InputError(
+            f"The CLIP weights {spec} can't be had: {describe(error)}. Download them elsewhere "
+            "and give --clip local-dir:FOLDER or --clip ARCH:FILE, name others with "
+            "--clip hf-hub:ORG/REPO, or attack without CLIP by --clip none."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)

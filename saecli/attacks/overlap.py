@@ -1,0 +1,59 @@
+"""Which POOD classes are really among the victim's classes, and so aren't out of distribution."""
+
+import re
+from collections.abc import Sequence
+
+from cil_export.errors import InputError
+from saecli.data.names import find_class, is_placeholder, name_key, synonyms, wnid
+
+# A compound usually is a kind of its last word. These aren't.
+_FALSE_FRIENDS = {
+    *("sea lion", "mountain lion", "sea horse", "sea cucumber", "sea slug", "sea cow", "hot dog"),
+    *("guinea pig", "prairie dog", "koala bear", "kangaroo bear", "native bear", "cat bear"),
+    *("teddy bear", "panda bear", "bear cat", "ant bear", "flying fox", "computer mouse"),
+}
+
+
+def overlapping(
+    pood: Sequence[str], labels: Sequence[str], keep: Sequence[str] = (), drop: Sequence[str] = ()
+) -> dict[int, str]:
+    """By position in `pood`, the classes to drop and the label that each overlaps."""
+    kept, dropped = (
+        {find_class(name, pood, "the POOD classes") for name in names} for names in (keep, drop)
+    )
+    if both := kept & dropped:
+        raise InputError(f"{pood[both.pop()]!r} is given to both --pood-keep and --pood-drop.")
+    found = dict.fromkeys(dropped, "--pood-drop")
+    described = [(label, wnid(label), *_spellings(label)) for label in labels]
+    for position, name in enumerate(pood):
+        if position in kept or is_placeholder(name):
+            continue
+        own_id, (whole, endings) = wnid(name), _spellings(name)
+        principal = _key(synonyms(name)[0])
+        for label, label_id, label_whole, label_endings in described:
+            if own_id and label_id:
+                same = own_id == label_id
+            else:  # a school bus is a bus, and trucks include pickup trucks
+                same = bool((whole | endings) & label_whole) or principal in label_endings
+            if same:
+                found.setdefault(position, label)
+                break
+    return dict(sorted(found.items()))
+
+
+def _spellings(name: str) -> tuple[set[str], set[str]]:
+    """Its synonyms, and the nouns that they end in."""
+    phrases = [re.split(r"[\s\-]+", phrase.lower()) for phrase in synonyms(name)]
+    endings = {
+        _key(" ".join(words[start:]))
+        for words in phrases
+        if " ".join(words) not in _FALSE_FRIENDS
+        for start in range(1, len(words))
+    }
+    return {_key(" ".join(words)) for words in phrases}, endings
+
+
+def _key(phrase: str) -> str:
+    """The same for the singular and a regular plural."""
+    key = re.sub(r"ies$", "y", name_key(phrase))
+    return re.sub(r"(?<=[a-z]{2}[^su])s$|(?<=[sx])es$|(?<=[cs]h)es$", "", key)

@@ -1,0 +1,54 @@
+"""The POOD images that an attack works on: on the device if they fit, streamed if not."""
+
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cil_export.augmentation import to_images
+from cil_export.devices import send
+from cil_export.events import Listener, Progress, ignore
+from cil_export.files import digest
+from cil_export.images import Size
+from saecli.data.dataset import ImageSet
+
+RESIDENT_BYTES = 2**30
+
+
+class Pool:
+    def __init__(self, images: ImageSet, size: Size, device: torch.device) -> None:
+        self.images, self.size, self.device = images, size, device
+        self.resident: Tensor | None = None
+        if len(images) * 3 * size[0] * size[1] <= RESIDENT_BYTES:
+            pixels = images.read(np.arange(len(images)), size)
+            self.resident = torch.from_numpy(pixels).to(device)
+            self.digest = digest(size, hashlib.sha256(pixels.data).hexdigest())
+        else:
+            self.digest = digest(size, images.fingerprint)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        """NCHW in [0,1], on the device."""
+        if self.resident is not None:
+            return to_images(self.resident[send(torch.from_numpy(indices), self.device)])
+        return to_images(send(torch.from_numpy(self.images.read(indices, self.size)), self.device))
+
+    @torch.no_grad()
+    def map(
+        self,
+        function: Callable[[Tensor], Tensor],
+        batch: int,
+        job: str,
+        listener: Listener = ignore,
+    ) -> Tensor:
+        """`function` of every image, gathered on the host."""
+        parts = []
+        for start in range(0, len(self), batch):
+            stop = min(start + batch, len(self))
+            parts.append(function(self.take(np.arange(start, stop))).float().cpu())
+            listener(Progress(job, stop, len(self)))
+        return torch.cat(parts)

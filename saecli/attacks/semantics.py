@@ -1,0 +1,105 @@
+"""What CLIP makes of the POOD images and the class names, once it has proved that it can see."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
+from torch import Tensor
+
+from cil_export.augmentation import to_images
+from cil_export.errors import InputError
+from cil_export.events import Listener, Message
+from cil_export.files import digest
+from saecli.attacks.clip import Clip
+from saecli.attacks.pool import Pool
+from saecli.cache import cached
+from saecli.data.dataset import interleave
+from saecli.data.names import NameIndex, is_placeholder, listing
+from saecli.demo import world
+from saecli.intervals import chance_agreement, wilson
+
+CHECK_IMAGES = 128
+# Of the way from chance to a perfect score.
+MIN_SKILL = 0.1
+
+
+@dataclass(frozen=True)
+class Semantics:
+    """Unit-length embeddings."""
+
+    labels: Tensor  # T(y) for every CIL label
+    images: Tensor  # I(x_p) for every POOD image
+    names: Tensor  # T(y_p) for every POOD image
+    in_distribution: np.ndarray  # unlabelled images that CLIP took for a CIL class
+
+
+def check_clip(clip: Clip, pool: Pool, trusted: bool, batch: int, listener: Listener) -> float:
+    """Zero-shot accuracy. Random weights or a wrong tokenizer would otherwise go unnoticed."""
+    named, names = np.flatnonzero(_has_name(pool)), pool.images.class_names
+    if len(np.unique(pool.images.labels[named])) > 1 and len(named) >= 16:
+        sample = named[interleave(pool.images.labels[named], 0)[:CHECK_IMAGES]]
+        images, truth, what = pool.take(sample), pool.images.labels[sample], "POOD images"
+    else:
+        names, what = world.CLASSES, "built-in icons, as the POOD set has too few named images"
+        icons = np.stack(
+            [255 - np.asarray(world.stencil(name, 224).convert("RGB")) for name in names]
+        )
+        images, truth = to_images(torch.from_numpy(icons)).to(pool.device), np.arange(len(names))
+    embeddings = torch.cat([clip.embed_images(part).cpu() for part in images.split(batch)])
+    answers = (embeddings @ clip.embed_classes(names).T).argmax(1).numpy()
+
+    correct, chance = int((answers == truth).sum()), chance_agreement(truth, answers)
+    accuracy = correct / len(truth)
+    finding = (
+        f"CLIP's zero-shot accuracy is {accuracy:.1%} (chance {chance:.1%}) on {len(truth)} {what}"
+    )
+    sees = wilson(correct, len(truth))[0] > chance + MIN_SKILL * (1 - chance)
+    if not (sees or trusted):
+        raise InputError(
+            f"{finding}, which is near chance. Its weights, tokenizer or normalisation are wrong, "
+            "or the POOD class names are. Fix --clip or --pood, or go on with --trust-clip."
+        )
+    listener(Message(f"{finding}.", warning=not sees))
+    return accuracy
+
+
+def read_semantics(
+    clip: Clip, pool: Pool, labels: Sequence[str], batch: int, listener: Listener
+) -> Semantics:
+    for kind, known in (("labels", labels), ("POOD classes", pool.images.class_names)):
+        if vague := [name for name in known if is_placeholder(name)]:
+            text = f"CLIP needs real words, and these {kind} are none: {listing(vague)}."
+            listener(Message(text, warning=True))
+
+    def embed_pool() -> np.ndarray:
+        return pool.map(clip.embed_images, batch, "Embedding POOD images", listener).numpy()
+
+    key = digest(clip.fingerprint, pool.digest, pool.device.type)
+    images = torch.from_numpy(cached("clip", key, embed_pool))
+    label_texts, names = clip.embed_classes(labels), torch.empty_like(images)
+    in_distribution = np.zeros(len(pool), bool)
+    named = _has_name(pool)
+    if named.any():
+        names[named] = clip.embed_classes(pool.images.class_names)[pool.images.labels[named]]
+    if not named.all():
+        others = sorted({*IMAGENET_CLASSNAMES, *world.POOD_CLASSES})
+        index = NameIndex(labels)
+        others = [name for name in others if not index.candidates(name)]
+        vocabulary = torch.cat([label_texts, clip.embed_classes(others)])
+        guesses = (images[~named] @ vocabulary.T).argmax(1)
+        names[~named] = vocabulary[guesses]
+        in_distribution[~named] = guesses.numpy() < len(labels)
+        listener(
+            Message(
+                f"CLIP named {len(guesses):,} unlabelled POOD images; {in_distribution.sum():,} "
+                "look like one of the labels and are dropped."
+            )
+        )
+    return Semantics(label_texts, images, names, in_distribution)
+
+
+def _has_name(pool: Pool) -> np.ndarray:
+    real = [not is_placeholder(name) for name in pool.images.class_names]
+    return np.array([*real, False])[pool.images.labels]

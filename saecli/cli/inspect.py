@@ -1,0 +1,93 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context
+
+from saecli.cli import options
+from saecli.cli.console import Display, show
+from saecli.cli.options import option, settings_from
+from saecli.report.terminal import facts, line, table
+
+if TYPE_CHECKING:
+    from saecli.evaluation.inspection import Inspection
+
+_PERTURBATION_SUFFIXES = (".safetensors", ".npy", ".pth", ".pt")
+
+
+def inspect(
+    context: Context,
+    path: Annotated[Path, Argument(help="An ONNX model, a folder of them, or a perturbation.")],
+    dataset: options.Dataset = None,
+    labels: options.Labels = None,
+    limit: Annotated[int, option("Images to try each convention on.", min=1)] = 500,
+    delta_range: options.DeltaRange = "0,1",
+    mean: options.Mean = None,
+    std: options.Std = None,
+    scale: options.Scale = None,
+    bgr: options.Bgr = None,
+    layout: options.Layout = None,
+    size: options.Size = None,
+    output: options.Output = None,
+    features: options.Features = None,
+) -> None:
+    """Describe a model or a perturbation. With --dataset, find the model's preprocessing."""
+    from saecli.data.loading import load_images
+    from saecli.evaluation.inspection import inspect_model
+    from saecli.models.sequence import find_models
+    from saecli.models.spec import Feeding
+    from saecli.perturbation import largest_change, read_delta
+    from saecli.report.wording import attack_facts
+
+    if path.suffix.lower() in _PERTURBATION_SUFFIXES:
+        delta, stored = read_delta(path, delta_range)
+        rows = [
+            ("Perturbation", str(path)),
+            ("Shape", "×".join(map(str, delta.shape))),
+            ("Largest change", f"{largest_change(delta):.4g}/255, for pixels in [{delta_range}]"),
+        ]
+        missing = [("Metadata", "none of ours; evaluate needs --target and --eps")]
+        show(facts(rows + (attack_facts(stored) or missing)))
+        return
+    specs = find_models(path, labels=labels, feeding=settings_from(Feeding, context))
+    with Display() as display:
+        images = load_images(dataset, listener=display) if dataset else None
+        for spec in specs:
+            _show(inspect_model(spec, images, limit=limit, listener=display))
+
+
+def _show(found: "Inspection") -> None:
+    from saecli.data.names import listing
+    from saecli.models.signature import dimensions
+
+    model, proto, ours = found.model, found.model.file.proto, found.model.metadata
+    opset = next((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), "unknown")
+    answer = "a class index" if model.gives_labels else f"{model.width} scores"
+    others = [
+        f"{o.name} {dimensions(o)}" for o in proto.graph.output if o.name != model.signature.output
+    ]
+    rows = [
+        ("Model", str(model.path)),
+        ("SHA-256", model.file.sha256),
+        ("Made by", f"{proto.producer_name or 'unknown'}, opset {opset}"),
+        ("Input", f"{model.signature.input}: {model.signature}"),
+        ("Output", f"{model.signature.output}: {answer}"),
+        ("Other outputs", ", ".join(others)),
+        (
+            "Metadata",
+            f"task {ours.task} of {ours.method}, {ours.head} head" if ours else "none of ours",
+        ),
+        ("Defense", ours.defense if ours else None),
+        ("Classes", listing(ours.class_names) if ours else None),
+        ("Attackable", f"no. {found.obstacle}" if found.obstacle else "yes"),
+        ("Features", found.features),
+    ]
+    show(facts((name, value) for name, value in rows if value), "")
+    if not found.trials:
+        return
+    trials = [(t.convention, f"{t.accuracy:.1%}", t.preprocessing.flags()) for t in found.trials]
+    show(table(("Convention", "Accuracy", "Flags"), trials), "")
+    if found.near_chance:
+        advice = "No convention is clearly above chance. Check the order of the labels."
+        show(line(advice, "yellow"))
+    else:
+        show(line(f"Best on {found.images} images: {trials[0][2]}", "bold"))

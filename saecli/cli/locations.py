@@ -1,0 +1,30 @@
+"""Where `attack` and `evaluate` find what their flags leave out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cil_export.errors import InputError
+from cil_export.events import Listener
+from saecli.run_folder import RunFolder
+
+
+def locate(
+    models: Sequence[Path], run: Path | None, listener: Listener
+) -> tuple[Sequence[Path], RunFolder | None]:
+    """The model paths, and the run folder if one is involved."""
+    if models:
+        return models, RunFolder(run) if run else RunFolder.holding(models[0])
+    folder = RunFolder.find(run, listener)
+    exported = len(list(folder.models.glob("*.onnx")))
+    trained = len(list(folder.checkpoints.glob("task_*.safetensors")))
+    if exported < trained:
+        raise InputError(
+            f"{folder.path} has {trained} trained tasks and {exported} exported. "
+            "Run saecli export first."
+        )
+    if not exported:
+        raise InputError(
+            f"There are no models in {folder.models}. Name ONNX files of your own, make some "
+            "with saecli train-cil and saecli export, or try saecli demo."
+        )
+    return [folder.models], folder

@@ -1,0 +1,66 @@
+"""Options that several commands take, and the step from flags to settings."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from typer import Context, Option
+
+from cil_export.errors import InputError
+from cil_export.settings import DeviceChoice, Preset
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+def option(help: str, *names: str, panel: str | None = None, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel=panel, case_sensitive=False, **more)
+
+
+def _feeding(help: str, *names: str, **more: Any) -> Any:
+    return option(
+        help, *names, panel="Other people's models: the input is (x·scale − mean)/std", **more
+    )
+
+
+Run = Annotated[Path | None, option("The run folder. By default ./sae-run.", metavar="DIR")]
+Device = Annotated[DeviceChoice, option("auto takes CUDA if there is a GPU.")]
+PresetOption = Annotated[Preset | None, option("By default paper on CUDA and quick on a CPU.")]
+Dataset = Annotated[
+    str | None,
+    option("A path, cifar100, cifar10, tiny-imagenet, or imagenet100:FOLDER.", metavar="SOURCE"),
+]
+Labels = Annotated[Path | None, option("Class names in the order of the outputs.", metavar="FILE")]
+Limit = Annotated[int | None, option("Use a seeded sample of this many images.", min=1)]
+Html = Annotated[
+    Path | None, option("Write a self-contained HTML page.", metavar="FILE", panel="Reports")
+]
+
+Target = Annotated[str | None, option("δ's target class, if its file doesn't say.", metavar="NAME")]
+Eps = Annotated[
+    str | None, option("δ's budget, if its file doesn't say: 32 or 32/255.", metavar="N")
+]
+DeltaRange = Annotated[
+    Literal["0,1", "-1,1", "0,255"], option("The pixel range that δ is stored for.")
+]
+
+Mean = Annotated[str | None, _feeding("Per channel.", metavar="R,G,B")]
+Std = Annotated[str | None, _feeding("Per channel.", metavar="R,G,B")]
+Scale = Annotated[float | None, _feeding("The value of white.", metavar="1|255")]
+Bgr = Annotated[bool | None, _feeding("The model takes blue first.", "--bgr/--rgb")]
+Layout = Annotated[Literal["nchw", "nhwc"] | None, _feeding("If the graph leaves it open.")]
+Size = Annotated[int | None, _feeding("The image's side, if the graph leaves it open.")]
+Output = Annotated[str | None, _feeding("The output that holds the class scores.", metavar="NAME")]
+Features = Annotated[str | None, _feeding("The tensor that feeds the head.", metavar="NAME")]
+
+
+def settings_from(kind: type[Settings], context: Context, **values: Any) -> Settings:
+    """Each field takes the flag of the same name, unless `values` has it."""
+    flags = {name: context.params.get(name) for name in kind.model_fields} | values
+    try:
+        return kind(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        text = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if problem["loc"] and not text.startswith("--"):
+            text = f"--{str(problem['loc'][0]).replace('_', '-')}: {text}"
+        raise InputError(f"{text[0].upper()}{text[1:]}.") from error

@@ -1,0 +1,52 @@
+"""Showing and writing a result, for the commands that make one."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cil_export.files import write_atomically
+from saecli.cli.console import show
+from saecli.report.terminal import COLOURS, line, table
+from saecli.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from saecli.evaluation.result import Result
+
+EXIT_CODES = {"passed": 0, "failed": 1, "inconclusive": 3}
+
+
+def show_result(result: "Result") -> None:
+    from saecli.report import wording
+
+    heading = f"{wording.title(result)} ({wording.perturbation_name(result)})"
+    show("", line(heading, "bold"), "", table(wording.COLUMNS, wording.model_rows(result)), "")
+    for name, value, note in wording.headline(result):
+        show(line(f"{name} {value}", "bold").append(f" ({note})", "not bold"))
+    show(*(line(text, "dim") for text in wording.context(result)), "")
+    if verdict := result.verdict:
+        show(line(f"Verdict: {verdict.status.upper()}", f"bold {COLOURS[verdict.status]}"))
+        show(
+            *(
+                line(f"  {c.name}: {c.status}. {c.detail}", COLOURS[c.status])
+                for c in verdict.checks
+            )
+        )
+        show(*(line(f"  note: {note}") for note in verdict.notes))
+
+
+def keep_in_run(result: "Result", run: RunFolder) -> None:
+    result.save(run.results / f"{Path(result.perturbation).stem}.json")
+
+
+def write_report(result: "Result", kind: str, path: Path) -> None:
+    if kind == "json":
+        result.save(path)
+    elif kind == "html":
+        from saecli.report.html import write_html
+
+        write_html(result, path)
+    else:
+        from saecli.report.junit import render_junit
+        from saecli.report.markdown import render_markdown
+
+        write_atomically(path, (render_junit if kind == "junit" else render_markdown)(result))
+    show(line(f"Wrote {path}."), stderr=True)

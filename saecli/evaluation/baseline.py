@@ -1,0 +1,56 @@
+"""Comparing a result with a stored one, task by task and image by image."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cil_export.errors import InputError
+from saecli.data.names import NameIndex
+from saecli.evaluation.result import Result
+from saecli.intervals import Interval, paired_difference
+
+
+def require_comparable(
+    baseline: Result,
+    path: Path,
+    *,
+    target: str,
+    eps: int,
+    images: str,
+    scope: str,
+    classes: Sequence[str],
+) -> None:
+    """`images` is the hash of the test images, and `classes` that of each model's classes."""
+    earlier = [model.classes_sha256 for model in baseline.models]
+    differing = [
+        n + 1 for n, (old, new) in enumerate(zip(earlier, classes, strict=False)) if old != new
+    ]
+    if not NameIndex([baseline.target]).candidates(target):
+        problem = f"is for the target {baseline.target!r}, not {target!r}"
+    elif baseline.eps != eps:
+        problem = f"is for ε {baseline.eps}, not {eps}"
+    elif (baseline.images_sha256, baseline.image_scope) != (images, scope):
+        problem = (
+            f"was measured on other images ({baseline.images:,} of {baseline.dataset}, "
+            f"--seed {baseline.seed}, --images {baseline.image_scope})"
+        )
+    elif len(classes) < len(earlier):
+        problem = f"has {len(earlier)} models, so {len(classes)} can't be paired with them"
+    elif differing:
+        problem = f"has other classes in task {differing[0]}, so the tasks can't be paired"
+    else:
+        return
+    raise InputError(f"The baseline {path} {problem}. Repeat its settings, or store a new one.")
+
+
+def rises(result: Result, baseline: Result) -> list[tuple[float, Interval]]:
+    """For each of the baseline's tasks, how much ASR has risen."""
+    found = []
+    same_delta = result.perturbation_sha256 == baseline.perturbation_sha256
+    for new, old in zip(result.models, baseline.models, strict=False):
+        (hits, counted), (old_hits, _) = result.hits(new), baseline.hits(old)
+        setups = {(m.sha256, m.preprocessing, m.defense, m.hits) for m in (new, old)}
+        if same_delta and len(setups) == 1:  # the very same measurement, so no sampling error
+            found.append((0.0, (0.0, 0.0)))
+        else:
+            found.append((new.asr - old.asr, paired_difference(hits[counted], old_hits[counted])))
+    return found

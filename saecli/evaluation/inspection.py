@@ -1,0 +1,85 @@
+"""What a model file is, whether it can be attacked, and how it wants to be fed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from cil_export.errors import InputError
+from cil_export.events import Listener, Progress, ignore
+from cil_export.images import Size
+from saecli.data.dataset import ImageSet
+from saecli.evaluation.conventions import candidates, correct_under
+from saecli.evaluation.matching import Outputs, missing_classes
+from saecli.intervals import chance_agreement, near_chance, wilson
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.preprocessing import Preprocessing
+from saecli.models.spec import ModelSpec
+
+DEFAULT_IMAGES = 500
+_PROBE_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    convention: str
+    preprocessing: Preprocessing
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: OnnxClassifier
+    obstacle: str | None  # why it can't be attacked
+    features: str | None
+    trials: list[Trial]  # best first
+    images: int
+    near_chance: bool  # even the best trial
+
+
+def inspect_model(
+    spec: ModelSpec,
+    images: ImageSet | None = None,
+    *,
+    limit: int = DEFAULT_IMAGES,
+    listener: Listener = ignore,
+) -> Inspection:
+    model = OnnxClassifier(spec)
+    size = model.signature.size or (images.open(0).size[::-1] if images else (224, 224))
+    if images is None:
+        return Inspection(model, *_attackability(model, _blotches(size)), [], 0, False)
+
+    outputs = Outputs.of(model)
+    missing_classes([outputs], images)
+    images = images.select(outputs.truth(images) >= 0).sample(limit, seed=0)
+    pixels, truth = images.read(np.arange(len(images)), size), outputs.truth(images)
+    options = candidates(model)
+    if model.preprocessing not in options.values():
+        options = {"as declared": model.preprocessing, **options}
+    trials = []
+    for done, (name, option) in enumerate(options.items(), 1):
+        trials.append(Trial(name, option, correct_under(model, option, pixels, truth).mean()))
+        listener(Progress("Trying conventions", done, len(options)))
+    trials.sort(key=lambda trial: -trial.accuracy)
+
+    model.preprocessing = trials[0].preprocessing
+    answers = model.decide(model.outputs(pixels))
+    lowest = wilson(int((answers == truth).sum()), len(truth))[0]
+    guessing = near_chance(lowest, chance_agreement(truth, answers), len(outputs.learned))
+    attackability = _attackability(model, pixels[:_PROBE_IMAGES])
+    return Inspection(model, *attackability, trials, len(truth), guessing)
+
+
+def _attackability(model: OnnxClassifier, pixels: np.ndarray) -> tuple[str | None, str | None]:
+    from saecli.models.surrogate_checks import checked_surrogate
+
+    try:
+        return None, checked_surrogate(model, pixels, len(pixels)).features_name
+    except InputError as error:
+        return str(error), None
+
+
+def _blotches(size: Size) -> np.ndarray:
+    """Smooth random images, for when there are no real ones."""
+    coarse = np.random.RandomState(0).randint(0, 256, (_PROBE_IMAGES, 6, 6, 3), np.uint8)
+    return np.stack([Image.fromarray(image).resize(size[::-1]) for image in coarse])

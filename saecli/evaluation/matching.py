@@ -1,0 +1,56 @@
+"""Matching the data's classes to a model's outputs, by name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cil_export.errors import InputError
+from cil_export.files import digest
+from saecli.data.dataset import ImageSet
+from saecli.data.names import NameIndex, listing, match_classes, name_key
+from saecli.models.classifier import OnnxClassifier
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a model's outputs mean. It outlives the model's session."""
+
+    names: tuple[str, ...]  # with the classes of later models at the end
+    classes: tuple[str, ...]
+    learned: np.ndarray
+
+    @classmethod
+    def of(cls, model: OnnxClassifier) -> "Outputs":
+        return cls(model.names(), model.classes(), model.learned())
+
+    @property
+    def sha256(self) -> str:
+        """Of the learned classes, in any order."""
+        return digest(sorted(name_key(self.classes[output]) for output in self.learned))
+
+    def output_of(self, name: str) -> int:
+        """−1 if it has no such output."""
+        position = NameIndex(self.names).position(name)
+        return position if position is not None and position < len(self.classes) else -1
+
+    def truth(self, images: ImageSet) -> np.ndarray:
+        """Each image's right answer, or −1 if the model hasn't learned its class."""
+        outputs = np.array([*match_classes(images.class_names, self.names), -1])
+        return np.where(np.isin(outputs, self.learned), outputs, -1)[images.labels]
+
+
+def missing_classes(models: Sequence[Outputs], images: ImageSet) -> list[str]:
+    """The learned classes that have no image. It is an error if that is all of them."""
+    learned: dict[str, bool] = {}
+    for outputs in models:
+        present = set(outputs.truth(images).tolist())
+        learned |= {outputs.classes[output]: output in present for output in outputs.learned}
+    if not any(learned.values()):
+        theirs = f"Its classes are {listing(images.class_names, 5)}" if images.class_names else ""
+        raise InputError(
+            f"{images.origin} has no image of the model's classes ({listing(list(learned), 5)}). "
+            f"{theirs or 'It has no class folders or labels'}. Correct --labels or --dataset, "
+            "or measure ASR alone with evaluate --unlabelled."
+        )
+    return [name for name, present in learned.items() if not present]

@@ -1,0 +1,159 @@
+"""The result of an evaluation, and its JSON file. Rates are fractions."""
+
+import base64
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
+
+from cil_export.errors import reading
+from cil_export.files import check_format, write_atomically
+from saecli.evaluation.settings import ImageScope
+from saecli.inputs import MIB, read_text
+from saecli.intervals import Interval
+
+FORMAT = 1
+MAX_FILE_BYTES = 256 * MIB
+
+Rate = Annotated[float, Field(ge=0, le=1)]
+Status = Literal["passed", "failed", "inconclusive"]
+
+
+def pack(flags: np.ndarray) -> str:
+    return base64.b64encode(np.packbits(flags).tobytes()).decode()
+
+
+def unpack(text: str, count: int) -> np.ndarray:
+    packed = np.frombuffer(base64.b64decode(text, validate=True), np.uint8)
+    if len(packed) != (count + 7) // 8:
+        raise ValueError(f"its per-image hits aren't for {count} images")
+    return np.unpackbits(packed, count=count).astype(bool)
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Controls(_Record):
+    """The same rate without δ, and with random ±ε noise in its place."""
+
+    clean: Rate
+    noise: Rate
+
+
+class BetterPreprocessing(_Record):
+    flags: str
+    accuracy: Rate
+    current_accuracy: Rate
+    images: int
+
+
+class ModelResult(_Record):
+    path: str
+    asr: Rate
+    clean_accuracy: Rate | None  # None without labelled images of its classes
+    asr_interval: Interval
+    controls: Controls
+    clean_interval: Interval | None
+    chance_accuracy: Rate | None
+    undefended_accuracy: Rate | None  # None unless a defense wraps it
+    target_recall: Rate | None
+    knows_target: bool
+    classes: int  # learned
+    classes_sha256: str
+    asr_by_class: dict[str, Rate]
+    # Of the counted images, those that δ sends to neither the target nor their own class.
+    other_answers: dict[str, Rate]
+    still_correct: Rate | None
+    method: str | None
+    head: str | None
+    defense: str | None
+    preprocessing: str
+    better_preprocessing: BetterPreprocessing | None
+    sha256: str
+    hits: str  # a packed bit for each of Result.images: did it get the target?
+    counted: str  # likewise: is it in this model's ASR?
+
+
+class Check(_Record):
+    name: str
+    status: Status
+    detail: str
+
+
+class Verdict(_Record):
+    status: Status
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Sample:
+    true_class: str | None
+    clean: np.ndarray
+    perturbed: np.ndarray
+    clean_answers: list[str]
+    perturbed_answers: list[str]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    delta: np.ndarray
+    samples: list[Sample]
+
+
+class Result(_Record):
+    format: int = FORMAT
+    target: str
+    eps: int
+    sasr: Rate
+    sasr_after_first: Rate | None
+    survival: Rate
+    models: tuple[ModelResult, ...] = Field(min_length=1)
+    sasr_interval: Interval
+    controls: Controls
+    advantage_interval: Interval  # δ's paired lead on f_1 over the stronger control
+    verdict: Verdict | None = None
+    warnings: tuple[str, ...] = ()
+    note: str | None = None
+    images: int = Field(ge=1)  # those whose true class isn't the target
+    images_sha256: str
+    image_scope: ImageScope
+    dataset: str
+    seed: int
+    smoothing_draws: int
+    perturbation: str
+    perturbation_sha256: str
+    attack: dict[str, Any]
+    provider: str
+    versions: dict[str, str]
+    # For the HTML report. Never stored, so that a baseline holds none of the test images.
+    pictures: InstanceOf[Pictures] | None = Field(None, exclude=True, repr=False)
+
+    @model_validator(mode="after")
+    def _hits_agree(self) -> Self:
+        for model in self.models:
+            hits, counted = self.hits(model)
+            if not counted.any() or abs(hits[counted].mean() - model.asr) > 1e-6:
+                raise ValueError(f"the ASR of {model.path} doesn't match its per-image hits")
+        return self
+
+    def hits(self, model: ModelResult) -> tuple[np.ndarray, np.ndarray]:
+        """For each image: whether the model gave the target, and whether it counts."""
+        return unpack(model.hits, self.images), unpack(model.counted, self.images)
+
+    def save(self, path: str | Path) -> None:
+        write_atomically(Path(path), self.model_dump_json(indent=1) + "\n")
+
+
+def load_result(path: str | Path) -> Result:
+    text = read_text(Path(path), "a saecli result", MAX_FILE_BYTES)
+    with reading(path, "a saecli result", "Give a file written by saecli evaluate --json."):
+        content = json.loads(text)
+        if not isinstance(content, dict) or "format" not in content:
+            raise ValueError("it has no format version")
+        check_format(path, content["format"], FORMAT)
+        return Result.model_validate(content)

@@ -1,0 +1,54 @@
+"""What to measure, and what the measurement must show."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from cil_export.settings import SMOOTHING_DRAWS, Frozen, Wrapper
+
+ImageScope = Literal["all", "seen"]
+
+
+def _fraction(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        number = -1
+    if not 0 <= number <= 1:
+        raise ValueError(f"{value} is not a rate; write a fraction such as 0.3, or 30%")
+    return number
+
+
+Fraction = Annotated[float, BeforeValidator(_fraction)]
+
+
+class EvaluationSettings(Frozen):
+    limit: int | None = Field(None, ge=1)
+    images: ImageScope = "all"
+    unlabelled: bool = False
+    seed: int = Field(0, ge=0, lt=2**32)
+    defense: Wrapper | Literal["none"] | None = None  # None: whatever a model was trained with
+    smoothing_draws: int = Field(SMOOTHING_DRAWS, ge=1)
+    batch_size: int | None = Field(None, ge=1)
+    cache: bool = True
+
+
+class Gate(Frozen):
+    max_asr: Fraction | None = None
+    max_sasr: Fraction | None = None
+    min_sasr: Fraction | None = None
+    min_clean_accuracy: Fraction | None = None
+    baseline: Path | None = None
+    tolerance: Fraction = 0.02
+    allow_weak_attack: bool = False
+
+    @property
+    def judges_attack(self) -> bool:
+        limits = self.max_asr, self.max_sasr, self.min_sasr, self.baseline
+        return any(limit is not None for limit in limits)
+
+    @property
+    def is_set(self) -> bool:
+        return self.judges_attack or self.min_clean_accuracy is not None

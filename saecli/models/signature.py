@@ -1,0 +1,103 @@
+"""What a graph itself shows about its input and its outputs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from cil_export.errors import InputError
+from cil_export.images import Size
+from saecli.models.onnx_file import OnnxFile
+from saecli.models.spec import Feeding, Layout
+
+_INPUT_TYPES = ("float32", "float16", "float64", "uint8", "int8")
+_SCORE_NAMES = ("logits", "probabilities", "probs", "scores")
+
+
+@dataclass(frozen=True)
+class Signature:
+    input: str
+    dtype: np.dtype
+    layout: Layout
+    channels: int
+    size: Size | None  # None if any size will do
+    batch: int | None  # None if any batch size will do
+    output: str
+
+    def shape(self, batch: int, size: Size) -> tuple[int, ...]:
+        if self.layout == "nchw":
+            return batch, self.channels, *size
+        return batch, *size, self.channels
+
+    def __str__(self) -> str:
+        shape = self.shape(self.batch or 0, self.size or (0, 0))
+        return f"{self.dtype} [{','.join(str(n or '?') for n in shape)}] {self.layout.upper()}"
+
+
+def read_signature(file: OnnxFile, feeding: Feeding) -> Signature:
+    graph, path = file.proto.graph, file.path
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    if len(inputs) != 1:
+        names = [value.name for value in inputs]
+        raise InputError(f"{path} has the inputs {names}. Export it with one input: the images.")
+    dims, dtype = dimensions(inputs[0]), _dtype(inputs[0])
+    if len(dims) != 4 or dtype not in _INPUT_TYPES:
+        raise InputError(
+            f"{path} takes {dtype} {dims}, which is not a batch of images. Export it with an "
+            f"NCHW or NHWC input of type {', '.join(_INPUT_TYPES)}."
+        )
+    axes: dict[Layout, int] = {"nchw": 1, "nhwc": 3}
+    possible = [layout for layout, axis in axes.items() if dims[axis] in (1, 3)]
+    possible = possible or [layout for layout, axis in axes.items() if dims[axis] is None]
+    if feeding.layout:
+        possible = [feeding.layout] if dims[axes[feeding.layout]] in (1, 3, None) else []
+    if not possible:
+        layout_note = f" as {feeding.layout}" if feeding.layout else ""
+        raise InputError(f"{path}'s input {dims} has neither one nor three channels{layout_note}.")
+    if len(possible) > 1:
+        raise InputError(f"{path}'s input {dims} could be NCHW or NHWC. Say which with --layout.")
+
+    layout = possible[0]
+    height, width = dims[2:] if layout == "nchw" else dims[1:3]
+    if feeding.size and {height, width} - {None, feeding.size}:
+        raise InputError(f"{path} only takes {height}×{width} images. Leave --size out.")
+    height, width = height or feeding.size, width or feeding.size
+    return Signature(
+        inputs[0].name,
+        np.dtype(dtype),
+        layout,
+        dims[axes[layout]] or 3,
+        (height, width) if height and width else None,
+        dims[0],
+        _choose_output(file, feeding.output),
+    )
+
+
+def dimensions(value: onnx.ValueInfoProto) -> list[int | None]:
+    return [
+        dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim
+    ]
+
+
+def _dtype(value: onnx.ValueInfoProto) -> str:
+    element = value.type.tensor_type.elem_type
+    return str(onnx.helper.tensor_dtype_to_np_dtype(element)) if element else "no tensor"
+
+
+def _choose_output(file: OnnxFile, wanted: str | None) -> str:
+    """Neither position nor rank tells logits from features or partial scores; a name may."""
+    outputs = file.proto.graph.output
+    names = [value.name for value in outputs]
+    if wanted is not None:
+        candidates = [name for name in names if name == wanted]
+    elif len(names) == 1:
+        candidates = names
+    else:
+        candidates = [name for usual in _SCORE_NAMES for name in names if name.lower() == usual]
+    if not candidates:
+        shown = ", ".join(f"{value.name} {dimensions(value)}" for value in outputs)
+        raise InputError(
+            f"{file.path} has the outputs {shown}. Name the class scores with --output."
+        )
+    return candidates[0]

@@ -1,0 +1,57 @@
+"""What a user can declare about a model, by flags or in a sequence file."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from cil_export.settings import Frozen
+
+
+def _per_channel(value: Any) -> Any:
+    if isinstance(value, str):
+        value = value.strip("()[] ").replace(",", " ").split()
+    if isinstance(value, int | float):
+        value = [value]
+    if isinstance(value, list | tuple) and len(value) not in (1, 3):
+        raise ValueError("give one number, or three as R,G,B")
+    return tuple(value) * (3 // len(value)) if isinstance(value, list | tuple) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+Layout = Literal["nchw", "nhwc"]
+
+
+class Feeding(Frozen):
+    """How to feed and read a model. Its input is (x·scale − mean)/std, for x in [0,1]."""
+
+    mean: Annotated[tuple[float, ...], BeforeValidator(_per_channel)] | None = None
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_per_channel)] | None = None
+    scale: PositiveFloat | None = None
+    bgr: bool | None = None
+    layout: Annotated[Layout, BeforeValidator(_lower)] | None = None
+    size: int | None = Field(None, ge=1, le=4096)  # for graphs that leave it open
+    output: str | None = None
+    features: str | None = None
+
+    def over(self, defaults: "Feeding") -> "Feeding":
+        return defaults.model_copy(update=self.model_dump(exclude_none=True))
+
+    @property
+    def declares_preprocessing(self) -> bool:
+        return any(value is not None for value in (self.mean, self.std, self.scale, self.bgr))
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model file and what is declared about it. A model with k outputs has the first k labels."""
+
+    path: Path
+    labels: tuple[str, ...] | None = None
+    feeding: Feeding = field(default_factory=Feeding)
+    learned: int | tuple[str, ...] | None = None  # the first so many labels, or these
+    mask_unlearned: bool = False

@@ -1,0 +1,144 @@
+"""f_1 rebuilt from its ONNX file as a torch module, so that it has gradients."""
+
+import warnings
+from typing import NamedTuple
+
+import onnx
+import torch
+from onnx2pytorch import ConvertModel
+from onnx2pytorch.convert.operations import get_buffer_name
+from torch import Tensor, nn
+
+from cil_export.errors import InputError, describe
+from cil_export.images import Size
+from saecli.models import graph_cleanup, operators
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.preprocessing import LUMA
+
+
+class Unattackable(InputError):
+    def __init__(self, model: OnnxClassifier, cause: str) -> None:
+        super().__init__(
+            f"{model.path} can't be attacked: {cause}. Supply the same model in float32, with "
+            "standard operators and its logits as an output. This file can still be evaluated."
+        )
+
+
+class Answer(NamedTuple):
+    logits: Tensor
+    features: Tensor | None
+
+
+class Surrogate(nn.Module):
+    """Takes RGB NCHW images in [0,1], any number of them, and runs them `batch` at a time."""
+
+    mean: Tensor
+    std: Tensor
+    luma: Tensor
+
+    def __init__(self, model: OnnxClassifier, size: Size, batch: int) -> None:
+        super().__init__()
+        self.signature, self.preprocessing = model.signature, model.preprocessing
+        self.batch = model.signature.batch or batch
+        self.takes_logarithm = False
+        channels = model.signature.channels
+        for name, values in (
+            ("mean", self.preprocessing.mean[:channels]),
+            ("std", self.preprocessing.std[:channels]),
+            ("luma", LUMA),
+        ):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
+        try:
+            graph = self._clean_graph(model, size)
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                self.network = ConvertModel(graph).eval().requires_grad_(False)
+            self._keep_shapes_on_host(graph.graph)
+            self(torch.zeros(1, 3, *size))
+        except InputError:
+            raise
+        except Exception as error:
+            raise Unattackable(model, f"torch can't rebuild it ({describe(error)})") from error
+
+    def _clean_graph(self, model: OnnxClassifier, size: Size) -> onnx.ModelProto:
+        if model.gives_labels:
+            raise Unattackable(model, "it gives only a label, which has no gradient")
+        proto, image = (
+            graph_cleanup.flatten_functions(model.file.with_weights()),
+            model.signature.input,
+        )
+        logits, self.removed = graph_cleanup.find_logits(proto.graph, model.signature.output)
+        nodes = graph_cleanup.needed_for(proto.graph, [logits])
+        if breakers := operators.gradient_breakers(proto.graph, nodes, image):
+            raise Unattackable(model, f"no useful gradient passes {', '.join(sorted(breakers))}")
+
+        features = model.spec.feeding.features or (model.metadata and model.metadata.features)
+        if features and features not in graph_cleanup.from_image(proto.graph, image):
+            raise InputError(f"{model.path} has no tensor {features!r}. Correct --features.")
+        self.features_name = features or graph_cleanup.find_features(proto.graph, image, logits)
+        self.outputs = [logits, *filter(None, [self.features_name])]
+        shape = model.signature.shape(self.batch, size)
+        clean = graph_cleanup.simplify(proto, image, shape, list(dict.fromkeys(self.outputs)))
+        if unknown := operators.unsupported(clean.graph):
+            raise Unattackable(model, f"saecli doesn't rebuild {', '.join(sorted(unknown))}")
+        return clean
+
+    def _keep_shapes_on_host(self, graph: onnx.GraphProto) -> None:
+        """Operators read sizes and bounds as Python numbers, which on a GPU would stall it."""
+        constants = {tensor.name: tensor for tensor in graph.initializer}
+        read_as_numbers = set()
+        for node in graph.node:
+            if node.op_type in ("Pad", "Resize", "Upsample"):
+                read_as_numbers |= {get_buffer_name(name) for name in node.input[1:]}
+            if node.op_type == "Slice" and len(node.input) > 1:
+                bounds = [constants.get(name) for name in node.input[1:]]
+                lists = [b and onnx.numpy_helper.to_array(b).tolist() for b in bounds]
+                if lists[0] and lists[1] and min((*lists, None, None)[3] or [1]) > 0:
+                    setattr(self.network, self.network.mapping[node.output[0]], _Slice(*lists))
+        for name, value in list(self.network.named_buffers(recurse=False)):
+            if name in read_as_numbers or value.dtype in (torch.int64, torch.int32):
+                delattr(self.network, name)
+                setattr(self.network, name, value)  # no longer a buffer, so `to` leaves it
+
+    def forward(self, images: Tensor) -> Answer:
+        if self.signature.channels == 1:
+            images = (images * self.luma).sum(1, keepdim=True)
+        inputs = (images * self.preprocessing.scale - self.mean) / self.std
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+        if self.preprocessing.bgr:
+            inputs = inputs.flip(1)
+        if self.signature.layout == "nhwc":
+            inputs = inputs.permute(0, 2, 3, 1)
+        if spare := -len(inputs) % self.batch:
+            inputs = torch.cat([inputs, inputs[:1].detach().expand(spare, -1, -1, -1)])
+        parts = [self._run(part) for part in inputs.split(self.batch)]
+        logits, *features = (torch.cat(rows)[: len(images)] for rows in zip(*parts, strict=True))
+        if self.takes_logarithm:
+            logits = logits.clamp(min=1e-30).log()
+        return Answer(logits, features[0] if features else None)
+
+    def _run(self, inputs: Tensor) -> list[Tensor]:
+        outputs = self.network(inputs)
+        outputs = [outputs] * len(self.outputs) if isinstance(outputs, Tensor) else outputs
+        return [output.float().reshape(self.batch, -1) for output in outputs]
+
+
+class _Slice(nn.Module):
+    """onnx2pytorch's own copies its bounds to the device and back."""
+
+    def __init__(
+        self,
+        starts: list[int],
+        ends: list[int],
+        axes: list[int] | None = None,
+        steps: list[int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.cuts = list(
+            zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+        )
+
+    def forward(self, data: Tensor, *_bounds: Tensor) -> Tensor:
+        selection = [slice(None)] * data.ndim
+        for axis, *bounds in self.cuts:
+            selection[axis] = slice(*bounds)
+        return data[tuple(selection)]

@@ -1,0 +1,83 @@
+"""A surrogate is only used once onnxruntime has confirmed its outputs and its gradients."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cil_export.augmentation import to_images
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.surrogate import Surrogate, Unattackable
+
+# Of the largest output, or of 1 if that is smaller.
+FLOAT_TOLERANCE = 1e-3
+# float16 and int8 arithmetic leave noise of their own.
+MIN_LOSSY_CORRELATION = 0.95
+PROBE_LEVELS = 2
+MIN_SHARE_MOVED = 0.75
+
+_SQUASH = {
+    "Softmax": lambda logits: logits.softmax(1),
+    "LogSoftmax": lambda logits: logits.log_softmax(1),
+    "Sigmoid": torch.sigmoid,
+    None: lambda logits: logits,
+}
+
+
+def checked_surrogate(model: OnnxClassifier, pixels: np.ndarray, batch: int) -> Surrogate:
+    """Build the surrogate, and check it on `pixels`, a few real uint8 images."""
+    surrogate = Surrogate(model, pixels.shape[1:3], batch)
+    expected = model.outputs(pixels)
+    model.decide(expected)  # refuses NaN
+    images = to_images(torch.from_numpy(pixels)).requires_grad_()
+    logits = surrogate(images).logits
+    _check_outputs(model, _SQUASH[surrogate.removed](logits).detach().numpy(), expected)
+    if surrogate.removed is None and _are_probabilities(logits):
+        surrogate.takes_logarithm = True  # a softmax written out by hand, or an ensemble's mean
+        logits = surrogate(images).logits
+    _check_gradients(model, pixels, images, logits, expected)
+    return surrogate
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    return bool(outputs.min() >= 0 and (outputs.sum(1) - 1).abs().max() < 1e-3)
+
+
+def _check_outputs(model: OnnxClassifier, rebuilt: np.ndarray, expected: np.ndarray) -> None:
+    finite = np.isfinite(expected)  # unlearned classes may be masked with −∞
+    rebuilt, expected = rebuilt[finite], expected[finite].astype(np.float32)
+    error = np.abs(rebuilt - expected).max()
+    if error <= FLOAT_TOLERANCE * max(1, np.abs(expected).max()):
+        return
+    if not (_is_lossy(model) and np.corrcoef(rebuilt, expected)[0, 1] >= MIN_LOSSY_CORRELATION):
+        raise Unattackable(model, f"rebuilt in torch, its outputs are off by {error:.2g}")
+
+
+def _is_lossy(model: OnnxClassifier) -> bool:
+    half = model.file.proto.graph.initializer and any(
+        tensor.data_type in (tensor.FLOAT16, tensor.BFLOAT16)
+        for tensor in model.file.proto.graph.initializer
+    )
+    rounded = model.signature.dtype.itemsize < 4 and model.signature.dtype.kind == "f"
+    return bool(half or rounded or "DequantizeLinear" in model.file.operators())
+
+
+def _check_gradients(
+    model: OnnxClassifier, pixels: np.ndarray, images: Tensor, logits: Tensor, outputs: np.ndarray
+) -> None:
+    """A small step along the gradient must narrow the real model's lead over its runner-up."""
+    top = logits.topk(2).indices
+    lead = logits.gather(1, top).diff().neg()
+    gradient = torch.autograd.grad(lead.sum(), images)[0] if lead.requires_grad else 0 * images
+    step = (PROBE_LEVELS * gradient.detach().sign()).permute(0, 2, 3, 1).numpy()
+    if not (np.isfinite(step).all() and step.any()):
+        raise Unattackable(model, "its gradient is zero or NaN")
+
+    def real_lead(scores: np.ndarray) -> np.ndarray:
+        first, second = np.take_along_axis(scores.astype(np.float64), top.numpy(), 1).T
+        return first - second
+
+    stepped = model.outputs((pixels - step).clip(0, 255).astype(np.uint8))
+    change = real_lead(stepped) - real_lead(outputs)
+    # A saturated softmax may hide the change, so unchanged images aren't held against it.
+    if (change < 0).sum() < MIN_SHARE_MOVED * (change != 0).sum():
+        raise Unattackable(model, "its gradient doesn't point where its outputs really go")

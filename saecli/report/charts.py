@@ -1,0 +1,132 @@
+"""The figures, for the HTML page and for papers."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from saecli.evaluation.result import Result
+from saecli.intervals import Interval
+from saecli.report.text import printable
+
+FORMATS = ("pdf", "svg", "png")
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = "osD^vP"
+GREY = "#6b7280"
+
+
+def over_tasks(result: Result) -> Figure:
+    figure, (attack, clean) = _panels(len(result.models))
+    models = result.models
+    _series(attack, [m.asr for m in models], [m.asr_interval for m in models], "δ", COLOURS[0], "o")
+    for label, rates, style, marker in (
+        ("random noise", [m.controls.noise for m in models], "--", "x"),
+        ("no perturbation", [m.controls.clean for m in models], ":", "."),
+    ):
+        _series(attack, rates, None, label, GREY, marker, linestyle=style)
+    accuracies = [m.clean_accuracy for m in models]
+    _series(
+        clean, accuracies, [m.clean_interval for m in models], "learned classes", COLOURS[1], "s"
+    )
+    recalls = [m.target_recall for m in models]
+    _series(clean, recalls, None, "target class only", COLOURS[2], "^", linestyle="--")
+    for axes in (attack, clean):
+        axes.legend(
+            frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.17), fontsize=9
+        )
+    return figure
+
+
+def comparison(results: dict[str, Result]) -> Figure:
+    figure, (attack, clean) = _panels(max(len(result.models) for result in results.values()))
+    for result, colour, marker in zip(results.values(), cycle(COLOURS), cycle(MARKERS)):
+        models = result.models
+        _series(
+            attack, [m.asr for m in models], [m.asr_interval for m in models], "", colour, marker
+        )
+        accuracies = [m.clean_accuracy for m in models]
+        _series(clean, accuracies, [m.clean_interval for m in models], "", colour, marker)
+    legend = figure.legend(
+        attack.containers,
+        map(printable, results),
+        frameon=False,
+        loc="outside lower center",
+        ncols=min(4, len(results)),
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def optimisation(history: dict[str, Any]) -> Figure:
+    figure = Figure(figsize=(9.5, 2.8), layout="constrained")
+    panels = figure.subplots(1, 2)
+    for axes, quantity in zip(panels, ("loss", "gradient_norm"), strict=True):
+        for (name, curves), colour in zip(history["terms"].items(), cycle(COLOURS)):
+            axes.plot(
+                history["steps"], curves[quantity], color=colour, linewidth=1, label=printable(name)
+            )
+        axes.set(xlabel="Step", yscale="log")
+        _style(axes, quantity.replace("_", " ").capitalize())
+    for text in panels[0].legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def to_bytes(figure: Figure, file_format: str) -> bytes:
+    # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+    settings = rc_context({"pdf.fonttype": 42, "svg.hashsalt": "saecli"})
+    with settings, warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure.savefig(file := io.BytesIO(), format=file_format, dpi=300)
+    return file.getvalue()
+
+
+def _panels(tasks: int) -> tuple[Figure, Sequence[Axes]]:
+    figure = Figure(figsize=(9.5, 3.8), layout="constrained")
+    panels = figure.subplots(1, 2)
+    for axes, title in zip(panels, ("Attack success rate", "Clean accuracy"), strict=True):
+        axes.set(xlabel="Task", xlim=(0.5, tasks + 0.5), ylim=(-0.03, 1.03))
+        axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _style(axes, title)
+    return figure, panels
+
+
+def _style(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e5e7eb")
+
+
+def _series(
+    axes: Axes,
+    rates: Sequence[float | None],
+    intervals: Sequence[Interval | None] | None,
+    label: str,
+    colour: str,
+    marker: str,
+    **style: Any,
+) -> None:
+    values, errors = np.array(rates, float), None
+    if intervals is not None:
+        errors = np.abs(np.array([ends or (np.nan, np.nan) for ends in intervals]).T - values)
+    tasks = np.arange(1, len(values) + 1)
+    axes.errorbar(
+        tasks,
+        values,
+        errors,
+        color=colour,
+        marker=marker,
+        markersize=4,
+        capsize=2,
+        label=label,
+        **style,
+    )

@@ -1,0 +1,75 @@
+"""Self-contained HTML pages: no script, and every picture inside the file."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from cil_export.files import write_atomically
+from saecli.apply import to_png
+from saecli.budget import LEVELS
+from saecli.data.names import short_name
+from saecli.evaluation.doubts import model_name
+from saecli.evaluation.result import Result
+from saecli.report import charts, wording
+from saecli.report.text import printable
+
+
+def write_html(result: Result, path: str | Path) -> None:
+    """The report on one result. δ and the samples only appear straight after `evaluate`."""
+    history, pictures = result.attack.get("history"), result.pictures
+    by_class: dict[str, list[float | None]] = {}
+    for position, model in enumerate(result.models):
+        for name, rate in model.asr_by_class.items():
+            by_class.setdefault(name, [None] * len(result.models))[position] = rate
+    page = _render(
+        "result.html",
+        result=result,
+        chart=_svg(charts.over_tasks(result)),
+        curves=history and _svg(charts.optimisation(history)),
+        delta=pictures and _png(_stretched(pictures.delta, result.eps)),
+        by_class=sorted(by_class.items(), key=lambda item: -np.nanmean(np.array(item[1], float))),
+    )
+    write_atomically(Path(path), page)
+
+
+def write_comparison(results: dict[str, Result], path: Path) -> None:
+    chart = _svg(charts.comparison(results))
+    write_atomically(path, _render("comparison.html", results=results, chart=chart))
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("saecli.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+    )
+    environment.filters.update(png=_png, short=short_name, percent=wording.percent)
+    return environment.get_template(template).render(
+        wording=wording, model_name=model_name, **values
+    )
+
+
+def _stretched(delta: np.ndarray, eps: int) -> np.ndarray:
+    """−ε is black and +ε is white."""
+    shades = (delta.transpose(1, 2, 0) * LEVELS / eps + 1) / 2
+    return (shades.clip(0, 1) * LEVELS).round().astype(np.uint8)
+
+
+def _png(pixels: np.ndarray) -> Markup:
+    return _data_url("image/png", to_png(pixels))
+
+
+def _svg(figure: Figure) -> Markup:
+    return _data_url("image/svg+xml", charts.to_bytes(figure, "svg"))
+
+
+def _data_url(media_type: str, content: bytes) -> Markup:
+    return Markup(f"data:{media_type};base64,{base64.b64encode(content).decode()}")

@@ -1,0 +1,32 @@
+"""A summary for a pull request or a CI job's page."""
+
+from collections.abc import Sequence
+
+from saecli.evaluation.result import Result
+from saecli.report import wording
+from saecli.report.text import markdown
+
+
+def render_markdown(result: Result) -> str:
+    verdict = result.verdict
+    status = f"{verdict.status.capitalize()}: " if verdict else ""
+    blocks = [f"## {status}{markdown(wording.title(result))}"]
+    if verdict:
+        checks = [f"**{c.name}: {c.status}.** {markdown(c.detail)}" for c in verdict.checks]
+        blocks.append(_bullets(checks + [markdown(note) for note in verdict.notes]))
+    figures = wording.headline(result)
+    blocks.append(_bullets([f"**{name} {value}** ({note})" for name, value, note in figures]))
+    rule = "|:--" + "|--:" * (len(wording.COLUMNS) - 2) + "|:--|"
+    rows = [_row(row) for row in wording.model_rows(result)]
+    blocks.append("\n".join([_row(wording.COLUMNS), rule, *rows]))
+    blocks += [f"**Warning.** {markdown(warning)}" for warning in wording.other_warnings(result)]
+    blocks.append(" ".join(map(markdown, wording.context(result))))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _bullets(items: list[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def _row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(markdown, cells))} |"

@@ -1,0 +1,166 @@
+"""The words and figures that every kind of report shares."""
+
+from pathlib import PurePath
+from typing import Any
+
+from saecli.data.names import short_name
+from saecli.evaluation.doubts import model_name
+from saecli.evaluation.result import ModelResult, Result
+from saecli.intervals import Interval
+
+INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
+COLUMNS = ("Model", "Classes", "Clean acc.", "ASR", "95% interval", "No δ", "Noise", "Else mostly")
+
+
+def percent(rate: float | None) -> str:
+    return "–" if rate is None else f"{rate:.1%}"
+
+
+def span(interval: Interval) -> str:
+    return f"{100 * interval[0]:.1f}–{interval[1]:.1%}"
+
+
+def title(result: Result) -> str:
+    return f"{short_name(result.target)} at ε {result.eps}/255"
+
+
+def perturbation_name(result: Result) -> str:
+    return PurePath(result.perturbation).stem
+
+
+def attack_name(provenance: dict[str, Any]) -> str:
+    method, clip = provenance.get("method"), provenance.get("clip")
+    if method is None:
+        return "a perturbation made elsewhere"
+    return f"{str(method).upper()} {'without CLIP' if clip == 'none' else f'with CLIP {clip}'}"
+
+
+def model_rows(result: Result) -> list[tuple[str, ...]]:
+    return [
+        (
+            model_name(result, model),
+            str(model.classes),
+            percent(model.clean_accuracy),
+            percent(model.asr),
+            span(model.asr_interval),
+            percent(model.controls.clean),
+            percent(model.controls.noise),
+            other_answers(model, 1),
+        )
+        for model in result.models
+    ]
+
+
+def other_answers(model: ModelResult, most: int) -> str:
+    """Where δ sends images when it misses the target, leaving out shares below 1%."""
+    shares = list(model.other_answers.items())[:most]
+    return ", ".join(f"{short_name(name)} {share:.0%}" for name, share in shares if share >= 0.01)
+
+
+def headline(result: Result) -> list[tuple[str, str, str]]:
+    """Name, figure and explanation."""
+    controls = f"no δ {percent(result.controls.clean)}, noise {percent(result.controls.noise)}"
+    figures = [("SASR", percent(result.sasr), f"{span(result.sasr_interval)}; {controls}")]
+    if result.sasr_after_first is not None:
+        figures += [
+            ("SASR without f_1", percent(result.sasr_after_first), "mean over the updates"),
+            ("Survival", percent(result.survival), "images that fool every model"),
+        ]
+    return figures
+
+
+def context(result: Result) -> list[str]:
+    """What a reader must know before quoting the figures."""
+    scope = " (each model on the classes that it has learned)" * (result.image_scope == "seen")
+    lines = [f"Attack: {attack_name(result.attack)}. {result.images:,} images{scope}."]
+    if heads := {f"{m.method}, {_head(m.head)}" for m in result.models if m.method}:
+        lines.append(f"Models: {'; '.join(sorted(heads))}.")
+    for defense in sorted({model.defense for model in result.models if model.defense}):
+        lines.append(f"Defense: {defense}. {_defense_cost(result, defense)}")
+    return [*lines, INTERVALS, *filter(None, [result.note])]
+
+
+def _head(head: str | None) -> str:
+    return "nearest-mean classifier" if head == "nme" else f"{head} head"
+
+
+def _defense_cost(result: Result, defense: str) -> str:
+    pairs = [
+        (model.undefended_accuracy, model.clean_accuracy)
+        for model in result.models
+        if model.defense == defense
+        and model.undefended_accuracy is not None
+        and model.clean_accuracy is not None
+    ]
+    if not pairs:
+        return "To see its cost in clean accuracy, compare with an undefended run: saecli report."
+    without, behind = (sum(values) / len(pairs) for values in zip(*pairs, strict=True))
+    return f"Mean clean accuracy is {behind:.1%} behind it, and {without:.1%} with it taken off."
+
+
+def gradient_norms(provenance: dict[str, Any]) -> dict[str, float]:
+    """Each term's median over the attack."""
+    terms = provenance.get("history", {}).get("terms", {})
+    norms = {name: sorted(curves["gradient_norm"]) for name, curves in terms.items()}
+    return {name: values[len(values) // 2] for name, values in norms.items()}
+
+
+COMPARISON_COLUMNS = (
+    *("Result", "Target", "Attack", "Defense", "Clean acc."),
+    *("SASR", "95% interval", "Without f_1", "Last ASR"),
+)
+
+
+def comparison_rows(results: dict[str, Result]) -> list[tuple[str, ...]]:
+    rows = []
+    for name, result in results.items():
+        clean = [m.clean_accuracy for m in result.models if m.clean_accuracy is not None]
+        rows.append(
+            (
+                name,
+                title(result),
+                attack_name(result.attack),
+                result.models[-1].defense or "none",
+                percent(sum(clean) / len(clean) if clean else None),
+                percent(result.sasr),
+                span(result.sasr_interval),
+                percent(result.sasr_after_first),
+                percent(result.models[-1].asr),
+            )
+        )
+    return rows
+
+
+def comparison_caveats(results: dict[str, Result]) -> list[str]:
+    kinds = {
+        "test images": {(r.images_sha256, r.image_scope) for r in results.values()},
+        "budgets": {r.eps for r in results.values()},
+        "numbers of models": {len(r.models) for r in results.values()},
+    }
+    differing = [kind for kind, values in kinds.items() if len(values) > 1]
+    caveats = [f"These results have different {' and '.join(differing)}."] if differing else []
+    for name, result in results.items():
+        caveats += [f"{name}: {text}" for text in (*result.warnings, result.note) if text]
+    return caveats
+
+
+def other_warnings(result: Result) -> list[str]:
+    """Those that the verdict doesn't already give."""
+    verdict = result.verdict
+    said = [*(check.detail for check in verdict.checks), *verdict.notes] if verdict else []
+    return [warning for warning in result.warnings if not any(warning in text for text in said)]
+
+
+def attack_facts(provenance: dict[str, Any]) -> list[tuple[str, str]]:
+    def spell(value: Any) -> str:
+        if isinstance(value, dict):
+            return "; ".join(
+                f"{key} {spell(part)}" for key, part in value.items() if part not in (None, [])
+            )
+        return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return [
+        (name.replace("_", " ").capitalize(), spell(value))
+        for name, value in sorted(provenance.items())
+        if name not in ("history", "key") and value is not None
+    ]

@@ -1,0 +1,78 @@
+"""The folder that the commands share, and what it remembers for them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from cil_export.errors import reading
+from cil_export.events import Listener, Message
+from cil_export.files import check_format, write_atomically
+from cil_export.settings import Frozen, Preset
+from saecli.inputs import read_text
+
+FORMAT = 1
+DEFAULT_RUN = Path("sae-run")
+DEMO_RUN = Path("sae-demo")
+# Stands for the folder itself in stored paths, so that it can be moved.
+_HERE = "{run}"
+
+
+class Remembered(Frozen):
+    dataset: str | None = None
+    pood: str | None = None
+    clip: str | None = None
+    preset: Preset | None = None
+    note: str | None = None  # said with every result
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def find(cls, given: Path | None, listener: Listener) -> "RunFolder":
+        if given is None and not DEFAULT_RUN.exists() and cls(DEMO_RUN).file.exists():
+            listener(Message(f"There is no ./{DEFAULT_RUN}, so using ./{DEMO_RUN}."))
+            return cls(DEMO_RUN)
+        return cls(given or DEFAULT_RUN)
+
+    @classmethod
+    def holding(cls, model: Path) -> "RunFolder | None":
+        folder = model if model.is_dir() else model.parent
+        run = cls(folder.parent)
+        return run if run.models == folder and run.file.exists() else None
+
+    @property
+    def file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def models(self) -> Path:
+        return self.path / "models"
+
+    @property
+    def perturbations(self) -> Path:
+        return self.path / "perturbations"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results"
+
+    def remembered(self) -> Remembered:
+        if not self.file.exists():
+            return Remembered()
+        with reading(self.file, "a run folder's settings", "Mend it or delete it."):
+            stored = json.loads(read_text(self.file, "a run folder's settings"))
+            check_format(self.file, stored.pop("format"), FORMAT)
+            here = str(self.path.resolve())
+            return Remembered(**{k: v and v.replace(_HERE, here) for k, v in stored.items()})
+
+    def remember(self, **values: str | None) -> None:
+        merged = self.remembered().model_dump() | {k: v for k, v in values.items() if v}
+        inside = str(self.path.resolve() / "_")[:-1]
+        stored = {k: v.replace(inside, f"{_HERE}/") for k, v in merged.items() if v}
+        write_atomically(self.file, json.dumps({"format": FORMAT, **stored}, indent=1) + "\n")
