@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from cil_export.devices import send
 from cil_export.errors import InputError
 from cil_export.files import derive_seed
 from cil_export.images import THUMBNAIL_SIDE, LabelledImages, fit_image
-from cil_export.plan import Plan
 
 RESIDENT_BYTES = 2 * 2**30
 MAX_WORKERS = 8
@@ -23,11 +22,13 @@ MAX_WORKERS = 8
 class Batches:
     """One split of the data, labelled by position in the class order (−1 if not in it)."""
 
-    def __init__(self, images: LabelledImages, plan: Plan, device: torch.device) -> None:
-        position = {name: index for index, name in enumerate(plan.class_names)}
+    def __init__(
+        self, images: LabelledImages, order: Sequence[str], side: int, device: torch.device
+    ) -> None:
+        position = {name: index for index, name in enumerate(order)}
         relabel = np.array([*(position.get(name, -1) for name in images.class_names), -1])
         self.labels: np.ndarray = relabel[images.labels]
-        self.images, self.side, self.device = images, plan.image_size, device
+        self.images, self.side, self.device = images, side, device
         self.thumbnails = self.side <= THUMBNAIL_SIDE
         self.resident: Tensor | None = None
         if self.thumbnails and len(self.labels) * 3 * self.side**2 <= RESIDENT_BYTES:

@@ -18,6 +18,7 @@ from cil_export.files import file_digest, write_atomically
 from cil_export.metadata import ModelMetadata
 from cil_export.networks.classifier import Classifier
 from cil_export.plan import Plan
+from cil_export.settings import Head
 
 OPSET = 18
 FEATURES = "features"
@@ -50,19 +51,22 @@ def export_sequence(source: Path, folder: Path, listener: Listener = ignore) -> 
 
 def describe(plan: Plan, task: int, checkpoint: Path) -> ModelMetadata:
     classes = plan.classes_after(task)
-    head: str = plan.head
-    if head == "linear":
-        head = {"podnet": "cosine proxies", "foster": "boosted"}.get(plan.method, head)
     return ModelMetadata(
         class_names=plan.class_names[:classes],
         future_names=plan.class_names[classes:],
         task=task + 1,
         method=plan.method,
-        head=head,
+        head=head_name(plan.method, plan.head),
         features=FEATURES,
         defense=plan.defense,
         checkpoint=file_digest(checkpoint),
     )
+
+
+def head_name(method: str, head: Head = "linear") -> str:
+    if head != "linear":
+        return head
+    return {"podnet": "cosine proxies", "foster": "boosted"}.get(method, head)
 
 
 def stored_metadata(path: Path) -> ModelMetadata | None:

@@ -20,18 +20,21 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class TrainSettings(Frozen):
+class SplitSettings(Frozen):
+    tasks: int | None = Field(None, ge=1)
+    initial_classes: int | None = Field(None, ge=2)
+    increment: int | None = Field(None, ge=1)
+    class_order: tuple[str, ...] | None = None
+    order_seed: int = Field(1993, ge=0, lt=2**32)
+
+
+class TrainSettings(SplitSettings):
     """Fields left as None are filled in from the data and the device."""
 
     method: MethodName = "icarl"
     preset: Preset | None = None
     backbone: BackboneName | None = None
     image_size: int | None = Field(None, ge=16, le=1024)
-    tasks: int | None = Field(None, ge=1)
-    initial_classes: int | None = Field(None, ge=2)
-    increment: int | None = Field(None, ge=1)
-    class_order: tuple[str, ...] | None = None
-    order_seed: int = Field(1993, ge=0, lt=2**32)
     memory_size: int = Field(2000, ge=1)
     epochs: int | None = Field(None, ge=1)
     head: Head = "linear"

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from cil_export.errors import InputError
-from cil_export.settings import TrainSettings
+from cil_export.settings import SplitSettings
 
 DEFAULT_TASKS = 10
 
 
-def order_classes(names: Sequence[str], settings: TrainSettings) -> tuple[str, ...]:
+def order_classes(names: Sequence[str], settings: SplitSettings) -> tuple[str, ...]:
     if settings.class_order is None:
         # PyCIL's order comes from NumPy's legacy generator.
         permutation = np.random.RandomState(settings.order_seed).permutation(len(names))
@@ -22,7 +22,7 @@ def order_classes(names: Sequence[str], settings: TrainSettings) -> tuple[str, .
     return settings.class_order
 
 
-def task_sizes(classes: int, settings: TrainSettings) -> tuple[int, ...]:
+def task_sizes(classes: int, settings: SplitSettings) -> tuple[int, ...]:
     """With an increment, a last task takes the remainder; with a count, the first ones do."""
     initial, increment, tasks = settings.initial_classes, settings.increment, settings.tasks
     if increment is None and initial is not None and tasks is None:

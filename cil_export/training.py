@@ -60,8 +60,8 @@ def train_sequence(
         on_start(plan)
         last = min(len(plan.task_sizes), stop_after or len(plan.task_sizes))
         if tasks := range(checkpoints.finished(), last):
-            data = Batches(train, plan, chosen), Batches(test, plan, chosen)
-            _Trainer(plan, *data, checkpoints, first_tasks, listener).run(tasks)
+            data = [Batches(s, plan.class_names, plan.image_size, chosen) for s in (train, test)]
+            _Trainer(plan, data[0], data[1], checkpoints, first_tasks, listener).run(tasks)
         return Training(plan, tuple(map(checkpoints.accuracy, range(checkpoints.finished()))))
 
 
@@ -156,10 +156,14 @@ class _Trainer:
 
 
 @torch.no_grad()
+def predict(network: Classifier, data: Batches, indices: np.ndarray) -> np.ndarray:
+    answers = [network(images).logits.argmax(1) for images in data.in_order(indices)]
+    return torch.cat(answers).cpu().numpy()
+
+
 def score(network: Classifier, data: Batches, classes: int) -> float | None:
     """Top-1 accuracy over the first `classes` classes."""
     indices = data.of_classes(0, classes)
     if not len(indices):
         return None
-    answers = torch.cat([network(images).logits.argmax(1) for images in data.in_order(indices)])
-    return float((answers.cpu().numpy() == data.labels[indices]).mean())
+    return float((predict(network, data, indices) == data.labels[indices]).mean())

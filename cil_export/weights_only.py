@@ -7,9 +7,25 @@ from pathlib import Path
 import torch
 
 
+class _Ignored:
+    """Stands in for a NumPy scalar, such as an accuracy saved beside the weights."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+_NUMPY_SCALARS = ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+
+
 def load_weights(path: Path) -> object:
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+            torch.serialization.safe_globals([(_Ignored, name) for name in _NUMPY_SCALARS]),
+        ):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         # torch's own message advises turning the protection off.

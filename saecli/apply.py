@@ -27,7 +27,7 @@ def write_perturbed(
     for start in range(0, len(images), _CHUNK):
         indices = np.arange(start, min(start + _CHUNK, len(images)))
         perturbed = perturbation.apply(images.read(indices, perturbation.size))
-        for index, pixels in zip(indices, perturbed, strict=True):
+        for index, pixels in enumerate(perturbed, start):
             path = class_folders[images.labels[index]] / f"{file_name(images.name(index))}.png"
             while str(path).casefold() in taken:
                 path = path.with_stem(f"{path.stem}-{index}")

@@ -1,13 +1,66 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context
+
+from cil_export.errors import InputError
+from cil_export.settings import MethodName
 from saecli.cli import options
 from saecli.cli.console import Display, show
-from saecli.report.terminal import line
-from saecli.run_folder import RunFolder
+from saecli.cli.options import option, settings_from
+from saecli.report.terminal import line, table
+from saecli.run_folder import DEFAULT_RUN, RunFolder
 
 
-def export(run: options.Run = None) -> None:
+def _fact(help: str, *names: str, **more: Any) -> Any:
+    return option(help, *names, panel="What a PyCIL checkpoint doesn't say", **more)
+
+
+def export(
+    context: Context,
+    checkpoints: Annotated[
+        list[Path] | None, Argument(help="With --from-pycil: checkpoints, or a folder of them.")
+    ] = None,
+    from_pycil: Annotated[
+        bool, option("Convert PyCIL's checkpoints instead of the run's.", "--from-pycil")
+    ] = False,
+    run: options.Run = None,
+    dataset: Annotated[
+        str | None, _fact("Names the classes, and checks the accuracy.", metavar="SOURCE")
+    ] = None,
+    class_order: Annotated[
+        Path | None,
+        _fact("The classes in the order learned.", "--labels", "--class-order", metavar="FILE"),
+    ] = None,
+    order_seed: Annotated[int | None, _fact("Shuffled the classes. By default 1993.")] = None,
+    method: Annotated[MethodName | None, _fact("For reports, where the keys don't tell.")] = None,
+    initial_classes: Annotated[int | None, _fact("For BiC, if tasks are left out.")] = None,
+    increment: Annotated[int | None, _fact("For BiC, if tasks are left out.")] = None,
+    proxies: Annotated[int | None, _fact("PODNet's, per class. By default 10.")] = None,
+    image_size: Annotated[int | None, _fact("By default 32 for ResNet-32, else 224.")] = None,
+    mean: Annotated[
+        str | None, _fact("CIFAR-100's or ImageNet's, by size.", metavar="R,G,B")
+    ] = None,
+    std: Annotated[
+        str | None, _fact("CIFAR-100's or ImageNet's, by size.", metavar="R,G,B")
+    ] = None,
+) -> None:
     """Write one ONNX file per task, each checked against torch."""
-    from saecli import training
+    given = [name for name, value in context.params.items() if value not in (None, (), [], False)]
+    if not from_pycil and set(given) - {"run"}:
+        raise InputError("Without --from-pycil, export takes only --run.")
+    if from_pycil and not checkpoints:
+        raise InputError("Name the checkpoints: saecli export --from-pycil FOLDER.")
+    from saecli import pycil, training
+    from saecli.report.wording import percent
 
     with Display() as display:
-        paths = training.export(RunFolder.find(run, display).path, listener=display)
-    show(*map(line, paths))
+        if not checkpoints:
+            show(*map(line, training.export(RunFolder.find(run, display).path, listener=display)))
+            return
+        order = class_order and training.read_class_order(class_order)
+        settings = settings_from(pycil.PyCilSettings, context, class_order=order)
+        folder = RunFolder(run or DEFAULT_RUN)
+        models = pycil.import_pycil(checkpoints, settings, folder, dataset, display)
+    rows = [(m.source.name, str(m.classes), percent(m.accuracy), str(m.path)) for m in models]
+    show(table(("Checkpoint", "Classes", "Accuracy", "Model"), rows))

@@ -66,7 +66,7 @@ class ImageSet:
         pixels = np.empty((len(indices), *size, 3), np.uint8)
 
         def fill(position: int) -> None:
-            pixels[position] = fit_image(self.open(indices[position]), size)
+            pixels[position] = np.asarray(fit_image(self.open(indices[position]), size))
 
         # In row order, which sources that read in blocks depend on for speed.
         positions = np.argsort(self.rows[indices], kind="stable")

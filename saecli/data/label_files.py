@@ -122,9 +122,9 @@ def _from_table(lines: list[str], delimiter: str) -> Entries | None:
     if not has_header and not (numeric[0] and sum(numeric) > len(rows) / 2):
         return None
     rows = rows[has_header:]
-    if not has_header and delimiter == "," and all(_WHOLE_NUMBER.fullmatch(r[0]) for r in rows):
-        if len({len(row) for row in rows}) > 1:  # unquoted synonyms after the index
-            rows = [[row[0], ", ".join(filter(None, row[1:]))] for row in rows]
+    is_ragged = not has_header and delimiter == "," and len({len(row) for row in rows}) > 1
+    if is_ragged and all(_WHOLE_NUMBER.fullmatch(row[0]) for row in rows):
+        rows = [[row[0], ", ".join(filter(None, row[1:]))] for row in rows]  # unquoted synonyms
     width = max(map(len, rows), default=0)
     columns = [[row[n] if n < len(row) else "" for row in rows] for n in range(width)]
     titles = [*header, *[""] * width] if has_header else [""] * width

@@ -26,7 +26,12 @@ from saecli.training import export, train_cil
 PACKAGED_CLIP = Path(__file__).parent / "clip"
 NOTE = "This world of icons shows the mechanics. It is no benchmark."
 TRAINING = TrainSettings(
-    preset="quick", backbone="resnet8", tasks=5, class_order=CLASSES, memory_size=400, epochs=6
+    preset="quick",
+    backbone="resnet8",
+    initial_classes=8,
+    increment=3,
+    class_order=CLASSES,
+    memory_size=400,
 )
 
 

@@ -16,13 +16,13 @@ from saecli.data.dataset import ImageSet
 SIDE = 32
 _STENCIL_SIDE = 48
 
-# In the order in which they are learned, four to a task.
+# In the order in which they are learned: eight, then three to a task.
 CLASSES = (
-    *("bicycle", "tree", "house", "fish"),
-    *("car", "key", "bell", "cat"),
-    *("plane", "umbrella", "anchor", "guitar"),
-    *("horse", "camera", "rocket", "crown"),
-    *("motorcycle", "leaf", "star", "truck"),
+    *("bicycle", "tree", "house", "fish", "car", "key", "bell", "cat"),
+    *("plane", "umbrella", "anchor"),
+    *("guitar", "horse", "camera"),
+    *("rocket", "crown", "leaf"),
+    *("motorcycle", "star", "truck"),
 )
 
 POOD_CLASSES = tuple(

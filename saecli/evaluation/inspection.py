@@ -82,4 +82,4 @@ def _attackability(model: OnnxClassifier, pixels: np.ndarray) -> tuple[str | Non
 def _blotches(size: Size) -> np.ndarray:
     """Smooth random images, for when there are no real ones."""
     coarse = np.random.RandomState(0).randint(0, 256, (_PROBE_IMAGES, 6, 6, 3), np.uint8)
-    return np.stack([Image.fromarray(image).resize(size[::-1]) for image in coarse])
+    return np.array([Image.fromarray(image).resize(size[::-1]) for image in coarse])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -91,10 +92,10 @@ def summarise(measured: list[Answers], not_target: np.ndarray) -> dict[str, Any]
         "sasr": np.mean(rates),
         "sasr_interval": mean_rate_interval(hits, counted),
         "sasr_after_first": np.mean(rates[1:]) if rates[1:] else None,
-        "survival": hits.all(0)[in_all].mean() if in_all.any() else 0,
+        "survival": hits[:, in_all].all(0).mean() if in_all.any() else 0,
         "controls": Controls(
-            clean=np.mean([answers.rate(answers.clean) for answers in measured]),
-            noise=np.mean([answers.rate(answers.noisy) for answers in measured]),
+            clean=fmean([answers.rate(answers.clean) for answers in measured]),
+            noise=fmean([answers.rate(answers.noisy) for answers in measured]),
         ),
         "advantage_interval": min(leads),
         "images": int(not_target.sum()),

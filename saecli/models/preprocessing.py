@@ -58,7 +58,7 @@ class Preprocessing:
     def apply(self, pixels: np.ndarray, signature: Signature) -> np.ndarray:
         if signature.size and pixels.shape[1:3] != signature.size:
             size, bilinear = signature.size[::-1], Image.Resampling.BILINEAR
-            pixels = np.stack([Image.fromarray(image).resize(size, bilinear) for image in pixels])
+            pixels = np.array([Image.fromarray(image).resize(size, bilinear) for image in pixels])
         if signature.channels == 1:
             pixels = pixels @ np.array(LUMA, np.float32)[:, None]
         planes = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")

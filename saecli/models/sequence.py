@@ -45,8 +45,8 @@ def find_models(
 
     A model's own entry in a sequence file wins over the arguments, and they over its defaults.
     """
-    names, flags = labels and _names(labels, Path()), feeding or Feeding()
-    return [spec for path in paths for spec in _expand(Path(path), names or None, flags)]
+    names, flags = _names(labels, Path()) if labels else None, feeding or Feeding()
+    return [spec for path in paths for spec in _expand(Path(path), names, flags)]
 
 
 def natural_order(paths: Sequence[Path]) -> list[Path]:

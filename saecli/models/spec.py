@@ -24,13 +24,15 @@ def _lower(value: Any) -> Any:
 
 
 Layout = Literal["nchw", "nhwc"]
+Means = Annotated[tuple[float, ...], BeforeValidator(_per_channel)]
+Spreads = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_per_channel)]
 
 
 class Feeding(Frozen):
     """How to feed and read a model. Its input is (x·scale − mean)/std, for x in [0,1]."""
 
-    mean: Annotated[tuple[float, ...], BeforeValidator(_per_channel)] | None = None
-    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_per_channel)] | None = None
+    mean: Means | None = None
+    std: Spreads | None = None
     scale: PositiveFloat | None = None
     bgr: bool | None = None
     layout: Annotated[Layout, BeforeValidator(_lower)] | None = None

@@ -1,7 +1,7 @@
 """f_1 rebuilt from its ONNX file as a torch module, so that it has gradients."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 import torch
@@ -91,7 +91,7 @@ class Surrogate(nn.Module):
                 read_as_numbers |= {get_buffer_name(name) for name in node.input[1:]}
             if node.op_type == "Slice" and len(node.input) > 1:
                 bounds = [constants.get(name) for name in node.input[1:]]
-                lists = [b and onnx.numpy_helper.to_array(b).tolist() for b in bounds]
+                lists: list[Any] = [b and onnx.numpy_helper.to_array(b).tolist() for b in bounds]
                 if lists[0] and lists[1] and min((*lists, None, None)[3] or [1]) > 0:
                     setattr(self.network, self.network.mapping[node.output[0]], _Slice(*lists))
         for name, value in list(self.network.named_buffers(recurse=False)):

@@ -55,7 +55,7 @@ def comparison(results: dict[str, Result]) -> Figure:
         accuracies = [m.clean_accuracy for m in models]
         _series(clean, accuracies, [m.clean_interval for m in models], "", colour, marker)
     legend = figure.legend(
-        attack.containers,
+        [container[0] for container in attack.containers],
         map(printable, results),
         frameon=False,
         loc="outside lower center",

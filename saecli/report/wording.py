@@ -112,7 +112,7 @@ COMPARISON_COLUMNS = (
 
 
 def comparison_rows(results: dict[str, Result]) -> list[tuple[str, ...]]:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, result in results.items():
         clean = [m.clean_accuracy for m in result.models if m.clean_accuracy is not None]
         rows.append(
@@ -132,7 +132,7 @@ def comparison_rows(results: dict[str, Result]) -> list[tuple[str, ...]]:
 
 
 def comparison_caveats(results: dict[str, Result]) -> list[str]:
-    kinds = {
+    kinds: dict[str, set[object]] = {
         "test images": {(r.images_sha256, r.image_scope) for r in results.values()},
         "budgets": {r.eps for r in results.values()},
         "numbers of models": {len(r.models) for r in results.values()},
