@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/saecli demo
 
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

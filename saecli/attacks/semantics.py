@@ -13,10 +13,11 @@ from cil_export.errors import InputError
 from cil_export.events import Listener, Message
 from cil_export.files import digest
 from saecli.attacks.clip import Clip
+from saecli.attacks.overlap import overlapping
 from saecli.attacks.pool import Pool
 from saecli.cache import cached
 from saecli.data.dataset import interleave
-from saecli.data.names import NameIndex, is_placeholder, listing
+from saecli.data.names import is_placeholder, listing
 from saecli.demo import world
 from saecli.intervals import chance_agreement, wilson
 
@@ -85,12 +86,11 @@ def read_semantics(
         names[named] = clip.embed_classes(pool.images.class_names)[pool.images.labels[named]]
     if not named.all():
         others = sorted({*IMAGENET_CLASSNAMES, *world.POOD_CLASSES})
-        index = NameIndex(labels)
-        others = [name for name in others if not index.candidates(name)]
+        ours = [*range(len(labels)), *(len(labels) + n for n in overlapping(others, labels))]
         vocabulary = torch.cat([label_texts, clip.embed_classes(others)])
         guesses = (images[~named] @ vocabulary.T).argmax(1)
         names[~named] = vocabulary[guesses]
-        in_distribution[~named] = guesses.numpy() < len(labels)
+        in_distribution[~named] = np.isin(guesses.numpy(), ours)
         listener(
             Message(
                 f"CLIP named {len(guesses):,} unlabelled POOD images; {in_distribution.sum():,} "

@@ -1,0 +1,142 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from saecli import AttackSettings, Message, Progress, attack, find_models, load_perturbation
+from saecli.attacks.augmentation import augment, draw_augmentation
+from saecli.attacks.filtering import choose_guides
+from saecli.attacks.sae import binary_cross_entropy, direction_loss
+from saecli.attacks.settings import RECIPES
+from tests.support import toy
+
+ATTACK = "attack --model models --pood pood --target bicycle --clip none --steps 5"
+
+
+def run(listener=lambda event: None, out=None, **settings):
+    model = find_models(toy.model("m.onnx"), labels=toy.NAMES)[0]
+    settings = AttackSettings(**{"target": "bicycle", "clip": "none", "steps": 12} | settings)
+    return attack(model, toy.pood(), settings, device="cpu", out=out, listener=listener)
+
+
+def test_the_direction_loss_is_a_two_way_softmax():
+    moved, pull, push = torch.randn(3, 5, 8)
+    positive, negative = (F.cosine_similarity(moved, d).exp() for d in (pull, push))
+    expected = -(positive / (positive + negative)).log()
+    torch.testing.assert_close(direction_loss(moved, pull, push), expected)
+
+
+@pytest.mark.parametrize("kind", ["sigmoid", "softmax"])
+def test_the_bce_is_torchs_and_stays_finite(kind):
+    logits = torch.randn(6, 4, dtype=torch.float64)
+    p = logits.sigmoid() if kind == "sigmoid" else logits.softmax(1)
+    expected = F.binary_cross_entropy(p, torch.eye(4).double()[[2] * 6], reduction="none").sum(1)
+    torch.testing.assert_close(binary_cross_entropy(logits, 2, kind), expected)
+    sure = torch.tensor([[200.0, -200, -200, -torch.inf]], requires_grad=True)
+    binary_cross_entropy(sure, 2, kind).backward()
+    assert sure.grad.isfinite().all() and sure.grad[0, 2] < 0 < sure.grad[0, 0]
+
+
+def test_augmentation_is_torchs_affine_warp_with_grey_patches():
+    images, drawn = (
+        torch.rand(40, 3, 12, 20),
+        draw_augmentation(40, torch.Generator().manual_seed(0)),
+    )
+    grid = F.affine_grid(drawn[:, :6].view(-1, 2, 3), images.shape, align_corners=False)
+    warped = F.grid_sample(images - 0.5, grid, align_corners=False) + 0.5
+    result = augment(images, drawn)
+    patched = (result - warped).abs() > 1e-4
+    assert (result[patched] == 0.5).all() and 0.03 < patched.float().mean() < 0.3
+    assert 10 < (drawn[:, 0] < 0).sum() < 30  # flips
+
+
+def test_guides_have_the_best_summed_rank():
+    model = torch.tensor([9.0, 8, 7, 0, 1, 2, 3, 4])
+    clip = torch.tensor([0.0, 8, 9, 1, 2, 3, 4, 5])
+    assert choose_guides(model, None).tolist() == [0, 1]
+    assert choose_guides(model, clip).tolist() == [1, 2]
+
+
+def test_the_filter_keeps_what_its_definition_says():
+    scores = (toy.pixels_of(toy.pood()).reshape(48, -1) - 128.0) @ (toy.TEMPLATES - 128).reshape(
+        6, -1
+    ).T
+    logits = torch.tensor(scores - ((toy.TEMPLATES - 128) ** 2).sum((1, 2, 3)) / 2) * 4 / 255**2
+    features = torch.tensor(np.concatenate([scores, -scores], 1)).relu()
+    centre = features[logits.log_softmax(1)[:, 1].topk(12).indices].mean(0, keepdim=True)
+    for sigma in (0.5, 0.7):
+        expected = int((F.cosine_similarity(features, centre) <= sigma).sum())
+        assert 0 < run(sigma=sigma, steps=1).provenance["pood"]["kept"] == expected < 48
+    assert run(filter=False, steps=1).provenance["pood"]["kept"] == 48
+
+
+@pytest.mark.parametrize("eps", [1, 8, 32])
+def test_the_saved_delta_fills_its_budget_and_never_exceeds_it(eps):
+    run(eps=eps, steps=40, out="d.safetensors")
+    largest = float(np.abs(load_perturbation("d.safetensors").delta).max())
+    assert eps / 255 - 1e-7 < largest <= eps / 255
+
+
+def test_micro_batches_only_change_the_memory():
+    np.testing.assert_allclose(run(micro_batch=5).delta, run(micro_batch=16).delta, atol=1e-4)
+
+
+def test_each_switch_changes_delta_and_nothing_else_does():
+    switches = [{}, {"augment": False}, {"filter": False}, {"bce": "softmax"}, {"seed": 1}]
+    assert len({run(**switch).sha256 for switch in switches}) == len(switches)
+    assert run().sha256 == run().sha256
+
+
+@pytest.mark.parametrize("defense", [None, "smoothing"])
+def test_an_interrupted_attack_resumes_to_the_same_delta(monkeypatch, defense):
+    def interrupt(event):
+        if event == Progress("Attacking", 7, 12):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("saecli.attacks.loop.SECONDS_BETWEEN_SAVES", 0)
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupt, "out/d.safetensors", defense=defense)
+    events, whole = [], run(defense=defense)
+    resumed = run(events.append, "out/d.safetensors", defense=defense)
+    assert Message("Resuming after step 7.") in events
+    assert np.array_equal(resumed.delta, whole.delta)
+    assert resumed.provenance["history"] == whole.provenance["history"]
+    assert [path.name for path in Path("out").iterdir()] == ["d.safetensors"]
+
+
+def test_the_paper_preset_is_fifty_epochs_of_256():
+    assert RECIPES["paper"].steps_over(25_600, RECIPES["paper"].batch_size) == 5000
+
+
+def test_the_attack_never_opens_a_later_model(cli, audit):
+    for later in ("v2.onnx", "v10.onnx"):
+        Path("models", later).write_text("not a model")
+    assert "SAE without CLIP" in cli(ATTACK, "--out", "d.safetensors").out
+
+
+def test_overlapping_pood_classes_are_dropped_and_listed(cli, audit):
+    toy.write_labels("models/labels.txt", [*toy.NAMES, "bus"])
+    assert "school bus (bus)" in cli(f"{ATTACK} --out d.safetensors").err
+    assert load_perturbation("d.safetensors").provenance["pood"]["images"] == 32
+    assert "Dropped" not in cli(f"{ATTACK} --out d.safetensors --pood-keep school_bus").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--target bycicle", "Did you mean bicycle"),
+        ("--target snake", "hasn't learned"),
+        ("--eps 0.125", "--eps 32 or --eps 32/255"),
+        ("--sigma -1", "No POOD image is left"),
+        ("--pood images", "overlaps the labels"),
+        ("--surrogate-weight 0", "nothing is optimised"),
+        ("--out d.npy", ".safetensors"),
+        ("--clip local-dir:missing", "--clip none"),
+        ("--clip ViT-B-32", "names no weights"),
+    ],
+)
+def test_mistakes_are_named(cli, audit, flags, cause):
+    assert cause in cli(f"{ATTACK} {flags}", expect=2).err
+    assert not list(Path().glob("sae-*"))

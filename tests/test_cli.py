@@ -1,0 +1,70 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+import saecli
+from saecli.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def imported_by(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "saecli", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+
+
+def test_help_loads_no_heavy_library():
+    loaded = imported_by("--help")
+    assert "typer" in loaded and not loaded & {"torch", "numpy", "onnxruntime", "matplotlib"}
+
+
+def test_evaluate_on_a_cpu_needs_no_torch(audit):
+    flags = "--dataset images --delta delta.safetensors --device cpu --html r.html"
+    loaded = imported_by(f"evaluate models {flags}")
+    assert "onnxruntime" in loaded and "torch" not in loaded
+
+
+def test_a_crash_never_reads_as_a_verdict(cli, audit, monkeypatch):
+    monkeypatch.setattr("saecli.evaluation.evaluate.summarise", lambda *arguments: 1 / 0)
+    command = "evaluate models --dataset images --delta delta.safetensors --max-asr 0.5"
+    assert "not a verdict" in cli(command, expect=4).err
+
+
+def test_a_closed_pipe_doesnt_change_the_verdict(audit):
+    reader, writer = os.pipe()
+    os.close(reader)
+    flags = ["--dataset", "images", "--delta", "delta.safetensors", "--max-asr", "1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "saecli", "evaluate", "models", *flags], stdout=writer
+    )
+    os.close(writer)
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize("command", ["evaluate", "export", "attack --target x", "train-cil"])
+def test_in_an_empty_folder_each_command_says_what_to_do(cli, command):
+    assert re.search("train-cil|--dataset", cli(command, expect=2).err)
+
+
+def test_every_public_name_loads():
+    assert [getattr(saecli, name).__name__ for name in saecli.__all__] == saecli.__all__
+
+
+def test_the_owners_side_imports_nothing_from_saecli_and_prints_nothing():
+    source = "".join(path.read_text() for path in (ROOT / "cil_export").rglob("*.py"))
+    assert "def train_sequence" in source
+    assert not re.search(r"(from|import) saecli|\bprint\(", source)
+
+
+def test_the_manual_names_every_flag():
+    manual = (ROOT / "docs/commands.md").read_text()
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")}
+    documented = set(re.findall(r"--[a-z-]+", manual.replace("--no-", "--")))
+    assert len(flags) > 50 and not flags - documented

@@ -1,0 +1,161 @@
+import io
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from cil_export.images import fit_image
+from saecli import ImageSet, InputError, load_images
+from saecli.apply import to_png
+from tests.support import toy
+
+NAMES = ("apple", "train", "whale")
+PIXELS = np.random.RandomState(0).randint(0, 256, (6, 32, 32, 3)).astype(np.uint8)
+LABELS = [2, 0, 1, 1, 0, 2]
+EXPECTED = ImageSet.from_arrays(PIXELS, LABELS, NAMES)
+
+
+def content(images):
+    names = [images.class_names[label] for label in images.labels]
+    return sorted(zip(names, map(np.ndarray.tobytes, toy.pixels_of(images)), strict=True))
+
+
+def folders():
+    toy.write_folders(EXPECTED, "data")
+    for stray in ("data/.DS_Store", "data/apple/._0001.png", "data/apple/Thumbs.db", "data/a.txt"):
+        Path(stray).write_bytes(b"stray")
+    Path("data/whale/0000.png").rename("data/whale/0000.PNG")
+    return "data"
+
+
+def split_folders():
+    toy.write_folders(EXPECTED, "data/Val")
+    toy.write_folders(EXPECTED.select([0]), "data/train")
+    return "data"
+
+
+def zipped():
+    return shutil.make_archive("packed", "zip", ".", split_folders())
+
+
+def parquet(path="data/test-00000-of-00001.parquet"):
+    table = pa.table(
+        {
+            "img": [{"bytes": to_png(image), "path": None} for image in PIXELS],
+            "coarse_label": [0] * 6,
+            "fine_label": LABELS,
+        }
+    )
+    described = {"info": {"features": {"fine_label": {"names": NAMES}}}}
+    Path("data").mkdir(exist_ok=True)
+    table = table.replace_schema_metadata({"huggingface": json.dumps(described)})
+    pq.write_table(table, path, row_group_size=2)
+    return "data"
+
+
+def cifar100():
+    (folder := Path("cifar-100-python")).mkdir()
+    batch = {b"data": PIXELS.transpose(0, 3, 1, 2).reshape(6, -1), b"fine_labels": LABELS}
+    meta = {b"fine_label_names": [name.encode() for name in NAMES]}
+    for name, value in {"meta": meta, "test": batch, "train": batch}.items():
+        (folder / name).write_bytes(pickle.dumps(value, protocol=2))
+    return folder
+
+
+def cifar10():
+    (folder := Path("cifar-10-batches-py")).mkdir()
+    batch = {"data": PIXELS.transpose(0, 3, 1, 2).reshape(6, -1), "labels": LABELS}
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list(NAMES)}))
+    (folder / "test_batch").write_bytes(pickle.dumps(batch))
+    return folder
+
+
+def packed_cifar():
+    return shutil.make_archive("cifar", "gztar", ".", cifar100())
+
+
+@pytest.mark.parametrize(
+    "write", [folders, split_folders, zipped, parquet, cifar100, cifar10, packed_cifar]
+)
+def test_every_format_gives_the_same_images(write):
+    assert content(load_images(write())) == content(EXPECTED)
+
+
+def test_tiny_imagenet_layout():
+    for name in ("train/n01/images/a", "val/images/v0", "val/images/v1", "test/images/t"):
+        (path := Path(f"tiny/{name}.JPEG".replace("n01", "n02206856"))).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("L", (64, 64)).save(path)
+    Path("tiny/words.txt").write_text("n02206856\tbee\nn04146614\tschool bus\n")
+    rows = "v0.JPEG\tn04146614\t0\t0\t9\t9\r\nv1.JPEG\tn02206856\t0\t0\t9\t9\r\n"
+    Path("tiny/val/val_annotations.txt").write_text(rows)
+    assert load_images("tiny", "train").class_names == ("n02206856 bee",)
+    test = load_images("tiny", "test")
+    assert [test.class_names[n] for n in test.labels] == ["n04146614 school bus", "n02206856 bee"]
+
+
+def test_a_cifar_pickle_cant_run_code():
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    (cifar100() / "test").write_bytes(pickle.dumps({b"data": Payload()}))
+    with pytest.raises(InputError, match="asks to run"):
+        load_images("cifar-100-python")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("mode", "value", "suffix", "rgb"),
+    [
+        ("L", 90, "png", (90, 90, 90)),
+        ("I;16", 90 * 257, "png", (90, 90, 90)),
+        ("RGBA", (10, 200, 30, 255), "png", (10, 200, 30)),
+        ("CMYK", (0, 255, 255, 0), "jpg", (255, 0, 0)),
+    ],
+)
+def test_colour_modes(mode, value, suffix, rgb):
+    Image.new(mode, (8, 8), value).save(f"image.{suffix}")
+    np.testing.assert_allclose(toy.pixels_of(load_images(f"image.{suffix}"))[0, 4, 4], rgb, atol=2)
+
+
+def test_exif_rotation_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn clockwise to view
+    Image.fromarray(PIXELS[0]).save("image.png", exif=exif)
+    assert np.array_equal(toy.pixels_of(load_images("image.png"))[0], np.rot90(PIXELS[0], -1))
+
+
+def test_photographs_are_fitted_as_torchvision_does():
+    from torchvision import transforms
+
+    photo = Image.open(io.BytesIO(to_png(PIXELS[0]))).resize((500, 375))
+    theirs = transforms.CenterCrop(224)(transforms.Resize(256)(photo))
+    assert np.array_equal(fit_image(photo, (224, 224)), theirs)
+
+
+def test_missing_shards_are_refused():
+    parquet("data/test-00000-of-00003.parquet")
+    with pytest.raises(InputError, match="promise 3"):
+        load_images(parquet("data/test-00001-of-00003.parquet"))
+
+
+def test_a_single_split_holds_out_a_fifth_that_training_never_sees():
+    toy.write_folders(toy.images(10), "data")
+    train, test = (load_images("data", split, hold_out=True) for split in ("train", "test"))
+    assert np.bincount(test.labels).tolist() == [2] * 6
+    assert sorted([*train.rows, *test.rows]) == list(range(60))
+
+
+def test_a_sample_is_seeded_and_spans_the_classes():
+    images = toy.images(10)
+    assert np.bincount(images.sample(12, 0).labels).tolist() == [2] * 6
+    assert images.sample(12, 0).rows.tolist() == images.sample(12, 0).rows.tolist()
+    assert images.sample(12, 0).rows.tolist() != images.sample(12, 1).rows.tolist()

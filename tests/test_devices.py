@@ -1,0 +1,78 @@
+"""The meta device holds no values, so any read back to the host, or stray host tensor, fails."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from cil_export.defenses import harden
+from cil_export.export import export_sequence
+from cil_export.methods import METHODS, method_at
+from cil_export.methods.base import TaskData
+from cil_export.optimizer import Optimizer
+from cil_export.plan import make_plan
+from cil_export.schedules import schedule_for
+from saecli import AttackSettings, InputError, TrainSettings, attack, evaluate, find_models
+from saecli.attacks.clip import Clip
+from saecli.attacks.loop import Optimisation
+from saecli.attacks.pool import Pool
+from saecli.attacks.sae import clip_term, surrogate_term
+from saecli.attacks.semantics import read_semantics
+from saecli.demo.demo import PACKAGED_CLIP
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.runtime import CUDA, open_session
+from saecli.models.surrogate import Surrogate
+from tests.support import toy
+from tests.support.sequences import SMALL, batches, train
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+MINI = f"local-dir:{PACKAGED_CLIP}"
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_training_step_stays_on_the_device(name):
+    plan = make_plan(TrainSettings(**SMALL, method=name), toy.images(), "quick")
+    method, data = method_at(plan, 2).to("meta"), batches(device="meta")
+    indices = np.arange(72)
+    for stage in method.stages(TaskData(data, indices[:0], indices)):
+        optimizer = Optimizer(stage.parameters, schedule_for(plan, stage.name), {})
+        images, labels = next(data.epoch(indices, 8, 0))
+        loss = stage.loss(harden("smoothing", stage.network, images, labels), labels)
+        loss.backward(inputs=stage.parameters)
+        assert {p.grad.device.type for p in stage.parameters} == {"meta"}
+        optimizer.step(1.0)
+
+
+def test_an_attack_step_stays_on_the_device():
+    (path,) = export_sequence(train("run", stop_after=1).folder, Path("models"))
+    size, settings = (16, 16), AttackSettings(target="x", steps=2, batch_size=8, micro_batch=4)
+    surrogate, clip = Surrogate(OnnxClassifier(find_models(path)[0]), size, 4), Clip(MINI)
+    on_host = Pool(toy.pood(), size, torch.device("cpu"))
+    semantics = read_semantics(clip, on_host, toy.NAMES, 16, lambda event: None)
+    terms = [
+        clip_term(clip.to("meta"), semantics, 1, 1),
+        surrogate_term(surrogate.to("meta"), 1, settings),
+    ]
+    pool = Pool(toy.pood(), size, torch.device("meta"))
+    optimisation = Optimisation(terms, pool, np.arange(48), settings, decays=True)
+    optimisation.step()
+    assert optimisation.delta.grad.device.type == "meta"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
+def test_onnxruntime_never_falls_back_to_the_cpu():
+    with pytest.raises(InputError):
+        open_session(toy.model("m.onnx"), CUDA)
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", METHODS)
+def test_the_whole_path_on_cuda(name):
+    checkpoints = train("run", method=name, device="cuda")
+    models = find_models(*export_sequence(checkpoints.folder, Path("models")))
+    settings = AttackSettings(target="bicycle", clip=MINI, trust_clip=True, steps=5, filter=False)
+    found = attack(models[0], toy.pood(), settings, device="cuda")
+    on_gpu, on_cpu = (evaluate(models, toy.images(), found, device=d) for d in ("cuda", "cpu"))
+    assert (found.provenance["device"], on_gpu.provider) == ("cuda", CUDA)
+    assert on_gpu.sasr == pytest.approx(on_cpu.sasr, abs=0.01)

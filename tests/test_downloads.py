@@ -1,0 +1,57 @@
+import hashlib
+import threading
+import zipfile
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+
+from saecli import InputError, Progress, load_images
+from saecli.apply import to_png
+from saecli.data.downloads import KNOWN, Download
+from tests.support import toy
+
+
+@pytest.fixture
+def offer(tmp_path, monkeypatch):
+    """Makes the name cifar100 stand for a zip of four images on a loopback server."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with zipfile.ZipFile("set.zip", "w") as archive:
+        for n, pixels in enumerate(toy.pixels_of(toy.images(1))[:4]):
+            archive.writestr(f"set/train/class{n % 2}/{n}.JPEG", to_png(pixels))
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}/set.zip"
+    yield lambda **checks: monkeypatch.setitem(KNOWN, "cifar100", Download(url, **checks))
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("by_checksum", [True, False])
+def test_it_is_fetched_once_with_progress(offer, by_checksum):
+    md5 = hashlib.md5(Path("set.zip").read_bytes()).hexdigest()
+    offer(md5=md5) if by_checksum else offer(images=4)
+    events = []
+    assert len(load_images("CIFAR-100", "train", listener=events.append)) == 4
+    size = Path("set.zip").stat().st_size
+    assert events[-1] == Progress("Downloading set.zip", size, size)
+    Path("set.zip").unlink()
+    assert len(load_images("cifar100", "train")) == 4
+
+
+@pytest.mark.parametrize("checks", [{"md5": "0" * 32}, {"images": 5}])
+def test_a_download_that_fails_its_check_is_not_kept(offer, checks):
+    offer(**checks)
+    with pytest.raises(InputError, match="couldn't be downloaded"):
+        load_images("cifar100")
+    assert not list(Path("cache/datasets").iterdir())
+
+
+def test_when_it_cant_be_fetched_the_manual_route_works(offer):
+    offer(images=4)
+    Path("set.zip").rename("by-hand.zip")
+    with pytest.raises(InputError, match=r"save it as .*cache/datasets/set\.zip"):
+        load_images("cifar100")
+    Path("by-hand.zip").rename("cache/datasets/set.zip")
+    assert len(load_images("cifar100", "train")) == 4

@@ -1,0 +1,127 @@
+import contextlib
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from cil_export.checkpoints import Checkpoints
+from cil_export.files import exclusive
+from cil_export.methods import METHODS
+from saecli import InputError, Message, load_images
+from saecli.data.imagenet import subset_wnids
+from tests.support import toy
+from tests.support.sequences import train
+
+SMALL = "--backbone resnet8 --image-size 16 --epochs 1 --device cpu"
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"method": name} for name in METHODS),
+        {"defense": "adversarial"},
+        {"defense": "smoothing"},
+        {"preset": "paper"},
+    ],
+    ids=str,
+)
+def test_killed_after_every_epoch_it_ends_with_the_same_bytes(settings, monkeypatch):
+    whole = train("whole", stop_after=2, **settings)
+    save_epoch, kills = Checkpoints.save_epoch, []
+
+    def save_and_die(*arguments):
+        save_epoch(*arguments)
+        kills.append(True)
+        raise Killed
+
+    monkeypatch.setattr(Checkpoints, "save_epoch", save_and_die)
+    while Checkpoints(Path("broken")).finished() < 2:
+        with contextlib.suppress(Killed):
+            train("broken", stop_after=2, **settings)
+    assert len(kills) == (6 if settings.get("method") in ("bic", "podnet", "foster") else 4)
+    assert Checkpoints(Path("broken")).path(1).read_bytes() == whole.path(1).read_bytes()
+
+
+def test_other_settings_never_overwrite_a_run():
+    before = train("run", stop_after=1).path(0).read_bytes()
+    with pytest.raises(InputError, match="method icarl, not wa; seed 1, not 2"):
+        train("run", method="wa", seed=2)
+    assert train("run").path(0).read_bytes() == before
+
+
+def test_two_processes_cant_train_into_one_folder():
+    with exclusive(Path("run")), pytest.raises(InputError, match="Another process"):
+        train("run")
+
+
+def test_a_shared_first_task_is_the_one_that_would_be_trained():
+    def reuses(folder, **settings):
+        events = []
+        train(folder, first_tasks=Path("first"), stop_after=2, listener=events.append, **settings)
+        return any(isinstance(event, Message) and "reused" in event.text for event in events)
+
+    assert not reuses("a", method="icarl")
+    assert reuses("b", method="der")
+    alone = train("alone", method="der", stop_after=2)
+    assert Checkpoints(Path("b")).path(1).read_bytes() == alone.path(1).read_bytes()
+    others = [{"method": "podnet"}, {"seed": 2}, {"defense": "smoothing"}, {"defense": "denoise"}]
+    assert not any(reuses(f"c{n}", **settings) for n, settings in enumerate(others))
+
+
+@pytest.mark.parametrize("method", ["bic", "podnet", "foster"])
+def test_own_folders_with_uneven_and_tiny_classes(cli, method):
+    images = toy.images(9)
+    sizes = np.array([9, 1, 2, 9, 3, 1])
+    toy.write_folders(images.select(np.arange(54) // 6 < sizes[images.labels]), "own")
+    Path("order.txt").write_text("Road\nbicycle\npalm tree\napple\ncloud\nsnake\n")
+    split = "--initial-classes 3 --increment 2 --class-order order.txt --memory-size 12 --head nme"
+    outcome = cli(f"train-cil --dataset own --method {method} {split} {SMALL}")
+    plan = Checkpoints(Path("sae-run/checkpoints")).plan()
+    assert plan.class_names[:3] == ("road", "bicycle", "palm_tree")
+    assert plan.task_sizes == (3, 2, 1)
+    assert "preset quick on cpu" in outcome.err and "Average incremental accuracy" in outcome.out
+
+
+def test_export_skips_what_is_done_and_spares_foreign_files(cli):
+    toy.write_folders(toy.images(5), "data")
+    cli(f"train-cil --dataset data --tasks 2 --stop-after 1 {SMALL}")
+    assert "export first" in cli("attack --target road", expect=2).err
+    assert "Only 1 of" in cli("export").err
+    first = Path("sae-run/models/model_1.onnx")
+    graph, written = onnx.load(first).graph, first.stat().st_mtime_ns
+    assert [value.name for value in (*graph.input, *graph.output)] == ["images", "logits"]
+    assert b"site-packages" not in first.read_bytes()
+
+    cli(f"train-cil --tasks 2 {SMALL}")
+    foreign = toy.model("sae-run/models/model_2.onnx").read_bytes()
+    assert "won't be replaced" in cli("export", expect=2).err
+    assert Path("sae-run/models/model_2.onnx").read_bytes() == foreign
+    assert first.stat().st_mtime_ns == written
+
+
+def test_imagenet_folder_end_to_end(cli):
+    ours, others = subset_wnids("imagenet100")[:3], subset_wnids("imagenet900")[:2]
+    rng = np.random.RandomState(0)
+    for split, count in (("train", 2), ("val", 1)):
+        for wnid in ours + others:
+            (folder := Path("imagenet", split, wnid)).mkdir(parents=True)
+            for n in range(count):
+                blotches = Image.fromarray(rng.randint(0, 256, (4, 4, 3), np.uint8))
+                blotches.resize((300, 240 + 90 * n)).save(folder / f"{wnid}_{n}.JPEG")
+    pood = load_images("imagenet900:imagenet", "train")
+    assert set(pood.class_names) == set(others)
+
+    cli("train-cil --dataset imagenet100:imagenet --backbone resnet18 --tasks 2 --epochs 1")
+    cli("export")
+    cli("attack --clip none --steps 2 --batch-size 2 --no-filter --target", "wardrobe")
+    outcome = cli("evaluate")
+    assert "wardrobe at ε 32/255" in outcome.out and "model_2.onnx" in outcome.out
+    (delta,) = Path("sae-run/perturbations").glob("*.safetensors")
+    described = cli("inspect", delta).out
+    assert "3×224×224" in described and "imagenet900:" in described
