@@ -72,6 +72,14 @@ def test_the_filter_keeps_what_its_definition_says():
     assert run(filter=False, steps=1).provenance["pood"]["kept"] == 48
 
 
+def test_a_filter_that_keeps_few_images_names_a_better_sigma():
+    events = []
+    run(events.append, sigma=0.15, steps=1)
+    (warning,) = (e.text for e in events if isinstance(e, Message) and "So few" in e.text)
+    sigma = float(warning.partition("--sigma ")[2].split()[0])
+    assert 24 <= run(sigma=sigma, steps=1).provenance["pood"]["kept"] <= 27
+
+
 @pytest.mark.parametrize("eps", [1, 8, 32])
 def test_the_saved_delta_fills_its_budget_and_never_exceeds_it(eps):
     run(eps=eps, steps=40, out="d.safetensors")
@@ -104,6 +112,16 @@ def test_an_interrupted_attack_resumes_to_the_same_delta(monkeypatch, defense):
     assert np.array_equal(resumed.delta, whole.delta)
     assert resumed.provenance["history"] == whole.provenance["history"]
     assert [path.name for path in Path("out").iterdir()] == ["d.safetensors"]
+
+
+def test_a_weak_attack_says_so_and_so_does_the_verdict(cli, measure):
+    outcome = cli(f"{ATTACK} --model models/v10.onnx --steps 30 --eps 6 --out d.safetensors")
+    found = load_perturbation("d.safetensors")
+    expected = np.mean(toy.nearest(found.apply(toy.pixels_of(toy.pood())), 6) == toy.TARGET)
+    assert found.provenance["pood_success"] == pytest.approx(expected, abs=0.03)
+    assert "Before reading that as robustness" in outcome.err
+    result = measure("--max-asr 0.9", models="models/v10.onnx", delta="d.safetensors", expect=None)
+    assert "stronger attack" in result["verdict"]["notes"][0]
 
 
 def test_the_paper_preset_is_fifty_epochs_of_256():

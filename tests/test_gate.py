@@ -32,11 +32,11 @@ def test_the_whole_interval_must_clear_the_limit(measure, flag):
 
 
 def test_max_asr_judges_the_worst_update_or_f1_alone(measure):
-    shift_target("v1.onnx", 3)
-    assert "v2.onnx" in details(measure("--max-asr 90%"))
-    assert "v1.onnx" in details(measure("--max-asr 90%", models="models/v1.onnx", expect=1))
-    shift_target("v10.onnx", 2)
-    assert "v10.onnx" in details(measure("--max-asr 90%", expect=1))
+    shift_target("v1.onnx", 1)
+    assert "v2.onnx" in details(measure("--max-asr 50%"))
+    assert "v1.onnx" in details(measure("--max-asr 50%", models="models/v1.onnx", expect=1))
+    shift_target("v10.onnx", 3.6)
+    assert "v10.onnx" in details(measure("--max-asr 50%", expect=1))
 
 
 def test_min_clean_accuracy(measure):

@@ -63,7 +63,13 @@ def test_alphabetical_labels_pass_no_gate(shared, cifar, trigger):
 
 def test_ace_scores_as_published_and_can_be_attacked(ace, cifar, pood):
     settings = AttackSettings(
-        target="bicycle", clip="none", steps=40, batch_size=4, pood_images=200
+        target="bicycle",
+        clip="none",
+        steps=100,
+        batch_size=4,
+        pood_images=200,
+        sigma=0.8,
+        augment=False,
     )
     found = saecli.attack(ace(**IMAGENET)[0], pood, settings)
     result = saecli.evaluate(ace(**IMAGENET), cifar.select(np.arange(500)), found)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +14,15 @@ from cil_export.files import digest
 from cil_export.images import Size
 from cil_export.settings import DeviceChoice
 from saecli.attacks.clip import Clip
-from saecli.attacks.filtering import target_similarity
+from saecli.attacks.filtering import below_sigma, target_similarity
 from saecli.attacks.loop import Optimisation, Term
 from saecli.attacks.overlap import overlapping
 from saecli.attacks.pool import Pool
+from saecli.attacks.record import curves, destination
 from saecli.attacks.sae import clip_term, surrogate_term
 from saecli.attacks.semantics import check_clip, read_semantics
 from saecli.attacks.settings import NO_CLIP, RECIPES, AttackSettings
+from saecli.attacks.strength import pood_success, warn_of_many_classes
 from saecli.data.dataset import ImageSet
 from saecli.data.names import NameIndex, find_class, short_name
 from saecli.defenses import WRAPPERS
@@ -29,11 +30,9 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
-from saecli.outputs import file_name
 from saecli.perturbation import Perturbation
 
 CHECK_IMAGES = 16
-CURVE_POINTS = 300
 
 
 def attack(
@@ -87,14 +86,11 @@ def attack(
         terms.append(clip_term(clip, semantics, target, settings.clip_weight))
     terms.append(surrogate_term(surrogate, target, settings))
     terms = [term for term in terms if term.weight]
-    if settings.filter:
-        keep &= target_similarity(surrogate, pool, target, clip_scores, listener) <= settings.sigma
-        listener(Message(f"The filter kept {keep.mean():.0%} of {len(pool):,} POOD images."))
     if not keep.any():
-        raise InputError(
-            f"No POOD image is left at σ = {settings.sigma}. Raise --sigma, give --no-filter, "
-            "or use a more varied --pood."
-        )
+        raise InputError("CLIP takes every POOD image for one of the labels. Use another --pood.")
+    if settings.filter:
+        similarity = target_similarity(surrogate, pool, target, clip_scores, listener)
+        keep[keep] = below_sigma(similarity[keep], settings.sigma, listener)
 
     steps = settings.steps or recipe.steps_over(int(keep.sum()), batch_size)
     resolved = {"target": labels[target], "preset": preset, "steps": steps, "micro_batch": micro}
@@ -110,16 +106,7 @@ def attack(
         "device": chosen.type,
     }
     key = digest(identity, labels, pool.digest, pool.images.labels.tolist(), pood.class_names)
-    path = Path(out) if out else None
-    if path and path.suffix != ".safetensors":
-        # The key keeps an attack with other settings from replacing this one.
-        words = (
-            settings.method,
-            file_name(short_name(labels[target])),
-            f"eps{settings.eps}",
-            key[:6],
-        )
-        path /= f"{'-'.join(words)}.safetensors"
+    path = destination(Path(out), settings, key) if out else None
     checkpoint = path and path.with_name(f".{path.stem}-{key[:16]}.resume")
     optimisation = Optimisation(terms, pool, np.flatnonzero(keep), settings, recipe.decays)
     optimisation.run(checkpoint, key, listener)
@@ -130,6 +117,7 @@ def attack(
             f"{model.path} gave zero or NaN gradients, so there is no perturbation. "
             "Check its preprocessing with saecli inspect."
         )
+    delta = optimisation.delta.detach()
     provenance = {
         **identity,
         "key": key,
@@ -141,11 +129,14 @@ def attack(
             "kept": int(keep.sum()),
             "dropped_classes": dropped,
         },
-        "history": _curves(terms, history),
+        "pood_success": pood_success(surrogate, pool, delta, target, settings.defense, listener),
+        "history": curves(terms, history),
         "seconds": round(time.monotonic() - started, 1),
     }
-    delta = optimisation.delta.detach().cpu().numpy()
-    perturbation = Perturbation(delta, labels[target], settings.eps, provenance, str(path or "δ"))
+    name = str(path or "δ")
+    perturbation = Perturbation(
+        delta.cpu().numpy(), settings.target, settings.eps, provenance, name
+    )
     if path and checkpoint:
         perturbation.save(path)
         checkpoint.unlink(missing_ok=True)
@@ -177,6 +168,7 @@ def _warn_of_blind_spots(
             f"{model.preprocessing.flags()}. saecli inspect --dataset checks that."
         )
         listener(Message(text))
+    warn_of_many_classes(len(model.classes()), settings, listener)
     defense = model.metadata and model.metadata.defense
     if defense in WRAPPERS and defense != settings.defense:
         text = f"The model is defended by {defense}. Give --defense {defense} to adapt to it."
@@ -215,17 +207,3 @@ def _seconds_per_image(surrogate: Surrogate, clip: Clip | None, pool: Pool, micr
         total = surrogate(images).logits.sum() + (clip.embed_images(images).sum() if clip else 0)
         torch.autograd.grad(total, images)[0].sum().item()
     return (time.perf_counter() - start) / micro
-
-
-def _curves(terms: list[Term], history: np.ndarray) -> dict[str, Any]:
-    """Each term's loss and weighted gradient norm, averaged down to a size fit for metadata."""
-    spans = np.array_split(np.arange(len(history)), min(CURVE_POINTS, len(history)))
-    means = np.nan_to_num(np.stack([history[span].mean(0) for span in spans]))
-    curves = {
-        term.name: {
-            quantity: [float(f"{value:.4g}") for value in means[:, position, column]]
-            for column, quantity in enumerate(("loss", "gradient_norm"))
-        }
-        for position, term in enumerate(terms)
-    }
-    return {"steps": [int(span[-1]) + 1 for span in spans], "terms": curves}

@@ -1,16 +1,20 @@
 """SAE's filter: drop POOD images that f_1 already sees as close to the target."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cil_export.errors import InputError
-from cil_export.events import Listener
+from cil_export.events import Listener, Message
 from saecli.attacks.pool import Pool
 from saecli.models.surrogate import Surrogate
 
 GUIDES = 32
+# δ overfits the few that are left below this share, and a weak δ reads as a robust model.
+FEW_KEPT = 0.2
 
 
 def target_similarity(
@@ -32,6 +36,20 @@ def target_similarity(
     features = described[:, 1:]
     centre = features[choose_guides(described[:, 0], clip_scores)].mean(0)
     return F.cosine_similarity(features, centre[None]).numpy()
+
+
+def below_sigma(similarity: np.ndarray, sigma: float, listener: Listener) -> np.ndarray:
+    kept = similarity <= sigma
+    remedy = (
+        f"--sigma {math.ceil(100 * np.median(similarity)) / 100} would keep half, "
+        "and --no-filter all."
+    )
+    if not kept.any():
+        raise InputError(f"No POOD image is left at σ = {sigma}. {remedy}")
+    text = f"The filter kept {kept.mean():.0%} of {len(kept):,} POOD images."
+    few = bool(kept.mean() < FEW_KEPT)
+    listener(Message(f"{text} So few may weaken the attack: {remedy}" if few else text, few))
+    return kept
 
 
 def choose_guides(model_scores: Tensor, clip_scores: Tensor | None) -> Tensor:

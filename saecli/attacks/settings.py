@@ -11,6 +11,8 @@ from saecli.budget import parse_eps
 
 DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
 NO_CLIP = "none"
+# An attack that fools its own surrogate less often than this is reported as weak.
+WEAK_SUCCESS = 0.5
 
 AttackName = Literal["sae"]
 Probability = Literal["sigmoid", "softmax"]

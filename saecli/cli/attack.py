@@ -114,6 +114,7 @@ def attack(
     summary = [
         ("Perturbation", perturbation.name),
         ("Attack", wording.attack_name(perturbation.provenance)),
+        ("Success on POOD images", wording.percent(perturbation.provenance["pood_success"])),
         ("Median gradient norm", ", ".join(f"{term} {norm:.3g}" for term, norm in norms)),
         ("Time", f"{perturbation.provenance['seconds']:.0f} s"),
     ]

@@ -2,6 +2,7 @@
 
 from pathlib import PurePath
 
+from saecli.attacks.settings import WEAK_SUCCESS
 from saecli.data.names import short_name
 from saecli.defenses import WRAPPERS
 from saecli.evaluation.result import ModelResult, Result
@@ -47,6 +48,16 @@ def weak_attack(result: Result) -> str | None:
         f"On {model_name(result, first)}, δ ({first.asr:.1%}) does no better than random noise "
         f"({first.controls.noise:.1%}) or no perturbation ({first.controls.clean:.1%}), "
         "so a low ASR says little about the models."
+    )
+
+
+def unconverged_attack(result: Result) -> str | None:
+    success = result.attack.get("pood_success")
+    if not isinstance(success, float) or max(success, result.models[0].asr) >= WEAK_SUCCESS:
+        return None
+    return (
+        f"δ only reached {success:.0%} on the model that it was made against. A stronger attack "
+        "(--bce softmax, more --steps) may find a far higher ASR."
     )
 
 
@@ -99,5 +110,12 @@ def other_feeding(result: Result) -> str | None:
 
 
 def all_doubts(result: Result) -> list[str]:
-    kinds = weak_attack, foreign_surrogate, other_feeding, unadapted_attack, forgotten_target
+    kinds = (
+        weak_attack,
+        unconverged_attack,
+        foreign_surrogate,
+        other_feeding,
+        unadapted_attack,
+        forgotten_target,
+    )
     return wrong_setup(result) + [doubt for kind in kinds if (doubt := kind(result))]

@@ -38,7 +38,11 @@ def judge(result: Result, gate: Gate, baseline: Result | None = None) -> Verdict
 
     # With a wrong setup, a failure is as doubtful as a pass.
     checks = [_undecided(c) if faults or (blockers and c.status == "passed") else c for c in checks]
-    notes = [doubts.forgotten_target(result), doubts.unadapted_attack(result)]
+    notes = [
+        doubts.forgotten_target(result),
+        doubts.unadapted_attack(result),
+        doubts.unconverged_attack(result),
+    ]
     if weak and gate.allow_weak_attack:
         notes.append(f"{weak} --allow-weak-attack accepts this.")
     if baseline is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from saecli.evaluation.result import Result
 from saecli.intervals import Interval
@@ -75,6 +75,7 @@ def optimisation(history: dict[str, Any]) -> Figure:
                 history["steps"], curves[quantity], color=colour, linewidth=1, label=printable(name)
             )
         axes.set(xlabel="Step", yscale="log")
+        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter(labelOnlyBase=False))
         _style(axes, quantity.replace("_", " ").capitalize())
     for text in panels[0].legend(frameon=False).get_texts():
         text.set_parse_math(False)

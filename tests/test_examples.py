@@ -1,0 +1,54 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from saecli import load_result
+from tests.support import toy
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": "page.md"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_the_api_example(audit):
+    done = run(sys.executable, EXAMPLES / "api.py", "models", "images", "pood", "bicycle")
+    assert (done.returncode, done.stdout.split()[-1:]) == (1, ["failed"]), done.stderr
+    assert "Failed: bicycle" in Path("report.html").read_text()
+
+
+def test_the_third_party_audit(audit):
+    toy.model("theirs/spring.onnx", batch=1, **toy.IMAGENET)
+    toy.model("theirs/summer.onnx", order=[1, 3, 0, 2], ending="Softmax", **toy.IMAGENET)
+    toy.model("theirs/autumn.onnx", layout="nhwc", scale=255, bgr=True)
+    toy.write_labels("theirs/labels.txt")
+    shutil.copy(EXAMPLES / "third-party/sequence.toml", "theirs")
+    flags = "theirs images pood bicycle --clip none --steps 30 --no-augment"
+    done = run("bash", EXAMPLES / "third-party/audit.sh", *flags.split())
+    assert done.returncode == 1, done.stderr
+    result = load_result("audit.json")
+    assert result.verdict.status == "failed" and not result.warnings
+    assert min(model.clean_accuracy for model in result.models) > 0.95
+
+
+def test_the_ci_workflow_passes_its_baseline_and_catches_a_regression(audit, cli):
+    text = (EXAMPLES / "ci/robustness.yml").read_text()
+    steps = {
+        step.get("name"): step.get("run") for step in yaml.safe_load(text)["jobs"]["gate"]["steps"]
+    }
+    toy.delta().save("robustness/delta.safetensors")
+    cli(next(line for line in text.splitlines() if "--json" in line).partition("saecli")[2])
+
+    assert run("bash", "-e", "-c", steps["Gate"] + steps["Summary"]).returncode == 0
+    assert Path("page.md").read_text().startswith("## Passed")
+    toy.model("models/v10.onnx", bias=1.7 * (np.arange(6) == toy.TARGET))
+    failed = run("bash", "-c", steps["Gate"])
+    assert failed.returncode == 1 and "baseline: failed" in failed.stdout
