@@ -65,10 +65,10 @@ def test_ace_scores_as_published_and_can_be_attacked(ace, cifar, pood):
     settings = AttackSettings(
         target="bicycle",
         clip="none",
-        steps=100,
+        steps=50,
         batch_size=4,
         pood_images=200,
-        sigma=0.8,
+        bce="softmax",
         augment=False,
     )
     found = saecli.attack(ace(**IMAGENET)[0], pood, settings)

@@ -75,7 +75,8 @@ def optimisation(history: dict[str, Any]) -> Figure:
                 history["steps"], curves[quantity], color=colour, linewidth=1, label=printable(name)
             )
         axes.set(xlabel="Step", yscale="log")
-        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=LogFormatter(labelOnlyBase=False))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False))
         _style(axes, quantity.replace("_", " ").capitalize())
     for text in panels[0].legend(frameon=False).get_texts():
         text.set_parse_math(False)
