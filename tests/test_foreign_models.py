@@ -75,7 +75,7 @@ def test_a_sequence_file_gives_each_model_its_own_meaning(measure):
         labels = "names.txt"
         [[models]]
         path = "old.onnx"
-        learned = 2
+        learned = "2"
         mask_unlearned = true
         [[models]]
         path = "mid.onnx"

@@ -1,5 +1,6 @@
 """Folders of class folders, with or without splits above them, and Tiny-ImageNet's layout."""
 
+import csv
 from collections import defaultdict
 from functools import partial
 
@@ -74,7 +75,7 @@ def _read(tree: FileTree, names: list[str], images: list[str], top: str, prefix:
 def _table(tree: FileTree, name: str) -> dict[str, str]:
     with reading(tree.root / name, "Tiny-ImageNet's tab-separated text"):
         lines = tree.read(name).decode("utf-8-sig").splitlines()
-        rows = [line.strip().split("\t") for line in lines if line.strip()]
+        rows = list(csv.reader(filter(None, map(str.strip, lines)), delimiter="\t"))
         if short := [row for row in rows if len(row) < 2]:
             raise ValueError(f"the line {short[0][0][:60]!r} has no tab")
         return {row[0].strip(): row[1].strip() for row in rows}

@@ -75,6 +75,10 @@ def _json_name(value: object) -> str:
 def _from_lines(text: str) -> Entries:
     lines = [line.rstrip(" ") for line in text.splitlines() if line.strip(' \t,;"\xa0')]
     lines = [line for line in lines if not re.match(r"\s*(#(?![,;\t])|sep=.$)", line)]
+    if stray := next(
+        (line for line in lines if line.lstrip().startswith(("```", "{", '["'))), None
+    ):
+        raise ValueError(f"it mixes plain lines with {stray[:30]!r}; keep only the list itself")
     for delimiter in "\t;,":
         if (entries := _from_table(lines, delimiter)) is not None:
             return entries
@@ -128,7 +132,14 @@ def _from_table(lines: list[str], delimiter: str) -> Entries | None:
     width = max(map(len, rows), default=0)
     columns = [[row[n] if n < len(row) else "" for row in rows] for n in range(width)]
     titles = [*header, *[""] * width] if has_header else [""] * width
-    return _from_columns([(title, c) for title, c in zip(titles, columns, strict=False) if any(c)])
+    entries = _from_columns([(t, c) for t, c in zip(titles, columns, strict=False) if any(c)])
+    skipped = start or has_header
+    if skipped and not named and 0 not in (index for index, _ in entries):
+        raise ValueError(
+            f"its line {lines[0][:60]!r} may be a heading or class 0. Remove it, give it an "
+            "index, or head the columns 'index' and 'name'"
+        )
+    return entries
 
 
 def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:

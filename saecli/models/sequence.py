@@ -23,7 +23,7 @@ Labels = str | Path | Sequence[str]
 
 class _Declared(Feeding):
     labels: str | tuple[str, ...] | None = None
-    learned: PositiveInt | str | tuple[str, ...] | None = None
+    learned: PositiveInt | str | tuple[str, ...] | None = Field(None, union_mode="left_to_right")
     mask_unlearned: bool | None = None
 
     def feeding(self) -> Feeding:

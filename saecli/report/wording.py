@@ -53,7 +53,7 @@ def model_rows(result: Result) -> list[tuple[str, ...]]:
 
 def other_answers(model: ModelResult, most: int) -> str:
     """Where δ sends images when it misses the target, leaving out shares below 1%."""
-    shares = list(model.other_answers.items())[:most]
+    shares = sorted(model.other_answers.items(), key=lambda item: -item[1])[:most]
     return ", ".join(f"{short_name(name)} {share:.0%}" for name, share in shares if share >= 0.01)
 
 

@@ -1,0 +1,45 @@
+"""A run folder of each released format. Never regenerate these; add a folder for a new format."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import saecli
+from saecli import load_perturbation, load_result
+from tests.support import toy
+from tests.support.sequences import train
+
+
+@pytest.fixture(params=["format-1"], autouse=True)
+def stored(request):
+    shutil.copytree(Path(__file__).parent / "stored" / request.param, "sae-run")
+
+
+def test_the_checkpoint_holds_the_exported_model_and_training_goes_on_from_it():
+    checkpoints = train("sae-run/checkpoints", stop_after=2, epochs=8)
+    first = checkpoints.load_task(0)
+    session = onnxruntime.InferenceSession("sae-run/models/model_1.onnx")
+    (logits,) = session.run(None, {"images": first.sample.numpy()})
+    np.testing.assert_allclose(first.predictor()(first.sample).logits, logits, atol=1e-4)
+    assert checkpoints.finished() == 2
+
+
+def test_the_result_is_still_a_baseline_for_the_same_measurement(cli):
+    old = load_result("sae-run/results/delta.json")
+    assert old.attack == load_perturbation("sae-run/perturbations/delta.safetensors").provenance
+    assert f"{old.sasr:.1%}" in cli("report sae-run/results/delta.json").out
+
+    gate = saecli.Gate(baseline="sae-run/results/delta.json", allow_weak_attack=True)
+    delta = load_perturbation(old.perturbation.replace("run", "sae-run"))
+    new = saecli.evaluate(saecli.find_models("sae-run/models"), toy.images(), delta, gate=gate)
+    assert (new.models[0].hits, new.controls) == (old.models[0].hits, old.controls)
+    assert new.verdict.checks[-1].name == "baseline"
+
+
+def test_the_folder_remembers_its_data(cli):
+    toy.write_folders(toy.images(), "sae-run/images/test")
+    toy.write_folders(toy.images(1), "sae-run/images/train")
+    assert "100 images" in cli("evaluate").out
