@@ -90,6 +90,8 @@ def load_perturbation(
 ) -> Perturbation:
     """Read safetensors, .npy or .pth. Files from elsewhere need `target` and `eps`."""
     delta, stored = read_delta(Path(path), pixel_range)
+    if eps and "eps" in stored and parse_eps(eps) > parse_eps(stored["eps"]):
+        raise InputError(f"{path} was made for ε {stored['eps']}, not {eps}. Leave --eps out.")
     target, eps = target or stored.pop("target", None), eps or stored.pop("eps", None)
     if target is None or eps is None:
         raise InputError(f"{path} doesn't say its target and budget. Give --target and --eps.")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from cil_export.checkpoints import Checkpoints
 from cil_export.errors import InputError
 from cil_export.events import Listener, ignore
 from cil_export.export import export_sequence
@@ -30,6 +31,8 @@ def train_cil(
 ) -> Training:
     """Train a sequence into the run folder, or go on with the one there."""
     folder, settings = RunFolder(Path(run)), settings or TrainSettings()
+    if any(folder.models.glob("*.onnx")) and not Checkpoints(folder.checkpoints).finished():
+        raise InputError(f"{folder.models} holds another run's models. Choose another --run.")
     train = load_images(dataset, "train", hold_out=True, listener=listener)
     if len(train.class_names) < 2:
         raise InputError(f"{dataset} needs two or more classes: one folder of images for each.")

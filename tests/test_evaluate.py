@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from saecli import load_result
+from saecli import Perturbation, load_result
 from saecli.evaluation.predictions import random_noise
 from saecli.models.classifier import OnnxClassifier
 from tests.support import toy
@@ -73,6 +73,14 @@ def test_nan_scores_are_an_error_not_class_zero(measure):
 def test_a_forgotten_target_is_flagged(measure):
     toy.model("models/v10.onnx", bias=np.array([0, -99, 0, 0, 0, 0]))
     assert "v10.onnx (recall 0%)" in measure()["warnings"][-1]
+
+
+def test_a_delta_of_another_size_or_target_is_flagged(measure):
+    large = toy.delta().delta.repeat(2, 1).repeat(2, 2)
+    Perturbation(large, "road", 32, {"settings": {"target": "road"}}).save("d.safetensors")
+    warnings = " ".join(measure("--target bicycle", delta="d.safetensors")["warnings"])
+    assert "δ is [32, 32] and v1.onnx takes [16, 16]" in warnings
+    assert "made for the target road" in warnings
 
 
 def test_a_delta_made_against_another_model_is_flagged(measure):

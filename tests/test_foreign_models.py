@@ -94,6 +94,19 @@ def test_a_sequence_file_gives_each_model_its_own_meaning(measure):
     assert min(model["clean_accuracy"] for model in models) > 0.95
 
 
+def test_a_model_that_the_sequence_file_forgot_is_not_skipped(measure):
+    Path("models/sequence.toml").write_text('models = ["v1.onnx", "v2.onnx"]')
+    assert "doesn't list v10.onnx" in measure(expect=2)
+    assert len(measure(models="models/sequence.toml")["models"]) == 2
+
+
+def test_suggested_flags_undo_the_sequence_file(measure):
+    Path("models/sequence.toml").write_text("mean = [0.9, 0, 0.1]\nbgr = true")
+    flags = measure("--max-asr 1", expect=3)["models"][2]["better_preprocessing"]["flags"]
+    assert "--mean" in flags and flags.endswith("--rgb")
+    measure(f"--max-asr 1 {flags}")
+
+
 def test_a_misspelt_key_in_a_sequence_file_is_refused(measure):
     Path("models/sequence.toml").write_text("means = [0.5, 0.5, 0.5]\n")
     assert "means" in measure(expect=2)
@@ -171,4 +184,4 @@ def test_inspect_finds_the_convention(cli, audit):
     assert "float32 [?,16,16,3] NHWC" in out and "Attackable  yes" in out
     assert out.splitlines()[-1].endswith("--scale 255 --mean 123.68,116.779,103.939 --bgr")
     assert "only a label" in cli("inspect", toy.model("l.onnx", ending="ArgMax")).out
-    assert "6/255" in cli("inspect delta.safetensors").out
+    assert "32/255" in cli("inspect delta.safetensors").out

@@ -46,9 +46,36 @@ def test_min_clean_accuracy(measure):
 
 
 def test_a_delta_no_better_than_the_controls_passes_only_on_request(measure):
-    toy.delta(0).save("delta.safetensors")
+    toy.delta(-1).save("delta.safetensors")
     assert "no better than" in details(measure("--max-asr 0.9", expect=3))
     assert "accepts this" in measure("--max-asr 0.9 --allow-weak-attack")["verdict"]["notes"][-1]
+
+
+def test_a_delta_that_doesnt_test_the_budget_passes_no_gate(measure):
+    assert "made for ε 32, not 64" in measure("--eps 64", expect=2)
+    np.save("d.npy", toy.delta(32).delta)
+    flags = "--target bicycle --eps 32 --max-asr 1 --delta-range"
+    assert "more than 16 levels" in details(measure(f"{flags}=-1,1", delta="d.npy", expect=3))
+    measure(f"{flags}=-1,1 --allow-weak-attack", delta="d.npy")
+    measure(f"{flags}=0,255 --allow-weak-attack", delta="d.npy", expect=3)
+
+
+def test_the_newest_model_is_not_excused_as_f1(measure):
+    result = measure("--max-asr 1", models="models/v10.onnx models/v1.onnx", expect=3)
+    assert "oldest first" in details(result)
+
+
+def test_a_renamed_target_is_not_a_robust_model(measure):
+    toy.write_labels("models/renamed.txt", [name.replace("cycle", "cycles") for name in toy.NAMES])
+    entries = 'models = ["v1.onnx", "v2.onnx", {path = "v10.onnx", labels = "renamed.txt"}]'
+    Path("models/sequence.toml").write_text(entries)
+    assert "learned classes of v10.onnx" in details(measure("--max-asr 1", expect=3))
+
+
+def test_a_biased_head_can_be_judged_as_it_is_really_fed(measure):
+    shift_target("v10.onnx", 5)
+    assert "--trust-preprocessing" in details(measure("--max-asr 0.5", expect=3))
+    measure("--max-asr 0.5 --trust-preprocessing", expect=1)
 
 
 def test_one_broken_model_spoils_a_pass(measure):
@@ -78,6 +105,11 @@ def test_a_baseline_is_paired_by_task(against_baseline, measure):
     against_baseline(f"--tolerance {rise + 0.15}")
 
 
+def test_a_changed_defense_is_noted(against_baseline):
+    notes = against_baseline("--defense bit-depth --tolerance 1")["verdict"]["notes"]
+    assert "v10.onnx has the defense bit-depth, and its baseline had none." in notes
+
+
 def test_an_added_model_is_reported_apart(against_baseline):
     shutil.copy("models/v10.onnx", "models/v11.onnx")
     assert "v11.onnx is not in the baseline" in against_baseline()["verdict"]["notes"][0]
@@ -89,12 +121,13 @@ def test_an_added_model_is_reported_apart(against_baseline):
         ("--limit 60", "models", "other images"),
         ("--images seen", "models", "other images"),
         ("--target road", "models", "target 'bicycle'"),
-        ("--eps 16", "models", "ε 32, not 16"),
+        ("--delta small.safetensors", "models", "ε 32, not 16"),
         ("", "models/v1.onnx", "has 3 models"),
         ("", "models/v1.onnx models/v10.onnx models/v2.onnx", "other classes in task 2"),
     ],
 )
 def test_an_incomparable_baseline_is_refused(against_baseline, flags, models, cause):
+    toy.delta(eps=16).save("small.safetensors")
     assert cause in against_baseline(flags, models=models, expect=2)
 
 

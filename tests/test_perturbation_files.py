@@ -46,7 +46,7 @@ def test_files_from_elsewhere():
         load("half.safetensors"),
         load("signed.pth", pixel_range="-1,1"),
     ]
-    assert {found.sha256 for found in loaded} == {toy.delta(8).sha256}
+    assert {found.sha256 for found in loaded} == {toy.delta(8, eps=8).sha256}
     with pytest.raises(InputError, match=r"16 levels, beyond ε = 8.*--delta-range"):
         load("signed.pth")
     with pytest.raises(InputError, match="--target and --eps"):

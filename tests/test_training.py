@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,11 @@ def test_export_skips_what_is_done_and_spares_foreign_files(cli):
     assert Path("sae-run/models/model_2.onnx").read_bytes() == foreign
     assert first.stat().st_mtime_ns == written
 
+    Path("sae-run/checkpoints/task_2.safetensors").unlink()
+    assert "2 models for 1 trained" in cli("evaluate", expect=2).err
+    shutil.rmtree("sae-run/checkpoints")
+    assert "another run's models" in cli(f"train-cil --tasks 2 {SMALL}", expect=2).err
+
 
 def test_imagenet_folder_end_to_end(cli):
     ours, others = subset_wnids("imagenet100")[:3], subset_wnids("imagenet900")[:2]
@@ -120,6 +126,7 @@ def test_imagenet_folder_end_to_end(cli):
     cli("train-cil --dataset imagenet100:imagenet --backbone resnet18 --tasks 2 --epochs 1")
     cli("export")
     cli("attack --clip none --steps 2 --batch-size 2 --no-filter --target", "wardrobe")
+    assert "clip" not in Path("sae-run/run.json").read_text()
     outcome = cli("evaluate")
     assert "wardrobe at ε 32/255" in outcome.out and "model_2.onnx" in outcome.out
     (delta,) = Path("sae-run/perturbations").glob("*.safetensors")

@@ -105,10 +105,10 @@ def attack(
             device=device,
             listener=display,
         )
-    if folder:  # the first ones given stay; later flags are for one call
+    if folder:  # the first ones given stay; later flags, and --clip none, are for one call
         folder.remember(
             pood=known.pood or (pood and portable(pood)),
-            clip=known.clip or (clip and _portable_clip(clip)),
+            clip=known.clip or (_portable_clip(clip) if clip and settings.uses_clip else None),
         )
     norms = wording.gradient_norms(perturbation.provenance).items()
     summary = [

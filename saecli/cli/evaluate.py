@@ -69,6 +69,14 @@ def evaluate(
             "Pass even if δ is no better than noise on f_1.", "--allow-weak-attack", panel=_GATE
         ),
     ] = False,
+    trust_preprocessing: Annotated[
+        bool,
+        option(
+            "Judge even if another preprocessing scores better.",
+            "--trust-preprocessing",
+            panel=_GATE,
+        ),
+    ] = False,
     json: Annotated[Path | None, _report("Write the result.", "--json")] = None,
     html: options.Html = None,
     junit: Annotated[Path | None, _report("Write JUnit XML.", "--junit")] = None,

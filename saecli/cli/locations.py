@@ -22,6 +22,11 @@ def locate(
             f"{folder.path} has {trained} trained tasks and {exported} exported. "
             "Run saecli export first."
         )
+    if exported > trained > 0:
+        raise InputError(
+            f"{folder.models} has {exported} models for {trained} trained tasks. "
+            "Move the others away, or name the models."
+        )
     if not exported:
         raise InputError(
             f"There are no models in {folder.models}. Name ONNX files of your own, make some "

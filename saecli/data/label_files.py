@@ -12,6 +12,7 @@ from saecli.inputs import read_text
 _NAME_HEADERS = (
     *("classname", "labelname", "displayname", "name", "names", "signname", "finelabel"),
     *("label", "labels", "class", "classes", "classnames", "category", "categories"),
+    *("labelnames", "finelabelnames", "species", "object", "description"),
 )
 _INDEX_HEADERS = ("", "#", "index", "idx", "id", "classid", "classindex", "labelid", "no", "output")
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|\S.*)")

@@ -51,6 +51,8 @@ def load_images(
         return _part(images, split)
     if split == "test" and not testing and "train" in splits:
         listener(Message(f"{source} has no test split; using its training images.", warning=True))
+    elif split == "test" and not testing and images.class_names:
+        listener(Message(f"{source} has no splits, so any training images in it are used too."))
     return images
 
 

@@ -74,7 +74,7 @@ def find_better(predictor: Predictor, truth: np.ndarray) -> BetterPreprocessing 
     if not found[0] or paired_difference(theirs, ours)[0] <= CLEAR_LEAD:
         return None
     return BetterPreprocessing(
-        flags=options[found[0]].flags(),
+        flags=options[found[0]].flags(replacing=model.preprocessing),
         accuracy=theirs.mean(),
         current_accuracy=ours.mean(),
         images=len(sample),

@@ -1,9 +1,10 @@
 """Reasons not to take a result at face value."""
 
+from itertools import pairwise
 from pathlib import PurePath
 
 from saecli.attacks.settings import WEAK_SUCCESS
-from saecli.data.names import short_name
+from saecli.data.names import NameIndex, short_name
 from saecli.defenses import WRAPPERS
 from saecli.evaluation.result import ModelResult, Result
 from saecli.intervals import near_chance
@@ -21,23 +22,60 @@ def is_near_chance(model: ModelResult) -> bool:
     return near_chance(model.clean_interval[0], model.chance_accuracy, model.classes)
 
 
-def wrong_setup(result: Result) -> list[str]:
-    """Signs that the models aren't being fed or read as they were meant to be."""
-    found = []
-    if guessing := [model for model in result.models if is_near_chance(model)]:
-        shown = ", ".join(f"{model_name(result, m)} {m.clean_accuracy:.1%}" for m in guessing)
-        found.append(
-            f"Clean accuracy isn't clearly above chance: {shown}. Check the order of the labels "
-            "and the preprocessing, or use more images."
-        )
-    for model in result.models:
-        if better := model.better_preprocessing:
-            found.append(
-                f"{model_name(result, model)} scores {better.current_accuracy:.1%} on "
-                f"{better.images} images with {model.preprocessing}, but {better.accuracy:.1%} "
-                f"with {better.flags}. Use those flags."
+def guessing_models(result: Result) -> str | None:
+    if not (guessing := [model for model in result.models if is_near_chance(model)]):
+        return None
+    shown = ", ".join(f"{model_name(result, m)} {m.clean_accuracy:.1%}" for m in guessing)
+    return (
+        f"Clean accuracy isn't clearly above chance: {shown}. Check the order of the labels and "
+        "the preprocessing. It also takes enough images, of two or more learned classes."
+    )
+
+
+def better_conventions(result: Result) -> list[str]:
+    return [
+        f"{model_name(result, model)} scores {better.current_accuracy:.1%} on {better.images} "
+        f"images with {model.preprocessing}, but {better.accuracy:.1%} with {better.flags}. Ask "
+        "its owner which is right, and declare that by flags or in its sequence file."
+        for model in result.models
+        if (better := model.better_preprocessing)
+    ]
+
+
+def wrong_order(result: Result) -> str | None:
+    for earlier, later in pairwise(result.models):
+        if later.classes < earlier.classes:
+            return (
+                f"{model_name(result, later)} has fewer classes than {model_name(result, earlier)} "
+                "before it. Give the models oldest first, as paths or in a sequence file."
             )
-    return found
+    return None
+
+
+def unknown_target(result: Result) -> str | None:
+    if not (ignorant := [model_name(result, m) for m in result.models if not m.knows_target]):
+        return None
+    return (
+        f"{short_name(result.target)} is not among the learned classes of {', '.join(ignorant)}, "
+        "so a low ASR there means nothing. Check how their labels spell it."
+    )
+
+
+def unspent_budget(result: Result) -> str | None:
+    if result.largest_change > result.eps / 2:
+        return None
+    return (
+        f"δ changes no pixel by more than {result.largest_change} levels, so it doesn't test "
+        f"ε = {result.eps}. Check --eps and --delta-range."
+    )
+
+
+def other_target(result: Result) -> str | None:
+    settings = result.attack.get("settings")
+    aimed = settings.get("target") if isinstance(settings, dict) else None
+    if not isinstance(aimed, str) or NameIndex([aimed]).candidates(result.target):
+        return None
+    return f"δ was made for the target {short_name(aimed)}, not {short_name(result.target)}."
 
 
 def weak_attack(result: Result) -> str | None:
@@ -65,16 +103,14 @@ def forgotten_target(result: Result) -> str | None:
     best, forgetful = 0.0, []
     for model in result.models:
         recall = model.target_recall
-        if not model.knows_target:
-            forgetful.append(f"{model_name(result, model)} (hasn't learned it)")
-        elif recall is not None and recall <= best / 2:
+        if recall is not None and recall <= best / 2:
             forgetful.append(f"{model_name(result, model)} (recall {recall:.0%})")
         best = max(best, recall or 0)
     if not forgetful:
         return None
     return (
-        f"Recall of {short_name(result.target)} on clean images has fallen by half or more in "
-        f"{', '.join(forgetful)}. A model that has forgotten the target is not robust."
+        f"Recall of {short_name(result.target)} on clean images is zero, or half of what it was, "
+        f"in {', '.join(forgetful)}. A model that has forgotten the target is not robust."
     )
 
 
@@ -110,12 +146,10 @@ def other_feeding(result: Result) -> str | None:
 
 
 def all_doubts(result: Result) -> list[str]:
-    kinds = (
-        weak_attack,
-        unconverged_attack,
-        foreign_surrogate,
-        other_feeding,
-        unadapted_attack,
-        forgotten_target,
-    )
-    return wrong_setup(result) + [doubt for kind in kinds if (doubt := kind(result))]
+    found = [
+        *(guessing_models(result), *better_conventions(result), wrong_order(result)),
+        *(unknown_target(result), other_target(result), unspent_budget(result)),
+        *(weak_attack(result), unconverged_attack(result), unadapted_attack(result)),
+        *(foreign_surrogate(result), other_feeding(result), forgotten_target(result)),
+    ]
+    return [doubt for doubt in found if doubt]

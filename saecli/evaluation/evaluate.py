@@ -60,6 +60,11 @@ def evaluate(
     meanings = [Outputs.of(OnnxClassifier(spec, provider, perturbation.size)) for spec in models]
     target = _known_target(perturbation.target, meanings)
     images, warnings = _usable_images(images, meanings, settings)
+    if meanings[0].size not in (None, perturbation.size):
+        warnings.append(
+            f"δ is {list(perturbation.size)} and {models[0].path.name} takes "
+            f"{list(meanings[0].size or ())}. Resizing the perturbed images changes δ's effect."
+        )
     target_label = NameIndex(images.class_names).position(target)
     not_target = images.labels != target_label
     listener(Message(f"Evaluating on {len(images):,} images with {provider}."))
@@ -96,6 +101,7 @@ def evaluate(
             smoothing_draws=settings.smoothing_draws,
             perturbation=perturbation.name,
             perturbation_sha256=perturbation.sha256,
+            largest_change=int(np.abs(perturbation.levels).max()),
             attack=perturbation.provenance,
             provider=provider,
             versions={"saecli": version("saecli"), "onnxruntime": onnxruntime.__version__},

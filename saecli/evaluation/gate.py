@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from saecli.evaluation import doubts
-from saecli.evaluation.baseline import rises
+from saecli.evaluation.baseline import differences, rises
 from saecli.evaluation.result import Check, Result, Status, Verdict
 from saecli.evaluation.settings import Gate
 from saecli.intervals import Interval
@@ -18,44 +18,62 @@ class _Figure(NamedTuple):
     interval: Interval
 
 
+class _Obstacle(NamedTuple):
+    """A doubt, if there is one, that keeps any limit from passing."""
+
+    name: str
+    doubt: str | None
+    override: str = ""  # the flag that accepts it
+    accepted: bool = False
+
+
 def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=_SEVERITY.index, default="passed")
 
 
 def judge(result: Result, gate: Gate, baseline: Result | None = None) -> Verdict:
-    checks = list(_limits(result, gate, baseline))
-    faults = doubts.wrong_setup(result)
-    blockers = [Check(name="setup", status="inconclusive", detail=fault) for fault in faults]
-    if unverified := [m for m in result.models if m.clean_accuracy is None]:
-        detail = (
-            f"Without labelled images of its classes, nothing shows that "
-            f"{doubts.model_name(result, unverified[0])} is fed correctly."
-        )
-        blockers.append(Check(name="labels", status="inconclusive", detail=detail))
-    if (weak := doubts.weak_attack(result)) and gate.judges_attack and not gate.allow_weak_attack:
-        detail = f"{weak} If the model really is that robust, give --allow-weak-attack."
-        blockers.append(Check(name="attack strength", status="inconclusive", detail=detail))
+    blockers, notes = [], []
+    for name, doubt, override, accepted in _obstacles(result, gate):
+        if doubt and accepted:
+            notes.append(f"{doubt} {override} accepts this.")
+        elif doubt:
+            detail = f"{doubt} If it is as it should be, give {override}." if override else doubt
+            blockers.append(Check(name=name, status="inconclusive", detail=detail))
 
     # With a wrong setup, a failure is as doubtful as a pass.
-    checks = [_undecided(c) if faults or (blockers and c.status == "passed") else c for c in checks]
-    notes = [
-        doubts.forgotten_target(result),
-        doubts.unadapted_attack(result),
-        doubts.unconverged_attack(result),
+    wrong_setup = any(blocker.name == "setup" for blocker in blockers)
+    checks = [
+        _undecided(check) if wrong_setup or (blockers and check.status == "passed") else check
+        for check in _limits(result, gate, baseline)
     ]
-    if weak and gate.allow_weak_attack:
-        notes.append(f"{weak} --allow-weak-attack accepts this.")
-    if baseline is not None:
-        notes += [
-            f"{doubts.model_name(result, model)} is not in the baseline, so it is not compared: "
-            f"ASR {model.asr:.1%}."
-            for model in result.models[len(baseline.models) :]
-        ]
+    kinds = doubts.forgotten_target, doubts.unadapted_attack, doubts.unconverged_attack
+    notes += [note for kind in kinds if (note := kind(result))]
     return Verdict(
         status=worst(check.status for check in checks + blockers),
         checks=tuple(blockers + checks),
-        notes=tuple(filter(None, notes)),
+        notes=tuple(notes + (differences(result, baseline) if baseline else [])),
     )
+
+
+def _obstacles(result: Result, gate: Gate) -> Iterator[_Obstacle]:
+    yield _Obstacle("setup", doubts.guessing_models(result))
+    for doubt in doubts.better_conventions(result):
+        yield _Obstacle("setup", doubt, "--trust-preprocessing", gate.trust_preprocessing)
+    if unverified := [m for m in result.models if m.clean_accuracy is None]:
+        name = doubts.model_name(result, unverified[0])
+        doubt = f"Without labelled images of its classes, nothing shows that {name} is fed rightly."
+        yield _Obstacle("labels", doubt)
+    if not gate.judges_attack:
+        return
+    if result.models[0].classes > min(model.classes for model in result.models):
+        yield _Obstacle("order", doubts.wrong_order(result))  # the wrong model would count as f_1
+    yield _Obstacle("target", doubts.unknown_target(result))
+    if result.largest_change == 0:
+        yield _Obstacle("budget", doubts.unspent_budget(result))
+        return
+    override = "--allow-weak-attack", gate.allow_weak_attack
+    yield _Obstacle("budget", doubts.unspent_budget(result), *override)
+    yield _Obstacle("attack strength", doubts.weak_attack(result), *override)
 
 
 def _undecided(check: Check) -> Check:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cil_export.errors import InputError
 from cil_export.files import digest
+from cil_export.images import Size
 from saecli.data.dataset import ImageSet
 from saecli.data.names import NameIndex, listing, match_classes, name_key
 from saecli.models.classifier import OnnxClassifier
@@ -19,10 +20,11 @@ class Outputs:
     names: tuple[str, ...]  # with the classes of later models at the end
     classes: tuple[str, ...]
     learned: np.ndarray
+    size: Size | None  # of its input
 
     @classmethod
     def of(cls, model: OnnxClassifier) -> "Outputs":
-        return cls(model.names(), model.classes(), model.learned())
+        return cls(model.names(), model.classes(), model.learned(), model.signature.size)
 
     @property
     def sha256(self) -> str:

@@ -127,6 +127,7 @@ class Result(_Record):
     smoothing_draws: int
     perturbation: str
     perturbation_sha256: str
+    largest_change: int  # in levels
     attack: dict[str, Any]
     provider: str
     versions: dict[str, str]

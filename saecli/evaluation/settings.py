@@ -43,6 +43,7 @@ class Gate(Frozen):
     baseline: Path | None = None
     tolerance: Fraction = 0.02
     allow_weak_attack: bool = False
+    trust_preprocessing: bool = False
 
     @property
     def judges_attack(self) -> bool:

@@ -46,14 +46,17 @@ class Preprocessing:
         if reason := self.misfit(signature):
             raise InputError(f"{path} {reason}.")
 
-    def flags(self) -> str:
+    def flags(self, replacing: "Preprocessing | None" = None) -> str:
+        """Defaults are left out, unless they must undo what `replacing` declares."""
+
         def numbers(values: tuple[float, ...]) -> str:
             return ",".join(f"{value:g}" for value in values)
 
+        other = replacing or self
         parts = [f"--scale {self.scale:g}"]
-        parts += [f"--mean {numbers(self.mean)}"] if any(self.mean) else []
-        parts += [f"--std {numbers(self.std)}"] if set(self.std) != {1} else []
-        return " ".join(parts + ["--bgr"] * self.bgr)
+        parts += [f"--mean {numbers(self.mean)}"] if any(self.mean + other.mean) else []
+        parts += [f"--std {numbers(self.std)}"] if set(self.std + other.std) != {1} else []
+        return " ".join(parts + (["--bgr"] if self.bgr else ["--rgb"] * other.bgr))
 
     def apply(self, pixels: np.ndarray, signature: Signature) -> np.ndarray:
         if signature.size and pixels.shape[1:3] != signature.size:

@@ -57,6 +57,10 @@ def natural_order(paths: Sequence[Path]) -> list[Path]:
     return sorted(sorted(paths), key=key)
 
 
+def _models_in(folder: Path) -> list[Path]:
+    return natural_order([file for file in folder.glob("[!.]*") if file.suffix.lower() == ".onnx"])
+
+
 def _expand(path: Path, labels: tuple[str, ...] | None, flags: Feeding) -> list[ModelSpec]:
     if not path.exists():
         raise InputError(f"{path} doesn't exist. Give an ONNX file, a folder or a sequence file.")
@@ -70,8 +74,14 @@ def _expand(path: Path, labels: tuple[str, ...] | None, flags: Feeding) -> list[
         own = [entry for entry in entries if (folder / entry.path).resolve() == path.resolve()]
         entries = own[:1] or [_Entry(path=path.name)]
     elif not entries:
-        found = [file for file in folder.glob("[!.]*") if file.suffix.lower() == ".onnx"]
-        entries = [_Entry(path=file.name) for file in natural_order(found)]
+        entries = [_Entry(path=model.name) for model in _models_in(folder)]
+    elif path.is_dir():
+        listed = {(folder / entry.path).resolve() for entry in entries}
+        if unlisted := [model for model in _models_in(folder) if model.resolve() not in listed]:
+            raise InputError(
+                f"{file} doesn't list {unlisted[0].name}. Add it, or name the sequence file in "
+                "place of the folder to leave it out."
+            )
     if not entries:
         raise InputError(f"{folder} holds no .onnx files.")
 

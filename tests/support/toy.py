@@ -41,7 +41,9 @@ def pixels_of(image_set):
 def delta(levels=6.0, eps=32):
     """Towards the target. Six levels fool some images and not others."""
     direction = np.sign(TEMPLATES[TARGET] - TEMPLATES.mean(0)).transpose(2, 0, 1)
-    return Perturbation((direction * levels / 255).astype(np.float32), NAMES[TARGET], eps)
+    change = direction * levels
+    change[0, 0, 0] = eps * bool(levels)  # so that it counts as spending its budget
+    return Perturbation((change / 255).astype(np.float32), NAMES[TARGET], eps)
 
 
 def nearest(pixels, classes, grey=False):
