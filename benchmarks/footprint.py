@@ -1,12 +1,14 @@
-"""The time of `saecli --help`, and evaluate's peak memory as images and models are added.
+"""The time of `saecli --help`, and peak memory as images and models are added.
 
 python -m benchmarks.footprint
 """
 
 import os
+import resource
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -55,6 +57,19 @@ def run(*arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
+def stream_epoch(folder: Path, count: int) -> tuple[float, float]:
+    """Peak MiB of the trainer's process and of its largest worker, with no network."""
+    import torch
+
+    from cil_export.batches import Batches
+
+    images = saecli.load_images(folder, "train").sample(count, 0)
+    for _ in Batches(images, CLASSES, SIDE, torch.device("cpu")).epoch(np.arange(count), 32, 0):
+        pass
+    own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return own.ru_maxrss / 1024, workers.ru_maxrss / 1024
+
+
 def main() -> None:
     print(f"--help: {median(run('--help')[0] for _ in range(9)):.2f} s")
     with TemporaryDirectory() as name:
@@ -73,7 +88,11 @@ def main() -> None:
         flags = "--dataset", folder / "images", "--delta", delta, "--scale", 1, "--no-cache"
         for images, models in ((1000, 1), (10_000, 1), (100, 10), (100, 100)):
             _, peak = run("evaluate", *paths[:models], *flags, "--limit", images)
-            print(f"{images:,} images at {SIDE} px, {models} models: {peak:.0f} MiB")
+            print(f"evaluate, {images:,} images at {SIDE} px, {models} models: {peak:.0f} MiB")
+        for images in (1000, 10_000):
+            with ProcessPoolExecutor(1) as pool:
+                own, worker = pool.submit(stream_epoch, folder / "images", images).result()
+            print(f"a training epoch's {images:,} images: {own:.0f} MiB, a worker {worker:.0f} MiB")
 
 
 if __name__ == "__main__":

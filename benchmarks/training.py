@@ -29,8 +29,8 @@ from cil_export.plan import make_plan
 from saecli import ImageSet, TrainSettings, load_images
 from tests.support.pycil import Net
 
-IMAGES = 1024
-EPOCHS = 3  # the first is a warm-up
+IMAGES = 512
+EPOCHS = 6  # the first is a warm-up
 
 
 class PerImage(Dataset):
@@ -57,7 +57,8 @@ def plain(images: ImageSet, task: int, device: torch.device) -> Callable[[], obj
     network = Net("icarl", [10] * (task + 1)).to(device)
     teacher = copy.deepcopy(network).eval().requires_grad_(False)
     sgd = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
-    loader = DataLoader(PerImage(images), 128, shuffle=True, num_workers=2)
+    # Kept alive, or starting the workers would be most of so short an epoch.
+    loader = DataLoader(PerImage(images), 128, True, num_workers=2, persistent_workers=True)
 
     def epoch() -> None:
         for inputs, labels in loader:
