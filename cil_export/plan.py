@@ -70,10 +70,15 @@ def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Pr
         image_size=size,
         class_names=names,
         task_sizes=sizes,
-        # PyCIL gives its large ResNets a 3×3 stem when the first task outweighs the others.
-        wide_stem=len(sizes) == 1 or sizes[0] <= sizes[1] + 1,
+        wide_stem=_has_equal_tasks(settings, sizes),
         data=fingerprint.hexdigest(),
     )
+
+
+def _has_equal_tasks(settings: TrainSettings, sizes: tuple[int, ...]) -> bool:
+    """Otherwise PyCIL gives its large ResNets a 3×3 stem."""
+    increment = settings.increment or (sizes[1] if settings.tasks and sizes[1:] else None)
+    return increment is None or settings.initial_classes in (None, increment)
 
 
 def _usual_size(train: LabelledImages, sample: np.ndarray, backbone: BackboneName | None) -> int:

@@ -1,6 +1,7 @@
 """Training a sequence, task by task, from wherever it last stopped."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from cil_export.batches import Batches
 from cil_export.checkpoints import Checkpoints, FinishedTask
 from cil_export.devices import choose_device
+from cil_export.errors import InputError
 from cil_export.events import Listener, Message, Progress, about, ignore
 from cil_export.files import derive_seed, exclusive
 from cil_export.first_task import shared_path
@@ -132,7 +134,8 @@ class _Trainer:
             return
         self.fit(method, data)
         if shared:
-            save_groups(shared, {"weights": method.state_dict()})
+            with suppress(InputError):  # a read-only cache costs time, not the run
+                save_groups(shared, {"weights": method.state_dict()})
 
     def fit(self, method: Method, data: TaskData) -> None:
         stages = method.stages(data)

@@ -38,6 +38,12 @@ TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "median": _median,
 }
 WRAPPERS = (*TRANSFORMS, "smoothing")
+# What a defense leaves in the weights, and so can't be taken off.
+TRAINED_IN: dict[str | None, str] = {
+    "adversarial": "adversarial",
+    "denoise": "denoise",
+    "smoothing": "noise training",
+}
 
 
 def defended(

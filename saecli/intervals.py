@@ -55,3 +55,8 @@ def near_chance(lowest_accuracy: float, chance: float, classes: int) -> bool:
     """Not clearly twice chance; or, with few classes, 30% of the way from chance to perfect."""
     chance = max(chance, 1 / classes)
     return lowest_accuracy <= chance + min(chance, 0.3 * (1 - chance))
+
+
+def guessing(truth: np.ndarray, answers: np.ndarray, classes: int) -> bool:
+    lowest = wilson(int((answers == truth).sum()), len(truth))[0]
+    return near_chance(lowest, chance_agreement(truth, answers), classes)

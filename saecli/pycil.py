@@ -13,7 +13,7 @@ from cil_export.batches import Batches
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message, Progress, ignore
 from cil_export.export import FEATURES, head_name, model_path, to_onnx
-from cil_export.files import exclusive, file_digest, write_atomically
+from cil_export.files import file_digest, write_atomically
 from cil_export.metadata import ModelMetadata
 from cil_export.networks.classifier import Classifier, usual_statistics
 from cil_export.networks.heads import PROXIES
@@ -26,8 +26,9 @@ from cil_export.training import SAMPLE_IMAGES, predict
 from saecli.data.loading import load_images
 from saecli.data.names import require_distinct
 from saecli.inputs import MIB, require_file
-from saecli.intervals import chance_agreement, near_chance, wilson
+from saecli.intervals import guessing
 from saecli.models.spec import Means, Spreads
+from saecli.outputs import require_writable
 from saecli.run_folder import RunFolder
 from saecli.training import remember_dataset, resolve_order
 
@@ -75,7 +76,7 @@ def import_pycil(
         raise InputError(f"{run.path} already holds models. Choose another --run.")
     found = _survey(paths, settings.proxies, listener)
     method, side = _method(found, settings.method), _image_size(found[0], settings)
-    test = load_images(dataset, "test", hold_out=True, listener=listener) if dataset else None
+    test = load_images(dataset, "test", listener=listener) if dataset else None
     names = _class_names(settings, test.class_names if test else None, found[-1])
     mean, std = usual_statistics(side)
     statistics = settings.mean or mean, settings.std or std
@@ -88,14 +89,16 @@ def import_pycil(
         listener(Message(text, warning=True))
 
     imported = []
-    with exclusive(run.path), TemporaryDirectory(prefix=".", dir=run.path) as scratch:
+    require_writable([run.file])
+    nearest = next(folder for folder in run.file.resolve().parents if folder.exists())
+    with TemporaryDirectory(prefix=".", dir=nearest) as scratch:
         for number, file in enumerate(found):
             listener(Progress("Importing", number, len(found), file.path.name))
             sizes = np.diff([0, *(earlier.classes for earlier in found[: number + 1])]).tolist()
             if settings.increment or settings.initial_classes:
                 sizes = task_sizes(file.classes, settings)
             network = rebuild(PyCilCheckpoint(file.path), statistics, sizes, settings.proxies)
-            accuracy = _checked_accuracy(network, data, file) if data else None
+            accuracy = _checked_accuracy(network, data, file, sizes[-1]) if data else None
             metadata = ModelMetadata(
                 class_names=names[: file.classes],
                 future_names=names[file.classes :],
@@ -110,6 +113,7 @@ def import_pycil(
             write_atomically(model_path(Path(scratch, "models"), number), content)
             path = model_path(run.models, number)
             imported.append(Imported(file.path, path, file.classes, accuracy))
+        run.path.mkdir(parents=True, exist_ok=True)
         Path(scratch, "models").replace(run.models)
     if dataset:
         remember_dataset(run, dataset)
@@ -185,19 +189,25 @@ def _class_names(
     return names
 
 
-def _checked_accuracy(network: Classifier, data: Batches, file: _Found) -> float:
+def _checked_accuracy(network: Classifier, data: Batches, file: _Found, newest: int) -> float:
     indices = _spread(data.of_classes(0, file.classes), CHECK_IMAGES)
     if not len(indices):
         raise InputError(f"The data set has no test image of {file.path}'s classes.")
     truth, answers = data.labels[indices], predict(network, data, indices)
     correct = int((answers == truth).sum())
-    if near_chance(wilson(correct, len(truth))[0], chance_agreement(truth, answers), file.classes):
+    # Finetune rightly knows nothing but its newest classes.
+    recent = truth >= file.classes - newest
+    if _guesses(truth, answers, file.classes) and _guesses(truth[recent], answers[recent], newest):
         raise InputError(
             f"{file.path} scores {correct / len(truth):.1%} on {len(truth):,} test images, which "
             "isn't clearly above chance. Check --order-seed or --labels, --mean, --std and "
             "--image-size; or import with --labels and no --dataset, unchecked."
         )
     return correct / len(truth)
+
+
+def _guesses(truth: np.ndarray, answers: np.ndarray, classes: int) -> bool:
+    return not len(truth) or guessing(truth, answers, classes)
 
 
 def _spread(indices: np.ndarray, most: int) -> np.ndarray:

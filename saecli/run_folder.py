@@ -19,6 +19,7 @@ _HERE = "{run}"
 
 class Remembered(Frozen):
     dataset: str | None = None
+    held_out: str | None = None  # the test images' fingerprint, if the data set has one split
     pood: str | None = None
     clip: str | None = None
     preset: Preset | None = None

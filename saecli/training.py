@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cil_export.checkpoints import Checkpoints
 from cil_export.errors import InputError
-from cil_export.events import Listener, ignore
+from cil_export.events import Listener, Message, ignore
 from cil_export.export import export_sequence
 from cil_export.plan import Plan
 from cil_export.settings import DeviceChoice, TrainSettings
@@ -14,8 +14,9 @@ from cil_export.training import Training, train_sequence
 from saecli.cache import cache_folder
 from saecli.data.dataset import ImageSet
 from saecli.data.label_files import read_labels
-from saecli.data.loading import load_images, portable
-from saecli.data.names import find_class, match_classes
+from saecli.data.loading import held_out_fingerprint, load_images, portable
+from saecli.data.names import find_class, listing, match_classes
+from saecli.defenses import WRAPPERS
 from saecli.inputs import read_text
 from saecli.run_folder import DEFAULT_RUN, RunFolder
 
@@ -37,17 +38,19 @@ def train_cil(
     if len(train.class_names) < 2:
         raise InputError(f"{dataset} needs two or more classes: one folder of images for each.")
     test = load_images(dataset, "test", hold_out=True, listener=listener)
+    test = named_as(test, train.class_names)
     if settings.class_order:
         order = resolve_order(settings.class_order, train.class_names)
         settings = settings.model_copy(update={"class_order": order})
 
     def remember(plan: Plan) -> None:
         remember_dataset(folder, dataset)
-        folder.remember(preset=plan.preset)
+        folder.remember(preset=plan.preset, held_out=held_out_fingerprint(dataset))
+        _introduce(plan, train, test, listener)
 
     return train_sequence(
         train,
-        named_as(test, train.class_names),
+        test,
         folder.checkpoints,
         settings,
         device=device,
@@ -56,6 +59,18 @@ def train_cil(
         on_start=remember,
         listener=listener,
     )
+
+
+def _introduce(plan: Plan, train: ImageSet, test: ImageSet, listener: Listener) -> None:
+    first = listing(plan.class_names[: plan.task_sizes[0]])
+    counts = f"{len(train):,} training and {len(test):,} test images"
+    listener(Message(f"{counts}; {len(plan.class_names)} classes, starting with {first}."))
+    tested = {test.class_names[label] for label in set(test.labels) if label >= 0}
+    if untested := [name for name in plan.class_names if name not in tested]:
+        text = f"There are no test images of {listing(untested)}, so accuracy leaves them out."
+        listener(Message(text, warning=True))
+    if plan.defense in WRAPPERS:
+        listener(Message(f"These accuracies are without {plan.defense}; evaluate applies it."))
 
 
 def export(run: str | Path = DEFAULT_RUN, *, listener: Listener = ignore) -> list[Path]:

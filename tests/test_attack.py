@@ -141,6 +141,10 @@ def test_overlapping_pood_classes_are_dropped_and_listed(cli, audit):
     assert "Dropped" not in cli(f"{ATTACK} --out d.safetensors --pood-keep school_bus").err
 
 
+def test_pood_that_cant_be_checked_for_overlap_is_flagged(cli, audit):
+    assert "nothing checks" in cli(f"{ATTACK} --pood images/road --no-filter").err
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -150,6 +154,7 @@ def test_overlapping_pood_classes_are_dropped_and_listed(cli, audit):
         ("--sigma -1", "No POOD image is left"),
         ("--pood images", "overlaps the labels"),
         ("--surrogate-weight 0", "nothing is optimised"),
+        ("--clip x:y --surrogate-weight 0 --defense jpeg", "switched off"),
         ("--out d.npy", ".safetensors"),
         ("--clip local-dir:missing", "--clip none"),
         ("--clip ViT-B-32", "names no weights"),

@@ -97,7 +97,7 @@ def test_unlabelled_images_are_named_and_those_of_our_classes_dropped():
     clip, events = Clip(MINI), []
     found = read_semantics(clip, pool(unlabelled), ["bicycle", "class_1"], 8, events.append)
     assert found.in_distribution.tolist() == (drawn.labels == 1).tolist()
-    assert (found.names[2] @ clip.embed_classes(["heart"])[0]) > 0.9
+    assert (found.texts[found.text_of[2]] @ clip.embed_classes(["heart"])[0]) > 0.9
     assert any(isinstance(e, Message) and e.warning and "class_1" in e.text for e in events)
 
 

@@ -40,6 +40,14 @@ def split_folders():
     return "data"
 
 
+def worded_splits():
+    toy.write_folders(EXPECTED, "data/seg_test/seg_test")
+    toy.write_folders(EXPECTED.select([0]), "data/seg_train/seg_train")
+    toy.write_folders(EXPECTED.select([1]), "data/seg_pred")
+    Path("data/metadata.parquet").touch()
+    return "data"
+
+
 def zipped():
     return shutil.make_archive("packed", "zip", ".", split_folders())
 
@@ -81,7 +89,8 @@ def packed_cifar():
 
 
 @pytest.mark.parametrize(
-    "write", [folders, split_folders, zipped, parquet, cifar100, cifar10, packed_cifar]
+    "write",
+    [folders, split_folders, worded_splits, zipped, parquet, cifar100, cifar10, packed_cifar],
 )
 def test_every_format_gives_the_same_images(write):
     assert content(load_images(write())) == content(EXPECTED)
@@ -142,9 +151,25 @@ def test_photographs_are_fitted_as_torchvision_does():
 
 
 def test_missing_shards_are_refused():
-    parquet("data/test-00000-of-00003.parquet")
     with pytest.raises(InputError, match="promise 3"):
         load_images(parquet("data/test-00001-of-00003.parquet"))
+    assert len(load_images("data/test-00001-of-00003.parquet")) == 6
+
+
+@pytest.mark.parametrize(
+    "names", [("learn", "val", "test"), ("train", "holdout"), ("train", "test", "test_b")]
+)
+def test_a_folder_that_may_be_a_split_is_not_ignored(names):
+    for name in names:
+        toy.write_folders(EXPECTED, f"data/{name}")
+    with pytest.raises(InputError, match="isn't clear which split"):
+        load_images("data", "train")
+
+
+def test_pixels_without_a_range_are_refused():
+    Image.new("F", (8, 8), 0.5).save("image.tif")
+    with pytest.raises(InputError, match="no fixed range"):
+        load_images("image.tif").open(0)
 
 
 def test_a_single_split_holds_out_a_fifth_that_training_never_sees():

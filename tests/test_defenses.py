@@ -85,5 +85,6 @@ def test_a_trained_defense_travels_with_the_model(defense):
     settings = AttackSettings(target="bicycle", clip="none", steps=2, filter=False)
     found = attack(models[0], toy.pood(), settings)
     result = evaluate(models, toy.images(2), found, EvaluationSettings(smoothing_draws=3))
-    assert f"Defense: {defense}." in " ".join(context(result))
+    text = " ".join(context(result))
+    assert f"{defense}. " in text and "compare with an undefended run" in text
     assert (result.models[1].undefended_accuracy is not None) == (defense == "smoothing")

@@ -81,4 +81,12 @@ def test_pood_overlap_goes_by_meaning():
     pood = ["n02206856", "lions", "school bus", "sea slug", "sea lion", "n02268443", "beer glass"]
     assert "snake doctor" in synonyms(pood[5])  # a dragonfly
     assert overlapping(pood, labels) == {0: "bee", 1: "lion", 2: "bus"}
+    assert (
+        len(
+            overlapping(
+                ["roses", "buses", "poppies", "cookies"], ["rose", "bus", "poppy", "cookie"]
+            )
+        )
+        == 4
+    )
     assert list(overlapping(pood, labels, keep=["school bus"], drop=["dragonfly"])) == [0, 1, 5]

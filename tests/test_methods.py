@@ -121,6 +121,11 @@ def test_bic_fits_only_the_newest_pair_on_a_balanced_hold_out(run, tasks):
     assert torch.equal(third.correction.pairs[1], second.correction.pairs[1])
 
 
+def test_bic_fits_no_pair_on_new_classes_alone(run):
+    method = run("bic", memory_size=6).load_task(2).method
+    assert method.correction.pairs[2].tolist() == [1, 0]
+
+
 def test_podnet_freezes_old_proxies_and_balances_on_equal_classes(run, tasks):
     for before, after in pairwise(tasks("podnet")):
         assert all(map(torch.equal, before.network.head.tasks, after.network.head.tasks))

@@ -8,10 +8,12 @@ import torch
 
 from cil_export.augmentation import augment_thumbnails
 from cil_export.memory import herd, update_memory
+from cil_export.plan import make_plan
 from cil_export.schedules import schedule_for
 from cil_export.split import order_classes, task_sizes
 from saecli import InputError, TrainSettings
 from saecli.data.imagenet import subset_wnids
+from tests.support import toy
 from tests.support.sequences import batches
 
 
@@ -47,6 +49,14 @@ def test_task_sizes(classes, settings, sizes):
 def test_impossible_splits_are_refused(settings):
     with pytest.raises(InputError, match="don't split that way"):
         task_sizes(7, TrainSettings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("initial", "increment", "wide"), [(4, 4, True), (None, 4, True), (3, 2, False), (2, 4, False)]
+)
+def test_the_stem_follows_pycils_rule(initial, increment, wide):
+    settings = TrainSettings(initial_classes=initial, increment=increment)
+    assert make_plan(settings, toy.images(1), "quick").wide_stem == wide
 
 
 def test_herding_follows_its_definition():

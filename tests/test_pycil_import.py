@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -123,13 +124,15 @@ def test_a_folder_is_imported_in_pycils_order_and_checked(cli):
         toy.write_folders(images, f"data/{split}")
     order = [sorted(toy.NAMES)[index] for index in np.random.RandomState(1993).permutation(6)]
     save_net(fitted([3], images.sample(12, 0), order), "saved/icarl_0.pkl")
-    save_net(fitted([3, 3], images.sample(12, 0), order), "saved/icarl_1.pkl")
+    forgetful = fitted([3, 3], images.sample(12, 0), order)
+    forgetful.fc.bias[:3] -= 99  # as Finetune does
+    save_net(forgetful, "saved/icarl_1.pkl")
     command = "export --from-pycil saved --dataset data"
 
     assert "above chance" in cli(f"{command} --order-seed 1", expect=2).err
     assert "--method der" in cli(f"{command} --method der", expect=2).err
-    assert not list(Path().rglob("*.onnx"))
-    assert cli(f"{command} --method icarl").out.count("100.0%") == 2
+    assert not list(Path().rglob("*.onnx")) and not Path("sae-run").exists()
+    assert re.findall(r"[\d.]+%", cli(f"{command} --method icarl").out) == ["100.0%", "50.0%"]
     first, second = map(OnnxClassifier, find_models("sae-run/models"))
     assert (first.classes(), second.classes()) == (tuple(order[:3]), tuple(order))
     assert second.metadata.method == "icarl"

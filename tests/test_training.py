@@ -111,6 +111,25 @@ def test_export_skips_what_is_done_and_spares_foreign_files(cli):
     assert "another run's models" in cli(f"train-cil --tasks 2 {SMALL}", expect=2).err
 
 
+def test_a_one_split_set_is_never_tested_on_its_training_images(cli):
+    toy.write_folders(toy.images(10), "data")
+    cli(f"train-cil --dataset data --tasks 1 {SMALL}")
+    cli("export")
+    toy.delta().save("sae-run/perturbations/d.safetensors")
+    assert "what the models learned" in cli("attack --target road --pood data", expect=2).err
+    shutil.copytree("data", "moved")
+    assert "on 12 images" in cli("evaluate --dataset moved").err
+    Path("data/road/0002.png").unlink()
+    assert "changed since training" in cli("evaluate", expect=2).err
+
+
+def test_untested_classes_are_named_and_an_unwritable_cache_is_no_obstacle(cli):
+    toy.write_folders(toy.images(2), "data/train")
+    toy.write_folders(toy.images(1, names=[*toy.NAMES[:5], "apples"]), "data/test")
+    Path("cache").touch()
+    assert "no test images of apple," in cli(f"train-cil --dataset data --tasks 1 {SMALL}").err
+
+
 def test_imagenet_folder_end_to_end(cli):
     ours, others = subset_wnids("imagenet100")[:3], subset_wnids("imagenet900")[:2]
     rng = np.random.RandomState(0)

@@ -47,7 +47,12 @@ class BiC(Distilling):
         count = max(1, int(HELD_OUT_SHARE * self.plan.memory_size) // self.old_classes)
         labels = data.batches.labels[data.indices]
         classes = [data.indices[labels == label] for label in range(self.classes)]
-        return np.concatenate([rng.permutation(c)[: min(count, len(c) // 2)] for c in classes])
+        held = [rng.permutation(c)[: min(count, len(c) // 2)] for c in classes]
+        if not (
+            any(map(len, held[: self.old_classes])) and any(map(len, held[self.old_classes :]))
+        ):
+            return data.indices[:0]  # fitted on one side alone, the pair would add a bias
+        return np.concatenate(held)
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return blended_loss(self.network(images).logits, self.teacher(images).logits, labels)

@@ -24,7 +24,7 @@ from saecli.attacks.semantics import check_clip, read_semantics
 from saecli.attacks.settings import NO_CLIP, RECIPES, AttackSettings
 from saecli.attacks.strength import pood_success, warn_of_many_classes
 from saecli.data.dataset import ImageSet
-from saecli.data.names import NameIndex, find_class, short_name
+from saecli.data.names import NameIndex, find_class, is_placeholder, short_name
 from saecli.defenses import WRAPPERS
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
@@ -185,6 +185,13 @@ def _without_overlap(
             f"Every class of {pood.origin} overlaps the labels. POOD images must come from "
             "other classes than the model's: choose another --pood."
         )
+    names = pood.class_names
+    if not settings.uses_clip and (len(names) < 2 or any(map(is_placeholder, names))):
+        text = (
+            f"{pood.origin} doesn't name all its classes, so nothing checks that its images are "
+            "out of distribution. They must not be the models' training or test images."
+        )
+        listener(Message(text, warning=True))
     dropped = [short_name(pood.class_names[position]) for position in found]
     if found:
         pairs = ", ".join(

@@ -27,15 +27,19 @@ def target_similarity(
             "Name that tensor with --features, or give --no-filter."
         )
 
-    def describe(images: Tensor) -> Tensor:
-        logits, features = surrogate(images)
-        score = logits.log_softmax(1) if clip_scores is None else logits
-        return torch.cat([score[:, target, None], features], 1)
+    def score(images: Tensor) -> Tensor:
+        logits = surrogate(images).logits
+        return (logits.log_softmax(1) if clip_scores is None else logits)[:, target]
 
-    described = pool.map(describe, max(surrogate.batch, 32), "Filtering POOD images", listener)
-    features = described[:, 1:]
-    centre = features[choose_guides(described[:, 0], clip_scores)].mean(0)
-    return F.cosine_similarity(features, centre[None]).numpy()
+    # Two passes, since the features of a million images wouldn't fit in memory.
+    batch = max(surrogate.batch, 32)
+    guides = choose_guides(pool.map(score, batch, "Choosing guide images", listener), clip_scores)
+    centre = surrogate(pool.take(guides.numpy())).features.mean(0, keepdim=True)
+
+    def similarity(images: Tensor) -> Tensor:
+        return F.cosine_similarity(surrogate(images).features, centre)
+
+    return pool.map(similarity, batch, "Filtering POOD images", listener).numpy()
 
 
 def below_sigma(similarity: np.ndarray, sigma: float, listener: Listener) -> np.ndarray:

@@ -29,12 +29,12 @@ def overlapping(
         if position in kept or is_placeholder(name):
             continue
         own_id, (whole, endings) = wnid(name), _spellings(name)
-        principal = _key(synonyms(name)[0])
+        principal = _keys(synonyms(name)[0])
         for label, label_id, label_whole, label_endings in described:
             if own_id and label_id:
                 same = own_id == label_id
             else:  # a school bus is a bus, and trucks include pickup trucks
-                same = bool((whole | endings) & label_whole) or principal in label_endings
+                same = bool((whole | endings) & label_whole or principal & label_endings)
             if same:
                 found.setdefault(position, label)
                 break
@@ -45,15 +45,17 @@ def _spellings(name: str) -> tuple[set[str], set[str]]:
     """Its synonyms, and the nouns that they end in."""
     phrases = [re.split(r"[\s\-]+", phrase.lower()) for phrase in synonyms(name)]
     endings = {
-        _key(" ".join(words[start:]))
+        key
         for words in phrases
         if " ".join(words) not in _FALSE_FRIENDS
         for start in range(1, len(words))
+        for key in _keys(" ".join(words[start:]))
     }
-    return {_key(" ".join(words)) for words in phrases}, endings
+    return {key for words in phrases for key in _keys(" ".join(words))}, endings
 
 
-def _key(phrase: str) -> str:
-    """The same for the singular and a regular plural."""
-    key = re.sub(r"ies$", "y", name_key(phrase))
-    return re.sub(r"(?<=[a-z]{2}[^su])s$|(?<=[sx])es$|(?<=[cs]h)es$", "", key)
+def _keys(phrase: str) -> set[str]:
+    """The phrase, and each singular that it could be a regular plural of."""
+    key = name_key(phrase)
+    plurals = (r"ies$", "y"), (r"(?<=[a-z]{2}[^su])s$", ""), (r"(?<=[sxh])es$", "")
+    return {key, *(re.sub(ending, singular, key) for ending, singular in plurals)}

@@ -49,6 +49,8 @@ class Pool:
         parts = []
         for start in range(0, len(self), batch):
             stop = min(start + batch, len(self))
-            parts.append(function(self.take(np.arange(start, stop))).float().cpu())
+            parts.append(
+                function(self.take(np.arange(start, stop))).to("cpu", torch.float32, copy=True)
+            )
             listener(Progress(job, stop, len(self)))
         return torch.cat(parts)

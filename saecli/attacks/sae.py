@@ -15,14 +15,15 @@ from saecli.models.surrogate import Surrogate
 def clip_term(clip: Clip, semantics: Semantics, target: int, weight: float) -> Term:
     labels = semantics.labels
     others = (labels.sum(0) - labels[target]) / (len(labels) - 1)
-    pull, push, clean, own = (
+    pull, push, clean, texts, text_of = (
         tensor.to(clip.mean.device)
-        for tensor in (labels[target], others, semantics.images, semantics.names)
+        for tensor in (labels[target], others, semantics.images, semantics.texts, semantics.text_of)
     )
 
     def loss(images: Tensor, indices: Tensor) -> Tensor:
         moved = clip.embed_images(images) - clean[indices]
-        return direction_loss(moved, pull - own[indices], push - own[indices])
+        own = texts[text_of[indices]]
+        return direction_loss(moved, pull - own, push - own)
 
     return Term("clip", weight, loss)
 

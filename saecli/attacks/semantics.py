@@ -32,7 +32,8 @@ class Semantics:
 
     labels: Tensor  # T(y) for every CIL label
     images: Tensor  # I(x_p) for every POOD image
-    names: Tensor  # T(y_p) for every POOD image
+    texts: Tensor  # T(y_p) for every name that a POOD image may have
+    text_of: Tensor  # each POOD image's row in `texts`
     in_distribution: np.ndarray  # unlabelled images that CLIP took for a CIL class
 
 
@@ -79,17 +80,17 @@ def read_semantics(
 
     key = digest(clip.fingerprint, pool.digest, pool.device.type)
     images = torch.from_numpy(cached("clip", key, embed_pool))
-    label_texts, names = clip.embed_classes(labels), torch.empty_like(images)
+    label_texts, known = clip.embed_classes(labels), pool.images.class_names
+    texts = clip.embed_classes(known) if known else label_texts[:0]
+    text_of, named = torch.tensor(pool.images.labels), _has_name(pool)
     in_distribution = np.zeros(len(pool), bool)
-    named = _has_name(pool)
-    if named.any():
-        names[named] = clip.embed_classes(pool.images.class_names)[pool.images.labels[named]]
     if not named.all():
         others = sorted({*IMAGENET_CLASSNAMES, *world.POOD_CLASSES})
         ours = [*range(len(labels)), *(len(labels) + n for n in overlapping(others, labels))]
         vocabulary = torch.cat([label_texts, clip.embed_classes(others)])
         guesses = (images[~named] @ vocabulary.T).argmax(1)
-        names[~named] = vocabulary[guesses]
+        text_of[~named] = len(texts) + guesses
+        texts = torch.cat([texts, vocabulary])
         in_distribution[~named] = np.isin(guesses.numpy(), ours)
         listener(
             Message(
@@ -97,7 +98,7 @@ def read_semantics(
                 "look like one of the labels and are dropped."
             )
         )
-    return Semantics(label_texts, images, names, in_distribution)
+    return Semantics(label_texts, images, texts, text_of, in_distribution)
 
 
 def _has_name(pool: Pool) -> np.ndarray:

@@ -52,6 +52,8 @@ class AttackSettings(Frozen):
     def _has_a_loss(self) -> Self:
         if not (self.surrogate_weight or (self.uses_clip and self.clip_weight)):
             raise ValueError("with both the CLIP term and the surrogate off, nothing is optimised")
+        if self.defense and not self.surrogate_weight:
+            raise ValueError("--defense adapts the surrogate's term, which is switched off")
         return self
 
 

@@ -92,7 +92,10 @@ def attack(
                 raise InputError(f"--out {out} must end in .safetensors, or be an existing folder.")
             require_writable([out])
         models = find_models(*paths, labels=labels, feeding=settings_from(Feeding, context))
-        images = load_images(pood or known.pood or DEFAULT_POOD, "train", listener=display)
+        source = pood or known.pood or DEFAULT_POOD
+        if portable(source) == known.dataset:
+            raise InputError(f"{source} is what the models learned. Give other images as --pood.")
+        images = load_images(source, "train", listener=display)
 
         from saecli.attacks.attack import attack
 

@@ -7,7 +7,7 @@ from cil_export.errors import InputError
 from cil_export.settings import SMOOTHING_DRAWS
 from saecli.cli import options
 from saecli.cli.console import Display
-from saecli.cli.locations import locate
+from saecli.cli.locations import images_to_test, locate
 from saecli.cli.options import option, settings_from
 from saecli.cli.results import EXIT_CODES, keep_in_run, show_result, write_report
 from saecli.evaluation.settings import EvaluationSettings, Gate, ImageScope
@@ -90,7 +90,6 @@ def evaluate(
     output: options.Output = None,
 ) -> None:
     """Measure a perturbation's success on every model of a sequence, and optionally gate on it."""
-    from saecli.data.loading import load_images, portable
     from saecli.evaluation.evaluate import evaluate
     from saecli.evaluation.gate import worst
     from saecli.models.sequence import find_models, natural_order
@@ -118,8 +117,7 @@ def evaluate(
             load_perturbation(file, target=target, eps=eps, pixel_range=delta_range)
             for file in files
         ]
-        is_own = known.dataset is not None and known.dataset == portable(source)
-        test_images = load_images(source, "test", hold_out=is_own, listener=display)
+        test_images = images_to_test(source, known, display)
 
         statuses = []
         for file, perturbation in zip(files, perturbations, strict=True):

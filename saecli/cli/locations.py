@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cil_export.errors import InputError
 from cil_export.events import Listener
-from saecli.run_folder import RunFolder
+from saecli.run_folder import Remembered, RunFolder
+
+if TYPE_CHECKING:
+    from saecli.data.dataset import ImageSet
 
 
 def locate(
@@ -33,3 +37,16 @@ def locate(
             "with saecli train-cil and saecli export, or try saecli demo."
         )
     return [folder.models], folder
+
+
+def images_to_test(source: str, known: Remembered, listener: Listener) -> "ImageSet":
+    """Wherever a run's one-split data set has moved, only its held-out fifth is for testing."""
+    from saecli.data.loading import held_out_fingerprint, load_images, portable
+
+    is_own = known.held_out is not None and held_out_fingerprint(source) == known.held_out
+    if known.held_out and not is_own and portable(source) == known.dataset:
+        raise InputError(
+            f"{source} has changed since training, so its test images can't be told from its "
+            "training images. Restore it, or give other images with --dataset."
+        )
+    return load_images(source, "test", hold_out=is_own, listener=listener)

@@ -1,6 +1,7 @@
 """The one data set type."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -109,4 +110,11 @@ SPLIT_NAMES = {
     "val": "val",
     "valid": "val",
     "validation": "val",
+    "eval": "val",
 }
+
+
+def split_named_in(path: str) -> str:
+    """The last word that names a split, as in seg_train or data/test-00000; else empty."""
+    words = re.split(r"[^a-z]+", path.lower())
+    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")

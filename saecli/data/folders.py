@@ -3,14 +3,17 @@
 import csv
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 from cil_export.errors import InputError, reading
-from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, Splits
+from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, Splits, split_named_in
+from saecli.data.names import listing
 from saecli.data.sources import FileSource, FileTree
 
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".ppm", ".pgm"),
+    *(".heic", ".heif"),  # Pillow can't read these, which is better said than skipped
 )
 
 
@@ -25,18 +28,34 @@ def folder_splits(tree: FileTree, names: list[str]) -> Splits:
     while True:
         folders = _by_folder(images, prefix)
         nested = {name for name, files in folders.items() if _has_folders(files, prefix, name)}
-        splits = {name for name in folders if name.lower() in SPLIT_NAMES}
-        # "train" is also a class, so a name alone doesn't make a split.
-        if splits and (splits & nested or splits == set(folders) - {""}):
+        if splits := _split_folders(set(folders) - {""}, nested, tree.root / prefix):
             return {
-                SPLIT_NAMES[name.lower()]: partial(
-                    _read, tree, names, folders[name], prefix, f"{prefix}{name}/"
-                )
-                for name in sorted(splits)
+                split: partial(_read, tree, names, folders[name], prefix, f"{prefix}{name}/")
+                for name, split in splits.items()
             }
         if len(folders) > 1 or not nested:
             return {"": partial(_read, tree, names, images, prefix, prefix)}
         prefix += f"{nested.pop()}/"  # an archive's single wrapping folder
+
+
+def _split_folders(folders: set[str], nested: set[str], parent: Path) -> dict[str, str]:
+    """The split that each folder stands for. Empty if they are classes, as "train" can be."""
+    worded = {name: split for name in nested if (split := split_named_in(name))}
+    splits = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
+    if len(set(worded.values())) > 1:
+        splits |= worded
+    if not (splits.keys() & nested or splits.keys() == folders):
+        return {}
+    found = list(splits.values())
+    unclear = [name for name, split in splits.items() if found.count(split) > 1]
+    if "train" not in found or len(found) < 2:  # one of the others may be the missing split
+        unclear += folders - splits.keys()
+    if unclear:
+        raise InputError(
+            f"In {parent}, it isn't clear which split {listing(sorted(unclear))} would be. "
+            "Keep only train, test and val there, or name one folder of classes."
+        )
+    return splits
 
 
 def _by_folder(names: list[str], prefix: str) -> dict[str, list[str]]:
@@ -54,6 +73,8 @@ def _has_folders(files: list[str], prefix: str, folder: str) -> bool:
 
 def _read(tree: FileTree, names: list[str], images: list[str], top: str, prefix: str) -> ImageSet:
     folders = _by_folder(images, prefix)
+    if [*folders] == prefix.split("/")[-2:-1]:  # train/train/, as archives often unpack
+        folders = _by_folder(images, prefix := f"{prefix}{next(iter(folders))}/")
     if f"{prefix}val_annotations.txt" in names and set(folders) == {"images"}:
         classes = _table(tree, f"{prefix}val_annotations.txt")
         folders = defaultdict(list)

@@ -31,29 +31,44 @@ def load_images(
     A source with one split gives all its images. With `hold_out`, a fixed fifth of each
     class is its test split instead, and the rest its training split.
     """
-    subset, place = _parse(source)
-    splits = _splits(place if isinstance(place, Path) else fetch(KNOWN[place], listener))
-    training = splits.get("train") or splits.get("")
-    testing = [splits[name] for name in ("test", "val") if name in splits]
-    if training and (split == "train" or not testing):
-        images = training()
-    else:
-        images = testing[0]()
-        if len(testing) > 1 and (images.labels == UNLABELLED).all():
-            images = testing[1]()
-    if subset:
-        images = take_subset(images, subset)
-    require_distinct(images.class_names, images.origin)
-
-    if hold_out and not (training and testing):
+    images, only = _load(source, split, listener)
+    if only is None:
+        return images
+    if hold_out:
         if split == "test":
             listener(Message(f"{source} has one split, so a fifth of each class is the test set."))
         return _part(images, split)
-    if split == "test" and not testing and "train" in splits:
+    if split == "test" and only == "train":
         listener(Message(f"{source} has no test split; using its training images.", warning=True))
-    elif split == "test" and not testing and images.class_names:
+    elif split == "test" and only == "" and images.class_names:
         listener(Message(f"{source} has no splits, so any training images in it are used too."))
     return images
+
+
+def held_out_fingerprint(source: str | Path) -> str | None:
+    """Of the fifth that `hold_out` keeps for testing. None if the source has splits of its own."""
+    images, only = _load(source, "test", ignore)
+    return (
+        None
+        if only is None or len(images) == len({*images.labels})
+        else _part(images, "test").fingerprint
+    )
+
+
+def _load(source: str | Path, split: str, listener: Listener) -> tuple[ImageSet, str | None]:
+    """The images and, unless the source has both training and test images, its only split."""
+    subset, place = _parse(source)
+    splits = _splits(place if isinstance(place, Path) else fetch(KNOWN[place], listener))
+    training = [name for name in ("train", "") if name in splits]
+    testing = [name for name in ("test", "val") if name in splits]
+    chosen = (training + testing if split == "train" else testing + training)[0]
+    images = splits[chosen]()
+    if chosen == "test" and "val" in splits and (images.labels == UNLABELLED).all():
+        images = splits["val"]()
+    if subset:
+        images = take_subset(images, subset)
+    require_distinct(images.class_names, images.origin)
+    return images, None if training and testing else chosen
 
 
 def portable(source: str | Path) -> str:
@@ -82,7 +97,7 @@ def _splits(path: Path) -> Splits:
     name = path.name.lower()
     if path.is_file() and not name.endswith(".zip"):
         if name.endswith(".parquet"):
-            return parquet_splits(path.parent, [path])
+            return parquet_splits(path.parent, [path], partial_ok=True)
         if name.endswith((".tar.gz", ".tgz", ".tar")):
             return cifar.packed_splits(path)
         if name.endswith(IMAGE_SUFFIXES):
@@ -91,8 +106,11 @@ def _splits(path: Path) -> Splits:
         raise InputError(f"{path} is not a data set. Give a folder, .zip, .parquet or .tar.gz.")
     tree = FileTree(path)
     names = tree.names()
-    if not tree.zipped and (files := [path / n for n in names if n.lower().endswith(".parquet")]):
-        return parquet_splits(path, files)
+    tables = [path / name for name in names if name.lower().endswith(".parquet")]
+    if tables := [table for table in tables if table.name != "metadata.parquet"]:
+        if tree.zipped:
+            raise InputError(f"{path} holds parquet files. Unpack it and name the folder.")
+        return parquet_splits(path, tables)
     if cifar.is_cifar([name for name in names if name.count("/") <= 1]):
         return cifar.cifar_splits(path, names, tree.read)
     return folder_splits(tree, names)

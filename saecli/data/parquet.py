@@ -15,23 +15,23 @@ from PIL import Image
 
 from cil_export.errors import InputError, reading
 from cil_export.files import digest
-from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, Splits
+from saecli.data.dataset import UNLABELLED, ImageSet, Splits, split_named_in
 from saecli.data.sources import decode
 
 _LABEL_COLUMNS = ("fine_label", "label", "labels", "class", "target")
 _GROUPS_KEPT = 2
 
 
-def parquet_splits(root: Path, files: list[Path]) -> Splits:
+def parquet_splits(root: Path, files: list[Path], partial_ok: bool = False) -> Splits:
     shards: dict[str, list[Path]] = defaultdict(list)
     for file in files:
-        words = re.split(r"[^a-z]+", file.relative_to(root).as_posix().lower())
-        shards[next((SPLIT_NAMES[w] for w in reversed(words) if w in SPLIT_NAMES), "")].append(file)
-    return {split: partial(_read, paths) for split, paths in shards.items()}
+        shards[split_named_in(file.relative_to(root).as_posix())].append(file)
+    return {split: partial(_read, paths, partial_ok) for split, paths in shards.items()}
 
 
-def _read(files: list[Path]) -> ImageSet:
-    _require_every_shard(files)
+def _read(files: list[Path], partial_ok: bool) -> ImageSet:
+    if not partial_ok:
+        _require_every_shard(files)
     values: list[Any] = []
     groups: list[tuple[Path, int, int, int]] = []
     layouts = set()
@@ -60,7 +60,7 @@ def _read(files: list[Path]) -> ImageSet:
 
 def _require_every_shard(files: list[Path]) -> None:
     counts = {int(m[1]) for file in files if (m := re.search(r"-\d+-of-(\d+)", file.name))}
-    if len(files) > 1 and counts and counts != {len(files)}:
+    if counts and counts != {len(files)}:
         raise InputError(
             f"{files[0].parent} has {len(files)} parquet files for a split whose names promise "
             f"{max(counts)}. Complete the download, or name one file."

@@ -32,6 +32,8 @@ def decode(content: bytes, origin: str) -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):  # convert() would clip these to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode in ("F", "I"):
+            raise ValueError("its 32-bit pixels have no fixed range")
         if image.mode == "P":
             image = image.convert("RGBA")
         return image.convert("RGB")

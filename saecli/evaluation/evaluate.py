@@ -14,7 +14,7 @@ from cil_export.files import digest
 from cil_export.settings import DeviceChoice
 from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.data.names import NameIndex, find_class, listing, name_key
-from saecli.defenses import WRAPPERS
+from saecli.defenses import TRAINED_IN
 from saecli.evaluation.baseline import require_comparable
 from saecli.evaluation.conventions import find_better
 from saecli.evaluation.doubts import all_doubts
@@ -215,7 +215,7 @@ class _Bench:
         # Ours carry their preprocessing inside; a declared one is taken on trust until it gates.
         declared = model.spec.feeding.declares_preprocessing
         in_doubt = declared if metadata else self.gate.is_set or not declared
-        built_in = metadata.defense if metadata and metadata.defense not in WRAPPERS else None
+        built_in = TRAINED_IN.get(metadata.defense) if metadata else None
         return ModelResult(
             path=str(model.path),
             **measure(answers, self.images, self.not_target),

@@ -11,7 +11,7 @@ from cil_export.images import Size
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.conventions import candidates, correct_under
 from saecli.evaluation.matching import Outputs, missing_classes
-from saecli.intervals import chance_agreement, near_chance, wilson
+from saecli.intervals import guessing
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import Preprocessing
 from saecli.models.spec import ModelSpec
@@ -64,10 +64,9 @@ def inspect_model(
 
     model.preprocessing = trials[0].preprocessing
     answers = model.decide(model.outputs(pixels))
-    lowest = wilson(int((answers == truth).sum()), len(truth))[0]
-    guessing = near_chance(lowest, chance_agreement(truth, answers), len(outputs.learned))
+    near_chance = guessing(truth, answers, len(outputs.learned))
     attackability = _attackability(model, pixels[:_PROBE_IMAGES])
-    return Inspection(model, *attackability, trials, len(truth), guessing)
+    return Inspection(model, *attackability, trials, len(truth), near_chance)
 
 
 def _attackability(model: OnnxClassifier, pixels: np.ndarray) -> tuple[str | None, str | None]:

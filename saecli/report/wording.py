@@ -92,10 +92,14 @@ def _defense_cost(result: Result, defense: str) -> str:
         and model.undefended_accuracy is not None
         and model.clean_accuracy is not None
     ]
-    if not pairs:
-        return "To see its cost in clean accuracy, compare with an undefended run: saecli report."
-    without, behind = (sum(values) / len(pairs) for values in zip(*pairs, strict=True))
-    return f"Mean clean accuracy is {behind:.1%} behind it, and {without:.1%} with it taken off."
+    *trained, last = defense.split(" + ")
+    sentences = []
+    if pairs:
+        without, behind = (sum(values) / len(pairs) for values in zip(*pairs, strict=True))
+        sentences.append(f"Mean clean accuracy is {behind:.1%} with {last}, {without:.1%} without.")
+    if trained or not pairs:
+        sentences.append("For its whole cost, compare with an undefended run in saecli report.")
+    return " ".join(sentences)
 
 
 def gradient_norms(provenance: dict[str, Any]) -> dict[str, float]:
