@@ -61,8 +61,10 @@ def stream_epoch(folder: Path, count: int) -> tuple[float, float]:
     """Peak MiB of the trainer's process and of its largest worker, with no network."""
     import torch
 
+    from cil_export.allocator import keep_freed_memory
     from cil_export.batches import Batches
 
+    keep_freed_memory()  # as train-cil does
     images = saecli.load_images(folder, "train").sample(count, 0)
     for _ in Batches(images, CLASSES, SIDE, torch.device("cpu")).epoch(np.arange(count), 32, 0):
         pass

@@ -17,7 +17,8 @@ SMOOTHING_DRAWS = 100
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # Validators are built on first use, which keeps --help fast.
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class SplitSettings(Frozen):
