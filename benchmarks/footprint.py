@@ -58,7 +58,7 @@ def run(*arguments: object) -> tuple[float, float]:
 
 
 def stream_epoch(folder: Path, count: int) -> tuple[float, float]:
-    """Peak MiB of the trainer's process and of its largest worker, with no network."""
+    """Peak MiB of the trainer's process and of its largest worker: quick's batch, no network."""
     import torch
 
     from cil_export.allocator import keep_freed_memory
@@ -66,7 +66,7 @@ def stream_epoch(folder: Path, count: int) -> tuple[float, float]:
 
     keep_freed_memory()  # as train-cil does
     images = saecli.load_images(folder, "train").sample(count, 0)
-    for _ in Batches(images, CLASSES, SIDE, torch.device("cpu")).epoch(np.arange(count), 32, 0):
+    for _ in Batches(images, CLASSES, SIDE, torch.device("cpu")).epoch(np.arange(count), 64, 0):
         pass
     own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return own.ru_maxrss / 1024, workers.ru_maxrss / 1024

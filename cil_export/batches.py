@@ -40,7 +40,8 @@ class Batches:
 
     def in_order(self, indices: np.ndarray) -> Iterator[Tensor]:
         """Unaugmented images."""
-        batches = _split(indices, 128 if self.thumbnails else 32)
+        # 64 photographs pass glibc's mmap threshold; smaller batches fragment its heap.
+        batches = _split(indices, 128 if self.thumbnails else 64)
         return map(to_images, self._pixels(batches, None))
 
     def epoch(self, indices: np.ndarray, size: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
