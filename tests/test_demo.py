@@ -39,7 +39,7 @@ def test_the_clip_term_alone_beats_noise_on_a_classifier_that_it_never_saw(demo)
         clip=f"local-dir:{demo / 'world/clip'}",
         surrogate_weight=0,
         filter=False,
-        steps=100,
+        steps=300,
         pood_images=400,
     )
     found = attack(first[0], load_images(demo / "world/pood.zip", "train"), settings)
