@@ -19,8 +19,12 @@ def harden(defense: Defense | None, network: Classifier, images: Tensor, labels:
     if defense == "adversarial":
         return _projected_gradient_ascent(network, images, labels)
     if defense == "smoothing":
-        return (images + SMOOTHING_SIGMA * torch.randn_like(images)).clamp_(0, 1)
+        return with_smoothing_noise(images)
     return images
+
+
+def with_smoothing_noise(images: Tensor) -> Tensor:
+    return (images + SMOOTHING_SIGMA * torch.randn_like(images)).clamp(0, 1)
 
 
 def _projected_gradient_ascent(network: Classifier, images: Tensor, labels: Tensor) -> Tensor:

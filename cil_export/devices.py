@@ -3,7 +3,7 @@
 import torch
 
 from cil_export.errors import InputError
-from cil_export.settings import DeviceChoice
+from cil_export.settings import DeviceChoice, Preset
 
 
 def choose_device(choice: DeviceChoice) -> torch.device:
@@ -15,6 +15,10 @@ def choose_device(choice: DeviceChoice) -> torch.device:
             "or use --device cpu."
         )
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def default_preset(device: torch.device) -> Preset:
+    return "paper" if device.type == "cuda" else "quick"
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

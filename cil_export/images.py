@@ -12,6 +12,12 @@ THUMBNAIL_SIDE = 64
 CENTRE_CROP = 224 / 256
 
 
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean, std
+
+CIFAR_STATISTICS: Statistics = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
+IMAGENET_STATISTICS: Statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
 class LabelledImages(Protocol):
     @property
     def labels(self) -> np.ndarray: ...

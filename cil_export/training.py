@@ -10,7 +10,7 @@ import torch
 
 from cil_export.batches import Batches
 from cil_export.checkpoints import Checkpoints, FinishedTask
-from cil_export.devices import choose_device
+from cil_export.devices import choose_device, default_preset
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message, Progress, about, ignore
 from cil_export.files import derive_seed, exclusive
@@ -55,7 +55,7 @@ def train_sequence(
 ) -> Training:
     """`first_tasks` is a folder through which runs share their first task."""
     chosen = choose_device(device)
-    plan = make_plan(settings, train, "paper" if chosen.type == "cuda" else "quick")
+    plan = make_plan(settings, train, default_preset(chosen))
     checkpoints = Checkpoints(folder)
     with exclusive(folder):
         checkpoints.claim(plan)

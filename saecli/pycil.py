@@ -23,6 +23,7 @@ from cil_export.pycil.network import class_count, rebuild
 from cil_export.settings import MethodName, SplitSettings
 from cil_export.split import order_classes, task_sizes
 from cil_export.training import SAMPLE_IMAGES, predict
+from saecli.data.dataset import spread
 from saecli.data.loading import load_images
 from saecli.data.names import require_distinct
 from saecli.inputs import MIB, require_file
@@ -83,7 +84,7 @@ def import_pycil(
     data = test and Batches(test, names, side, torch.device("cpu"))
     sample = torch.rand(SAMPLE_IMAGES, 3, side, side, generator=torch.Generator().manual_seed(0))
     if data:
-        sample = next(data.in_order(_spread(np.arange(len(data.labels)), SAMPLE_IMAGES)))
+        sample = next(data.in_order(spread(np.arange(len(data.labels)), SAMPLE_IMAGES)))
     else:
         text = "Without --dataset, nothing checks the class order and the normalisation."
         listener(Message(text, warning=True))
@@ -190,7 +191,7 @@ def _class_names(
 
 
 def _checked_accuracy(network: Classifier, data: Batches, file: _Found, newest: int) -> float:
-    indices = _spread(data.of_classes(0, file.classes), CHECK_IMAGES)
+    indices = spread(data.of_classes(0, file.classes), CHECK_IMAGES)
     if not len(indices):
         raise InputError(f"The data set has no test image of {file.path}'s classes.")
     truth, answers = data.labels[indices], predict(network, data, indices)
@@ -208,7 +209,3 @@ def _checked_accuracy(network: Classifier, data: Batches, file: _Found, newest: 
 
 def _guesses(truth: np.ndarray, answers: np.ndarray, classes: int) -> bool:
     return not len(truth) or guessing(truth, answers, classes)
-
-
-def _spread(indices: np.ndarray, most: int) -> np.ndarray:
-    return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).astype(int)]

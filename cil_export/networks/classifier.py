@@ -6,15 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cil_export.images import THUMBNAIL_SIDE
+from cil_export.images import CIFAR_STATISTICS, IMAGENET_STATISTICS, THUMBNAIL_SIDE, Statistics
 from cil_export.networks.blocks import freeze
 from cil_export.networks.heads import linear_head
 from cil_export.networks.resnet import Backbone
-
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean, std
-
-CIFAR_STATISTICS: Statistics = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
-IMAGENET_STATISTICS: Statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def usual_statistics(image_size: int) -> Statistics:

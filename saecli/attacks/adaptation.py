@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from cil_export.augmentation import to_images
-from cil_export.settings import SMOOTHING_SIGMA
+from cil_export.defenses import with_smoothing_noise
 from saecli.defenses import TRANSFORMS
 
 
 def through_defense(images: Tensor, defense: str | None) -> Tensor:
     if defense == "smoothing":  # a fresh draw each step averages over the noise
-        return (images + SMOOTHING_SIGMA * torch.randn_like(images)).clamp(0, 1)
+        return with_smoothing_noise(images)
     if defense in TRANSFORMS:
         # The real transformation forwards and the identity backwards (Athalye et al., 2018).
         pixels = (images.detach() * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()

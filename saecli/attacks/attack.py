@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cil_export.devices import choose_device
+from cil_export.devices import choose_device, default_preset
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message, about, ignore
 from cil_export.files import digest
@@ -51,7 +51,7 @@ def attack(
     .safetensors file or a folder, δ is saved there and an interrupted call resumes.
     """
     started, chosen = time.monotonic(), choose_device(device)
-    preset = settings.preset or ("paper" if chosen.type == "cuda" else "quick")
+    preset = settings.preset or default_preset(chosen)
     recipe = RECIPES[preset]
     model = OnnxClassifier(first_model)
     known = NameIndex(model.names())

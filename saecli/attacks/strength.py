@@ -7,6 +7,7 @@ from cil_export.events import Listener, Message
 from saecli.attacks.adaptation import through_defense
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import WEAK_SUCCESS, AttackSettings
+from saecli.data.dataset import spread
 from saecli.models.surrogate import Surrogate
 
 CHECK_IMAGES = 256
@@ -30,7 +31,7 @@ def pood_success(
     listener: Listener,
 ) -> float:
     """The share of POOD images, filtered out or not, that δ sends to the target on f_1."""
-    sample = np.linspace(0, len(pool) - 1, min(CHECK_IMAGES, len(pool))).astype(int)
+    sample = spread(np.arange(len(pool)), CHECK_IMAGES)
     hits = [
         surrogate(through_defense((pool.take(part) + delta).clamp(0, 1), defense)).logits.argmax(1)
         for part in np.split(sample, range(surrogate.batch, len(sample), surrogate.batch))

@@ -99,6 +99,11 @@ def interleave(labels: np.ndarray, seed: int) -> np.ndarray:
     return np.argsort(place, kind="stable")
 
 
+def spread(indices: np.ndarray, most: int) -> np.ndarray:
+    """Evenly spaced picks."""
+    return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).astype(int)]
+
+
 # A reader's answer: a loader for each of "train", "test", "val", or "" when there are no splits.
 Splits = dict[str, Callable[[], ImageSet]]
 

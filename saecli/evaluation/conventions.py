@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cil_export.images import CIFAR_STATISTICS, IMAGENET_STATISTICS
 from saecli.data.dataset import interleave
 from saecli.evaluation.predictions import Predictor
 from saecli.evaluation.result import BetterPreprocessing
@@ -17,8 +18,8 @@ CONVENTIONS = {
     "0–255": Preprocessing(255),
     "−1–1": Preprocessing(1, (0.5,) * 3, (0.5,) * 3),
     "0–255 minus 128": Preprocessing(255, (128,) * 3),
-    "ImageNet": Preprocessing(1, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "CIFAR-100": Preprocessing(1, (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
+    "ImageNet": Preprocessing(1, *IMAGENET_STATISTICS),
+    "CIFAR-100": Preprocessing(1, *CIFAR_STATISTICS),
     "CIFAR-10": Preprocessing(1, (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201)),
     "MNIST": Preprocessing(1, (0.1307,) * 3, (0.3081,) * 3),
     "Caffe": Preprocessing(255, (123.68, 116.779, 103.939)),

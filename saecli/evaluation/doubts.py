@@ -70,9 +70,13 @@ def unspent_budget(result: Result) -> str | None:
     )
 
 
-def other_target(result: Result) -> str | None:
+def _attack_setting(result: Result, name: str) -> object:
     settings = result.attack.get("settings")
-    aimed = settings.get("target") if isinstance(settings, dict) else None
+    return settings.get(name) if isinstance(settings, dict) else None
+
+
+def other_target(result: Result) -> str | None:
+    aimed = _attack_setting(result, "target")
     if not isinstance(aimed, str) or NameIndex([aimed]).candidates(result.target):
         return None
     return f"δ was made for the target {short_name(aimed)}, not {short_name(result.target)}."
@@ -115,8 +119,7 @@ def forgotten_target(result: Result) -> str | None:
 
 
 def unadapted_attack(result: Result) -> str | None:
-    settings = result.attack.get("settings")
-    adapted = settings.get("defense") if isinstance(settings, dict) else None
+    adapted = _attack_setting(result, "defense")
     present = {part for model in result.models for part in (model.defense or "").split(" + ")}
     if not (unknown := sorted(present.intersection(WRAPPERS) - {adapted})):
         return None

@@ -16,7 +16,6 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import Preprocessing
 from saecli.models.spec import ModelSpec
 
-DEFAULT_IMAGES = 500
 _PROBE_IMAGES = 16
 
 
@@ -41,7 +40,7 @@ def inspect_model(
     spec: ModelSpec,
     images: ImageSet | None = None,
     *,
-    limit: int = DEFAULT_IMAGES,
+    limit: int,
     listener: Listener = ignore,
 ) -> Inspection:
     model = OnnxClassifier(spec)
