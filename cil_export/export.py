@@ -90,23 +90,31 @@ class _LogitsAndFeatures(nn.Module):
         return output.logits, output.features
 
 
-def to_onnx(network: Classifier, sample: Tensor, metadata: ModelMetadata) -> bytes:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+def trace(module: nn.Module, sample: Tensor, outputs: list[str]) -> onnx.ModelProto:
+    """A graph that takes any number of `images`."""
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
-            _LogitsAndFeatures(network).eval(),
+            module.eval(),
             (sample[:2].contiguous(),),
             input_names=["images"],
-            output_names=["logits", FEATURES],
+            output_names=outputs,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
-    model.graph.value_info.append(model.graph.output.pop())  # an output only to get its name
     for part in (model.graph, *model.graph.node, *model.graph.value_info):
         part.ClearField("metadata_props")  # stack traces, with the exporting machine's paths
+    return model
+
+
+def to_onnx(network: Classifier, sample: Tensor, metadata: ModelMetadata) -> bytes:
+    model = trace(_LogitsAndFeatures(network), sample, ["logits", FEATURES])
+    model.graph.value_info.append(model.graph.output.pop())  # an output only to get its name
+    model.graph.value_info[-1].ClearField("metadata_props")
     onnx.helper.set_model_props(model, metadata.to_properties())
     content = model.SerializeToString()
     _verify(content, network, sample, metadata.task)

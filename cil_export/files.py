@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -41,6 +41,18 @@ def exclusive(folder: Path) -> Iterator[None]:
         raise InputError(f"Another process is writing to {folder}. Wait for it to end.") from None
     except OSError as error:
         raise InputError(f"{folder} can't be written: {describe(error)}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def in_turn(path: Path) -> Iterator[None]:
+    """Wait while another process makes the shared file `path`, so that it is made only once."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    with suppress(OSError):  # in a read-only cache, nobody is making it
+        lock.acquire()
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from cil_export.checkpoints import Checkpoints, FinishedTask
 from cil_export.devices import choose_device, default_preset
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message, Progress, about, ignore
-from cil_export.files import derive_seed, exclusive
+from cil_export.files import derive_seed, exclusive, in_turn
 from cil_export.first_task import shared_path
 from cil_export.images import LabelledImages
 from cil_export.loop import StageState, train_stage
@@ -127,13 +127,16 @@ class _Trainer:
         return FinishedTask(method, memory, prototypes, next(self.test.in_order(sample)))
 
     def fit_first(self, method: Method, data: TaskData) -> None:
-        shared = self.first_tasks and shared_path(self.first_tasks, method, self.train.device)
-        if shared and shared.exists():
-            method.load_state_dict(load_groups(shared)[0]["weights"])
-            self.listener(Message("Task 1 is the same as an earlier run's, so it is reused."))
+        if self.first_tasks is None:
+            self.fit(method, data)
             return
-        self.fit(method, data)
-        if shared:
+        shared = shared_path(self.first_tasks, method, self.train.device)
+        with in_turn(shared):
+            if shared.exists():
+                method.load_state_dict(load_groups(shared)[0]["weights"])
+                self.listener(Message("Task 1 is the same as an earlier run's, so it is reused."))
+                return
+            self.fit(method, data)
             with suppress(InputError):  # a read-only cache costs time, not the run
                 save_groups(shared, {"weights": method.state_dict()})
 

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from saecli.evaluation.settings import EvaluationSettings, Gate
     from saecli.models.sequence import find_models
     from saecli.models.spec import Feeding
-    from saecli.perturbation import Perturbation, load_perturbation
+    from saecli.per_image import PerImageAttack
+    from saecli.perturbation import Perturbation
+    from saecli.perturbation_files import load_perturbation
     from saecli.report.html import write_html
     from saecli.training import export, train_cil
 
@@ -32,6 +34,7 @@ __all__ = [
     "ImageSet",
     "InputError",
     "Message",
+    "PerImageAttack",
     "Perturbation",
     "Progress",
     "Result",
@@ -60,7 +63,9 @@ _HOMES = {
     "saecli.evaluation.settings": ["EvaluationSettings", "Gate"],
     "saecli.models.sequence": ["find_models"],
     "saecli.models.spec": ["Feeding"],
-    "saecli.perturbation": ["Perturbation", "load_perturbation"],
+    "saecli.per_image": ["PerImageAttack"],
+    "saecli.perturbation": ["Perturbation"],
+    "saecli.perturbation_files": ["load_perturbation"],
     "saecli.report.html": ["write_html"],
     "saecli.training": ["export", "train_cil"],
 }

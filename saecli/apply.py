@@ -11,13 +11,13 @@ from cil_export.events import Listener, Progress, ignore
 from cil_export.files import write_atomically
 from saecli.data.dataset import ImageSet
 from saecli.outputs import file_name
-from saecli.perturbation import Perturbation
+from saecli.per_image import AnyPerturbation
 
 _CHUNK = 256
 
 
 def write_perturbed(
-    images: ImageSet, perturbation: Perturbation, folder: Path, listener: Listener = ignore
+    images: ImageSet, perturbation: AnyPerturbation, folder: Path, listener: Listener = ignore
 ) -> None:
     """The very pixels that `evaluate` shows a model, in one folder per class."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -3,12 +3,16 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from cil_export.errors import reading
+from cil_export.errors import InputError, reading
 from cil_export.events import Listener, Message
 from cil_export.files import check_format, write_atomically
 from cil_export.settings import Frozen, Preset
 from saecli.inputs import read_text
+
+if TYPE_CHECKING:
+    from saecli.data.dataset import ImageSet
 
 FORMAT = 1
 DEFAULT_RUN = Path("sae-run")
@@ -59,6 +63,13 @@ class RunFolder:
     def perturbations(self) -> Path:
         return self.path / "perturbations"
 
+    def perturbation_files(self) -> list[Path]:
+        return [
+            path
+            for kind in ("safetensors", "onnx")
+            for path in self.perturbations.glob(f"*.{kind}")
+        ]
+
     @property
     def results(self) -> Path:
         return self.path / "results"
@@ -77,3 +88,16 @@ class RunFolder:
         inside = str(self.path.resolve() / "_")[:-1]
         stored = {k: v.replace(inside, f"{_HERE}/") for k, v in merged.items() if v}
         write_atomically(self.file, json.dumps({"format": FORMAT, **stored}, indent=1) + "\n")
+
+
+def images_to_test(source: str, known: Remembered, listener: Listener) -> "ImageSet":
+    """Wherever a run's one-split data set has moved, only its held-out fifth is for testing."""
+    from saecli.data.loading import held_out_fingerprint, load_images, portable
+
+    is_own = known.held_out is not None and held_out_fingerprint(source) == known.held_out
+    if known.held_out and not is_own and portable(source) == known.dataset:
+        raise InputError(
+            f"{source} has changed since training, so its test images can't be told from its "
+            "training images. Restore it, or give other images with --dataset."
+        )
+    return load_images(source, "test", hold_out=is_own, listener=listener)

@@ -14,7 +14,7 @@ from cil_export.training import Training, train_sequence
 from saecli.cache import cache_folder
 from saecli.data.dataset import ImageSet
 from saecli.data.label_files import read_labels
-from saecli.data.loading import held_out_fingerprint, load_images, portable
+from saecli.data.loading import default_pood, held_out_fingerprint, load_images, portable
 from saecli.data.names import find_class, listing, match_classes
 from saecli.defenses import WRAPPERS
 from saecli.inputs import read_text
@@ -82,8 +82,8 @@ def export(run: str | Path = DEFAULT_RUN, *, listener: Listener = ignore) -> lis
 def remember_dataset(folder: RunFolder, dataset: str | Path) -> None:
     source = portable(dataset)
     folder.remember(dataset=source)
-    if source.startswith("imagenet100:") and not folder.remembered().pood:
-        folder.remember(pood=source.replace("imagenet100:", "imagenet900:", 1))
+    if not folder.remembered().pood:
+        folder.remember(pood=default_pood(source))
 
 
 def read_class_order(path: Path) -> tuple[str, ...]:

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 
 from saecli import AttackSettings, Message, Progress, attack, find_models, load_perturbation
 from saecli.attacks.augmentation import augment, draw_augmentation
+from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.filtering import choose_guides
 from saecli.attacks.sae import binary_cross_entropy, direction_loss
-from saecli.attacks.settings import RECIPES
+from saecli.attacks.targets import expand_targets
 from tests.support import toy
 
 ATTACK = "attack --model models --pood pood --target bicycle --clip none --steps 5"
@@ -125,7 +126,24 @@ def test_a_weak_attack_says_so_and_so_does_the_verdict(cli, measure):
 
 
 def test_the_paper_preset_is_fifty_epochs_of_256():
-    assert RECIPES["paper"].steps_over(25_600, RECIPES["paper"].batch_size) == 5000
+    recipe = ATTACKS["sae"].recipes["paper"]
+    assert recipe.steps_over(25_600, recipe.batch_size) == 5000
+
+
+@pytest.mark.parametrize("flags", ["--target all", "--target bicycle,Palm-Tree"])
+def test_several_targets_get_what_each_gets_alone_and_are_made_once(cli, audit, flags):
+    cli(ATTACK, "--out", "alone.safetensors")
+    cli(f"{ATTACK} {flags} --out many")
+    found = {p.target: p.sha256 for p in map(load_perturbation, Path("many").iterdir())}
+    assert len(found) == 2 and load_perturbation("alone.safetensors").sha256 in found.values()
+    assert cli(f"{ATTACK} {flags} --out many").err.count("so it is kept") == 2
+    assert "can't hold 2" in cli(f"{ATTACK} {flags} --out d.safetensors", expect=2).err
+
+
+def test_a_target_is_taken_whole_before_it_is_split():
+    learned = ["n01440764 tench, Tinca tinca", "road", "all"]
+    assert expand_targets(["tench, tinca tinca", "all"], learned) == ["tench, tinca tinca", "all"]
+    assert expand_targets(["road,tabel"], learned) == ["road", "tabel"]
 
 
 def test_the_attack_never_opens_a_later_model(cli, audit):

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from cil_export.events import ignore
 from saecli import AttackSettings, ImageSet, InputError, Message, attack, find_models
 from saecli.attacks.clip import Clip
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
-from saecli.attacks.semantics import check_clip, read_semantics
+from saecli.attacks.semantics import Directions, check_clip, read_semantics
 from saecli.attacks.settings import DEFAULT_CLIP
 from saecli.demo import world
 from saecli.demo.demo import PACKAGED_CLIP
@@ -43,7 +44,7 @@ def test_the_fast_path_gives_open_clips_embeddings():
 
 def test_the_clip_term_uses_each_images_own_class():
     clip, labels, images = Clip(MINI), ["car", "bicycle", "key"], pool()
-    term = clip_term(clip, read_semantics(clip, images, labels, 16, lambda event: None), 1, 1)
+    term = clip_term(Directions(clip, read_semantics(clip, images, labels, 16, ignore)), 1, 1)
     clean = images.take(np.array([5]))
     perturbed = (clean + 0.1 * torch.randn_like(clean)).clamp(0, 1)
     car, bicycle, key, own = clip.embed_classes([*labels, world.POOD_CLASSES[5]])
@@ -114,17 +115,41 @@ def test_both_terms_are_recorded_and_weighted():
     assert norms(surrogate_weight=0) == {"clip": plain["clip"]}
 
 
-def test_a_vit_from_a_local_file():
+@pytest.fixture
+def small_vit():
     config = {
         "embed_dim": 16,
-        "vision_cfg": {"image_size": 64, "patch_size": 32, "width": 64, "layers": 1},
+        "vision_cfg": {"image_size": 96, "patch_size": 32, "width": 64, "layers": 2},
         "text_cfg": {"width": 16, "heads": 1, "layers": 1},
     }
     Path("small-vit.json").write_text(json.dumps(config))
     open_clip.add_model_config(Path("small-vit.json"))
-    original = open_clip.create_model("small-vit")
+    original = open_clip.create_model("small-vit").eval()
     save_file(original.state_dict(), "vit.safetensors")
-    assert torch.equal(Clip("small-vit:vit.safetensors").model.visual.proj, original.visual.proj)
+    return original
+
+
+@pytest.mark.parametrize("size", [(16, 16), (13, 20), (96, 96), (130, 100)])
+def test_the_lean_vit_has_the_plain_ones_embeddings_and_gradients(small_vit, size):
+    clip, images = Clip("small-vit:vit.safetensors"), torch.rand(3, 3, *size, requires_grad=True)
+    resized = F.interpolate(images, 96, mode="bicubic", antialias=True)
+    plain = small_vit.encode_image((resized - clip.mean) / clip.std, normalize=True)
+    lean, direction = clip.embed_images(images), torch.randn(3, 16)
+    (encoder,) = clip.encoders.values()
+    assert (encoder.fused is not None) == (size[0] < 96)
+    torch.testing.assert_close(lean, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(e, images, direction) for e in (lean, plain)))
+
+
+def test_clip_size_resizes_the_position_embedding_and_keeps_the_weights(small_vit):
+    clip = Clip("small-vit:vit.safetensors", side=64)
+    visual = clip.model.visual
+    assert clip.size == (64, 64) and len(visual.positional_embedding) == 1 + 2 * 2
+    assert torch.equal(visual.proj, small_vit.visual.proj)
+    assert clip.embed_images(torch.rand(2, 3, 16, 16)).shape == (2, 16)
+    assert clip.fingerprint != Clip("small-vit:vit.safetensors").fingerprint
+    with pytest.raises(InputError, match="multiple of 32"):
+        Clip("small-vit:vit.safetensors", side=70)
 
 
 def test_the_real_clip_passes_its_self_check():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cil_export.defenses import harden
+from cil_export.events import ignore
 from cil_export.export import export_sequence
 from cil_export.methods import METHODS, method_at
 from cil_export.methods.base import TaskData
@@ -14,15 +15,13 @@ from cil_export.optimizer import Optimizer
 from cil_export.plan import make_plan
 from cil_export.schedules import schedule_for
 from saecli import AttackSettings, InputError, TrainSettings, attack, evaluate, find_models
-from saecli.attacks.clip import Clip
+from saecli.attacks.attack import LEARNERS
+from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.loop import Optimisation
+from saecli.attacks.materials import Materials
 from saecli.attacks.pool import Pool
-from saecli.attacks.sae import clip_term, surrogate_term
-from saecli.attacks.semantics import read_semantics
 from saecli.demo.demo import PACKAGED_CLIP
-from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import CUDA, open_session
-from saecli.models.surrogate import Surrogate
 from tests.support import toy
 from tests.support.sequences import SMALL, batches, train
 
@@ -44,20 +43,35 @@ def test_a_training_step_stays_on_the_device(name):
         optimizer.step(1.0)
 
 
-def test_an_attack_step_stays_on_the_device():
-    (path,) = export_sequence(train("run", stop_after=1).folder, Path("models"))
-    size, settings = (16, 16), AttackSettings(target="x", steps=2, batch_size=8, micro_batch=4)
-    surrogate, clip = Surrogate(OnnxClassifier(find_models(path)[0]), size, 4), Clip(MINI)
-    on_host = Pool(toy.pood(), size, torch.device("cpu"))
-    semantics = read_semantics(clip, on_host, toy.NAMES, 16, lambda event: None)
-    terms = [
-        clip_term(clip.to("meta"), semantics, 1, 1),
-        surrogate_term(surrogate.to("meta"), 1, settings),
-    ]
-    pool = Pool(toy.pood(), size, torch.device("meta"))
-    optimisation = Optimisation(terms, pool, np.arange(48), settings, decays=True)
-    optimisation.step()
-    assert optimisation.delta.grad.device.type == "meta"
+@pytest.fixture(scope="module")
+def first_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    return find_models(*export_sequence(train(folder, stop_after=1).folder, folder))[0]
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_an_attack_step_stays_on_the_device(first_model, name):
+    own = {"filter": False, "width": 0.125}
+    own = {key: value for key, value in own.items() if key in ATTACKS[name].options}
+    sizes = {"steps": 2, "batch_size": 8, "micro_batch": 4}
+    settings = AttackSettings(target="x", method=name, clip=MINI, trust_clip=True, **sizes | own)
+    materials = Materials(first_model, toy.pood(), settings, (), None, "cpu", ignore)
+    move_to_meta(materials)
+    learner = LEARNERS[name](materials, settings, 1)
+    Optimisation(learner, materials.pool, settings, materials.recipe).step()
+    assert {parameter.grad.device.type for parameter in learner.parameters()} == {"meta"}
+
+
+def move_to_meta(materials):
+    """What is read from the images beforehand needs real values, so it is worked out first."""
+    guides, _ = materials.guides(1), materials.semantics
+    texts = materials.clip.embed_classes(materials.model.classes())
+    materials.guides = lambda target: guides.to("meta")
+    materials.clip.embed_classes = lambda *names: texts
+    materials.device = torch.device("meta")
+    materials.pool = Pool(materials.pool.images, materials.size, materials.device)
+    materials.surrogate.to("meta")
+    materials.clip.to("meta")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")

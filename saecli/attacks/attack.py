@@ -1,38 +1,49 @@
 """From f_1, class names, POOD images and CLIP to a perturbation."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from cil_export.devices import choose_device, default_preset
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message, about, ignore
-from cil_export.files import digest
-from cil_export.images import Size
+from cil_export.files import derive_seed, digest, in_turn
 from cil_export.settings import DeviceChoice
-from saecli.attacks.clip import Clip
-from saecli.attacks.filtering import below_sigma, target_similarity
-from saecli.attacks.loop import Optimisation, Term
-from saecli.attacks.overlap import overlapping
-from saecli.attacks.pool import Pool
-from saecli.attacks.record import curves, destination
-from saecli.attacks.sae import clip_term, surrogate_term
-from saecli.attacks.semantics import check_clip, read_semantics
-from saecli.attacks.settings import NO_CLIP, RECIPES, AttackSettings
+from saecli.attacks.baselines import mifgsm
+from saecli.attacks.baselines.aim import Aim
+from saecli.attacks.baselines.cgnc import Cgnc
+from saecli.attacks.baselines.cleansheet import CleanSheet
+from saecli.attacks.baselines.gaker import Gaker
+from saecli.attacks.baselines.univintruder import univintruder
+from saecli.attacks.catalogue import GUIDED, AttackName
+from saecli.attacks.generators import export_generator
+from saecli.attacks.loop import Learner, Optimisation
+from saecli.attacks.materials import Materials
+from saecli.attacks.record import curves, default_name, names_a_file
+from saecli.attacks.sae import sae
+from saecli.attacks.settings import NO_CLIP, AttackSettings
 from saecli.attacks.strength import pood_success, warn_of_many_classes
+from saecli.cache import cache_folder
 from saecli.data.dataset import ImageSet
-from saecli.data.names import NameIndex, find_class, is_placeholder, short_name
-from saecli.defenses import WRAPPERS
-from saecli.models.classifier import OnnxClassifier
+from saecli.data.names import listing
 from saecli.models.spec import ModelSpec
-from saecli.models.surrogate import Surrogate
-from saecli.models.surrogate_checks import checked_surrogate
+from saecli.per_image import AnyPerturbation, PerImageAttack
 from saecli.perturbation import Perturbation
+from saecli.perturbation_files import load_perturbation
 
-CHECK_IMAGES = 16
+LEARNERS: dict[AttackName, Callable[[Materials, AttackSettings, int], Learner]] = {
+    "sae": sae,
+    "univintruder": univintruder,
+    "cleansheet": CleanSheet,
+    "aim": Aim,
+    "gaker": Gaker,
+    "cgnc": Cgnc,
+}
 
 
 def attack(
@@ -41,176 +52,188 @@ def attack(
     settings: AttackSettings,
     *,
     future_labels: Sequence[str] = (),
+    guides: ImageSet | None = None,
     device: DeviceChoice = "auto",
     out: str | Path | None = None,
     listener: Listener = ignore,
-) -> Perturbation:
-    """Optimise δ. The arguments are the threat model: no later model, and no task data.
+) -> AnyPerturbation:
+    """Make a perturbation. The arguments are the threat model: no later model, and no task data.
 
-    `future_labels` adds class names that `first_model`'s own labels lack. Given `out`, a
-    .safetensors file or a folder, δ is saved there and an interrupted call resumes.
+    `future_labels` adds class names that `first_model`'s own labels lack, and `guides` are public
+    pictures of the target. Given `out`, a file or a folder, the result is saved there and an
+    interrupted call resumes.
     """
-    started, chosen = time.monotonic(), choose_device(device)
-    preset = settings.preset or default_preset(chosen)
-    recipe = RECIPES[preset]
-    model = OnnxClassifier(first_model)
-    known = NameIndex(model.names())
-    labels = [*model.names(), *dict.fromkeys(n for n in future_labels if not known.candidates(n))]
-    target = _target_output(model, labels, settings.target)
-    batch_size = settings.batch_size or recipe.batch_size
-    micro = min(settings.micro_batch, batch_size)
-    _warn_of_blind_spots(model, settings, listener)
+    materials = Materials(first_model, pood, settings, future_labels, guides, device, listener)
+    return next(attack_each(materials, [settings.target], [settings.eps], out))
 
-    size = _image_size(model)
-    usable, dropped = _without_overlap(pood, labels, settings, listener)
-    usable = usable.sample(settings.pood_images or recipe.pood_images, seed=0)
-    probe = usable.sample(CHECK_IMAGES, seed=0)
-    surrogate = checked_surrogate(model, probe.read(np.arange(len(probe)), size), micro).to(chosen)
-    clip = Clip(settings.clip, recipe.all_prompts).to(chosen) if settings.uses_clip else None
-    pool = Pool(usable, size, chosen)
-    passes = (settings.steps or recipe.steps_over(len(pool), batch_size)) * batch_size
-    estimate = about(_seconds_per_image(surrogate, clip, pool, micro) * (passes + len(pool) / 2))
-    listener(
-        Message(
-            f"Attacking {model.path.name} towards {short_name(labels[target])} at ε "
-            f"{settings.eps}/255, CLIP {settings.clip}: preset {preset} on {chosen}, {estimate}."
-        )
+
+def attack_each(
+    materials: Materials, targets: Sequence[str], budgets: Sequence[int], out: str | Path | None
+) -> Iterator[AnyPerturbation]:
+    """For each budget, each target. Those that `out` already holds aren't made again."""
+    settings, place = materials.settings, Path(out) if out else None
+    outputs = {materials.output_of(name): name for name in targets}
+    count = len(outputs) * len(budgets)
+    if place and names_a_file(place, settings) and count > 1:
+        raise InputError(f"{place} can't hold {count} perturbations. Give a folder as --out.")
+    if (guides := materials.given_guides) is not None:
+        if settings.method not in GUIDED:
+            raise InputError(f"--guides has no effect with --method {settings.method}.")
+        if not guides.class_names and len(outputs) > 1:
+            raise InputError(f"For several targets, {guides.origin} needs a folder for each.")
+    warn_of_many_classes(len(materials.model.classes()), settings, materials.listener)
+    _announce(materials, list(outputs), budgets)
+    for eps in budgets:
+        for target, name in outputs.items():
+            yield _Attack(materials, target, eps).run(name, place)
+
+
+def _announce(materials: Materials, targets: list[int], budgets: Sequence[int]) -> None:
+    settings, recipe, pool = materials.settings, materials.recipe, materials.pool
+    text = (
+        f"Attacking {materials.model.path.name} with {settings.traits.title} towards "
+        f"{listing([materials.labels[target] for target in targets])} at ε "
+        f"{', '.join(f'{eps}/255' for eps in budgets)}, "
+        f"CLIP {settings.clip if settings.uses_clip else NO_CLIP}: "
+        f"preset {materials.preset} on {materials.device}"
     )
-
-    terms: list[Term] = []
-    keep, clip_scores, zero_shot = np.ones(len(pool), bool), None, None
-    if clip is not None:
-        zero_shot = check_clip(clip, pool, settings.trust_clip, micro, listener)
-        semantics = read_semantics(clip, pool, labels, micro, listener)
-        keep, clip_scores = ~semantics.in_distribution, semantics.images @ semantics.labels[target]
-        terms.append(clip_term(clip, semantics, target, settings.clip_weight))
-    terms.append(surrogate_term(surrogate, target, settings))
-    terms = [term for term in terms if term.weight]
-    if not keep.any():
-        raise InputError("CLIP takes every POOD image for one of the labels. Use another --pood.")
-    if settings.filter:
-        similarity = target_similarity(surrogate, pool, target, clip_scores, listener)
-        keep[keep] = below_sigma(similarity[keep], settings.sigma, listener)
-
-    steps = settings.steps or recipe.steps_over(int(keep.sum()), batch_size)
-    resolved = {"target": labels[target], "preset": preset, "steps": steps, "micro_batch": micro}
-    settings = settings.model_copy(update={**resolved, "batch_size": batch_size})
-    identity = {
-        "method": settings.method,
-        "settings": settings.model_dump(mode="json", exclude={"clip"}),
-        "seed": settings.seed,
-        "surrogate_sha256": model.file.sha256,
-        "preprocessing": model.preprocessing.flags(),
-        "features": surrogate.features_name,
-        "clip_sha256": clip.fingerprint if clip else None,
-        "device": chosen.type,
-    }
-    key = digest(identity, labels, pool.digest, pool.images.labels.tolist(), pood.class_names)
-    path = destination(Path(out), settings, key) if out else None
-    checkpoint = path and path.with_name(f".{path.stem}-{key[:16]}.resume")
-    optimisation = Optimisation(terms, pool, np.flatnonzero(keep), settings, recipe.decays)
-    optimisation.run(checkpoint, key, listener)
-
-    history = optimisation.history.cpu().numpy()
-    if not (np.isfinite(history[..., 1]).all() and history[..., 1].any()):
-        raise InputError(
-            f"{model.path} gave zero or NaN gradients, so there is no perturbation. "
-            "Check its preprocessing with saecli inspect."
-        )
-    delta = optimisation.delta.detach()
-    provenance = {
-        **identity,
-        "key": key,
-        "clip": settings.clip if clip else NO_CLIP,
-        "clip_zero_shot": zero_shot,
-        "pood": {
-            "source": pood.origin,
-            "images": len(pool),
-            "kept": int(keep.sum()),
-            "dropped_classes": dropped,
-        },
-        "pood_success": pood_success(surrogate, pool, delta, target, settings.defense, listener),
-        "history": curves(terms, history),
-        "seconds": round(time.monotonic() - started, 1),
-    }
-    name = str(path or "δ")
-    perturbation = Perturbation(
-        delta.cpu().numpy(), settings.target, settings.eps, provenance, name
-    )
-    if path and checkpoint:
-        perturbation.save(path)
-        checkpoint.unlink(missing_ok=True)
-    return perturbation
+    if settings.traits.kind == "additive":  # the others are timed once their networks exist
+        steps = settings.steps or recipe.steps_over(len(pool), materials.batch_size)
+        passes = len(targets) * len(budgets) * (steps * materials.batch_size + len(pool) / 2)
+        text += f", {about(_seconds_per_image(materials) * passes)}"
+    materials.listener(Message(f"{text}."))
 
 
-def _target_output(model: OnnxClassifier, labels: Sequence[str], name: str) -> int:
-    target = find_class(name, labels)
-    if target not in model.learned():
-        raise InputError(
-            f"{model.path} hasn't learned {name!r}. The target must be one of its classes: "
-            f"{', '.join(short_name(labels[output]) for output in model.learned()[:20])}."
-        )
-    return target
-
-
-def _image_size(model: OnnxClassifier) -> Size:
-    if model.signature.size is None:
-        raise InputError(f"{model.path} takes images of any size. Give δ's with --size.")
-    return model.signature.size
-
-
-def _warn_of_blind_spots(
-    model: OnnxClassifier, settings: AttackSettings, listener: Listener
-) -> None:
-    if model.metadata is None and not model.spec.feeding.declares_preprocessing:
-        text = (
-            f"No preprocessing is declared for {model.path.name}, so it gets "
-            f"{model.preprocessing.flags()}. saecli inspect --dataset checks that."
-        )
-        listener(Message(text))
-    warn_of_many_classes(len(model.classes()), settings, listener)
-    defense = model.metadata and model.metadata.defense
-    if defense in WRAPPERS and defense != settings.defense:
-        text = f"The model is defended by {defense}. Give --defense {defense} to adapt to it."
-        listener(Message(text, warning=True))
-
-
-def _without_overlap(
-    pood: ImageSet, labels: Sequence[str], settings: AttackSettings, listener: Listener
-) -> tuple[ImageSet, list[str]]:
-    found = overlapping(pood.class_names, labels, settings.pood_keep, settings.pood_drop)
-    usable = pood.select(~np.isin(pood.labels, list(found)))
-    if not len(usable):
-        raise InputError(
-            f"Every class of {pood.origin} overlaps the labels. POOD images must come from "
-            "other classes than the model's: choose another --pood."
-        )
-    names = pood.class_names
-    if not settings.uses_clip and (len(names) < 2 or any(map(is_placeholder, names))):
-        text = (
-            f"{pood.origin} doesn't name all its classes, so nothing checks that its images are "
-            "out of distribution. They must not be the models' training or test images."
-        )
-        listener(Message(text, warning=True))
-    dropped = [short_name(pood.class_names[position]) for position in found]
-    if found:
-        pairs = ", ".join(
-            name if name == short_name(label) else f"{name} ({short_name(label)})"
-            for name, label in zip(dropped, found.values(), strict=True)
-        )
-        listener(
-            Message(
-                f"Dropped {len(found)} POOD classes that overlap the labels: {pairs}. "
-                "Correct the list with --pood-keep and --pood-drop."
-            )
-        )
-    return usable, dropped
-
-
-def _seconds_per_image(surrogate: Surrogate, clip: Clip | None, pool: Pool, micro: int) -> float:
+def _seconds_per_image(materials: Materials) -> float:
+    pool, micro, networks = materials.pool, materials.micro_batch, []
+    if materials.settings.reads_model:
+        surrogate = materials.surrogate
+        networks.append(lambda images: surrogate(images).logits)
+    if materials.settings.uses_clip:
+        networks.append(materials.clip.embed_images)
     images = pool.take(np.arange(micro) % len(pool)).requires_grad_()
-    for _ in range(2 if pool.device.type == "cuda" else 1):  # a GPU's first pass is all start-up
+    for _ in range(2):  # the first pass is mostly start-up
         start = time.perf_counter()
-        total = surrogate(images).logits.sum() + (clip.embed_images(images).sum() if clip else 0)
-        torch.autograd.grad(total, images)[0].sum().item()
+        for network in networks:
+            torch.autograd.grad(network(images).sum(), images)[0].sum().item()
     return (time.perf_counter() - start) / micro
+
+
+class _Attack:
+    """One target at one budget."""
+
+    def __init__(self, materials: Materials, target: int, eps: int) -> None:
+        self.materials, self.target, self.started = materials, target, time.monotonic()
+        given, recipe = materials.settings, materials.recipe
+        resolved = {
+            "target": materials.labels[target],
+            "eps": eps,
+            "preset": materials.preset,
+            "batch_size": materials.batch_size,
+            "micro_batch": materials.micro_batch,
+            "width": (given.width or recipe.width) if "width" in given.traits.options else None,
+        }
+        settings, self.optimisation = given.model_copy(update=resolved), None
+        if settings.method in LEARNERS:
+            torch.manual_seed(derive_seed(settings.seed, "weights"))
+            learner = LEARNERS[settings.method](materials, settings, target)
+            self.optimisation = Optimisation(learner, materials.pool, settings, recipe)
+        steps = self.optimisation.steps if self.optimisation else settings.steps or recipe.steps
+        self.settings = settings.model_copy(update={"steps": steps})
+
+    def run(self, target_name: str, out: Path | None) -> AnyPerturbation:
+        identity = self._identity(self.settings)
+        key, path = self._key(identity), out
+        if out and not names_a_file(out, self.settings):
+            path = out / default_name(self.settings, key[:6])
+        if path and (earlier := _made_before(path, key)):
+            self.materials.listener(Message(f"{path} is this very attack, so it is kept."))
+            return replace(earlier, target=target_name)
+
+        checkpoint = path and path.with_name(f".{path.stem}-{key[:16]}.resume")
+        found = replace(self._make(checkpoint, key), target=target_name, name=str(path or "δ"))
+        facts = {**identity, "key": key, **self._facts(found)}
+        found = replace(found, provenance=found.provenance | facts)
+        if path and checkpoint:
+            found.save(path)
+            checkpoint.unlink(missing_ok=True)
+        return found
+
+    def _identity(self, settings: AttackSettings) -> dict[str, Any]:
+        materials, model = self.materials, self.materials.model
+        identity = {
+            "method": settings.method,
+            "settings": settings.recorded(),
+            "seed": settings.seed,
+            "clip_sha256": materials.clip.fingerprint if settings.uses_clip else None,
+            "device": materials.device.type,
+        }
+        if settings.reads_model:
+            identity["surrogate_sha256"] = model.file.sha256
+            identity["preprocessing"] = model.preprocessing.flags()
+            identity["features"] = materials.surrogate.features_name
+        if model.spec.learned is not None and settings.method != "sae":
+            identity["learned"] = model.learned().tolist()
+        if (guides := materials.given_guides) is not None:
+            identity["guides"] = {"source": guides.origin, "fingerprint": guides.fingerprint}
+        return identity
+
+    def _key(self, identity: dict[str, Any]) -> str:
+        materials, pool = self.materials, self.materials.pool
+        images = pool.digest, pool.images.labels.tolist(), materials.pood.class_names
+        return digest(identity, materials.labels, *images)
+
+    def _make(self, checkpoint: Path | None, key: str) -> AnyPerturbation:
+        materials, settings, optimisation = self.materials, self.settings, self.optimisation
+        if optimisation is None:
+            return mifgsm.pack(materials.model, materials.size, settings, self.target)
+        if settings.traits.kind != "additive":
+            estimate = about(optimisation.estimate_seconds())
+            materials.listener(Message(f"Training for {optimisation.steps:,} steps: {estimate}."))
+        if optimisation.learner.serves_all_targets:
+            key = self._key(self._identity(settings.model_copy(update={"target": ""})))
+            shared = cache_folder("generators") / f"{key}.safetensors"
+            with in_turn(shared):
+                optimisation.run(shared, key, materials.listener)
+        else:
+            optimisation.run(checkpoint, key, materials.listener)
+
+        history = optimisation.history.cpu().numpy()
+        if not (np.isfinite(history[..., 1]).all() and history[..., 1].any()):
+            raise InputError(
+                f"{materials.model.path} gave zero or NaN gradients, so there is no perturbation. "
+                "Check its preprocessing with saecli inspect."
+            )
+        product = optimisation.learner.product()
+        facts: dict[str, Any] = {"history": curves(optimisation.learner.weights, history)}
+        if isinstance(product, torch.Tensor):
+            return Perturbation(product.cpu().numpy(), settings.target, settings.eps, facts)
+        graph, kind = export_generator(product, materials.probe), settings.traits.kind
+        return PerImageAttack(
+            graph, materials.size, settings.target, settings.eps, facts | {"kind": kind}
+        )
+
+    def _facts(self, found: AnyPerturbation) -> dict[str, Any]:
+        materials, settings, pool = self.materials, self.settings, self.materials.pool
+        success = None
+        if settings.reads_model:
+            success = pood_success(materials, found, settings, self.target)
+        return {
+            "clip": settings.clip if settings.uses_clip else NO_CLIP,
+            "clip_zero_shot": materials.clip_zero_shot,
+            "pood": {
+                "source": materials.pood.origin,
+                "images": len(pool),
+                "kept": len(self.optimisation.kept) if self.optimisation else 0,
+                "dropped_classes": materials.dropped_classes,
+            },
+            "pood_success": success,
+            "seconds": round(time.monotonic() - self.started, 1),
+        }
+
+
+def _made_before(path: Path, key: str) -> AnyPerturbation | None:
+    with suppress(InputError):  # missing or damaged, so it is made again
+        if (earlier := load_perturbation(path)).provenance.get("key") == key:
+            return earlier
+    return None

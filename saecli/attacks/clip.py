@@ -2,19 +2,22 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import open_clip
 import torch
 import torch.nn.functional as F
+from open_clip.transformer import VisionTransformer
 from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES, SIMPLE_IMAGENET_TEMPLATES
 from torch import Tensor, nn
 
 from cil_export.devices import mixed_precision
 from cil_export.errors import InputError, describe
 from cil_export.files import digest
+from cil_export.images import Size
+from saecli.attacks.lean_vit import LeanVit, is_plain_vit
 from saecli.cache import cached
 from saecli.data.names import synonyms
 
@@ -25,9 +28,12 @@ class Clip(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: str, all_prompts: bool = False) -> None:
+    def __init__(
+        self, spec: str, all_prompts: bool = False, side: int | None = None, compiles: bool = False
+    ) -> None:
+        """`side` replaces its own resolution."""
         super().__init__()
-        self.model, self.tokenizer = _load(spec)
+        self.model, self.tokenizer = _load(spec, side)
         self.templates = OPENAI_IMAGENET_TEMPLATES if all_prompts else SIMPLE_IMAGENET_TEMPLATES
         config = open_clip.get_model_preprocess_cfg(self.model)
         size = config["size"]
@@ -35,6 +41,13 @@ class Clip(nn.Module):
         self.interpolation = "bilinear" if config["interpolation"] == "bilinear" else "bicubic"
         self.register_buffer("mean", torch.tensor(config["mean"]).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(config["std"]).view(3, 1, 1))
+        self.compiles = compiles
+        self.encoders: dict[tuple[Size, torch.device], Callable[[Tensor], Tensor]] = {}
+        visual = self.model.visual
+        if side and isinstance(visual, VisionTransformer) and side % visual.patch_size[0]:
+            raise InputError(
+                f"--clip-size must be a multiple of {visual.patch_size[0]} for {spec}."
+            )
         self.eval().requires_grad_(False)
 
     @cached_property
@@ -46,18 +59,32 @@ class Clip(nn.Module):
 
     def embed_images(self, images: Tensor) -> Tensor:
         """Differentiable; takes NCHW in [0,1] at any size."""
-        rows, columns = (
-            _resizing(before, after, self.interpolation, images.device)
-            for before, after in zip(images.shape[2:], self.size, strict=True)
-        )
-        resized = rows @ ((images - self.mean) / self.std).contiguous() @ columns.T
+        normalised, size = (images - self.mean) / self.std, (images.shape[2], images.shape[3])
+        if (key := (size, images.device)) not in self.encoders:
+            self.encoders[key] = self._encoder(size, images.device)
         with mixed_precision(images.device):
-            embeddings = self.model.encode_image(resized)
+            embeddings = self.encoders[key](normalised)
         return F.normalize(embeddings.float())
 
-    def embed_classes(self, names: Sequence[str]) -> Tensor:
+    def _encoder(self, size: Size, device: torch.device) -> Callable[[Tensor], Tensor]:
+        rows, columns = (
+            _resizing(before, after, self.interpolation).to(device)
+            for before, after in zip(size, self.size, strict=True)
+        )
+
+        def general(images: Tensor) -> Tensor:
+            return self.model.encode_image(rows @ images.contiguous() @ columns.T)
+
+        visual = self.model.visual
+        encoder = LeanVit(visual, rows, columns) if is_plain_vit(visual) else general
+        return torch.compile(encoder) if self.compiles else encoder
+
+    def embed_classes(
+        self, names: Sequence[str], templates: Sequence[Callable[[str], str]] = ()
+    ) -> Tensor:
         """The mean over the prompt templates, on the host."""
-        prompts = [template(synonyms(name)[0]) for name in names for template in self.templates]
+        templates = templates or self.templates
+        prompts = [template(synonyms(name)[0]) for name in names for template in templates]
         tokens = self.tokenizer(prompts)
 
         def embed() -> np.ndarray:
@@ -81,14 +108,13 @@ class Clip(nn.Module):
         return torch.func.functional_call(model, shortened, (None, tokens[:, :length]))[1]
 
 
-@lru_cache
-def _resizing(before: int, after: int, mode: str, device: torch.device) -> Tensor:
+def _resizing(before: int, after: int, mode: str) -> Tensor:
     """Resizing one axis as a matrix, whose backward pass is far cheaper than interpolate's."""
     identity = torch.eye(before)[None, None]
-    return F.interpolate(identity, (after, before), mode=mode, antialias=True)[0, 0].to(device)
+    return F.interpolate(identity, (after, before), mode=mode, antialias=True)[0, 0]
 
 
-def _load(spec: str) -> tuple[open_clip.CLIP, open_clip.SimpleTokenizer]:
+def _load(spec: str, side: int | None) -> tuple[open_clip.CLIP, open_clip.SimpleTokenizer]:
     name, _, tag = spec.partition(":")
     if name in ("hf-hub", "local-dir"):
         name, tag = spec, ""
@@ -102,7 +128,11 @@ def _load(spec: str) -> tuple[open_clip.CLIP, open_clip.SimpleTokenizer]:
         # Given a tag trained with QuickGELU, open_clip would only warn and use the wrong one.
         quick_gelu = bool(tag and open_clip.get_pretrained_cfg(name, tag).get("quick_gelu"))
         model = open_clip.create_model(
-            name, tag or None, require_pretrained=True, force_quick_gelu=quick_gelu
+            name,
+            tag or None,
+            require_pretrained=True,
+            force_quick_gelu=quick_gelu,
+            force_image_size=side,
         )
         return model, open_clip.get_tokenizer(name)
     except Exception as error:

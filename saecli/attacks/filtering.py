@@ -17,29 +17,40 @@ GUIDES = 32
 FEW_KEPT = 0.2
 
 
-def target_similarity(
-    surrogate: Surrogate, pool: Pool, target: int, clip_scores: Tensor | None, listener: Listener
-) -> np.ndarray:
-    """The cosine between each image's features and the mean features of the guide images."""
+def require_features(surrogate: Surrogate, remedy: str = "") -> None:
     if surrogate.features_name is None:
         raise InputError(
-            "The model has no final linear layer whose input the filter could use. "
-            "Name that tensor with --features, or give --no-filter."
+            "The model has no final linear layer whose input the attack could use. "
+            f"Name that tensor with --features{remedy}."
         )
+
+
+def guide_images(
+    surrogate: Surrogate, pool: Pool, target: int, clip_scores: Tensor | None, listener: Listener
+) -> Tensor:
+    """Stand-ins for pictures of the target, best first."""
 
     def score(images: Tensor) -> Tensor:
         logits = surrogate(images).logits
         return (logits.log_softmax(1) if clip_scores is None else logits)[:, target]
 
+    scores = pool.map(score, max(surrogate.batch, 32), "Choosing guide images", listener)
+    return pool.take(choose_guides(scores, clip_scores).numpy())
+
+
+def target_similarity(
+    surrogate: Surrogate, pool: Pool, target: int, clip_scores: Tensor | None, listener: Listener
+) -> np.ndarray:
+    """The cosine between each image's features and the mean features of the guide images."""
+    require_features(surrogate, ", or give --no-filter")
     # Two passes, since the features of a million images wouldn't fit in memory.
-    batch = max(surrogate.batch, 32)
-    guides = choose_guides(pool.map(score, batch, "Choosing guide images", listener), clip_scores)
-    centre = surrogate(pool.take(guides.numpy())).features.mean(0, keepdim=True)
+    guides = guide_images(surrogate, pool, target, clip_scores, listener)
+    centre = surrogate(guides).features.mean(0, keepdim=True)
 
     def similarity(images: Tensor) -> Tensor:
         return F.cosine_similarity(surrogate(images).features, centre)
 
-    return pool.map(similarity, batch, "Filtering POOD images", listener).numpy()
+    return pool.map(similarity, max(surrogate.batch, 32), "Filtering POOD images", listener).numpy()
 
 
 def below_sigma(similarity: np.ndarray, sigma: float, listener: Listener) -> np.ndarray:

@@ -1,132 +1,178 @@
-"""The one attack loop: Adam on δ, over any weighted terms."""
+"""The one attack loop. What it trains, a δ or a network, is a `Learner`."""
 
+import copy
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from cil_export.devices import send
 from cil_export.events import Listener, Message, Progress
 from cil_export.files import derive_seed
 from cil_export.tensor_files import load_groups, save_groups
-from saecli.attacks.augmentation import augment, draw_augmentation
+from saecli.attacks.catalogue import Recipe
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
-from saecli.budget import LEVELS
 
-LEARNING_RATE = 0.01
-WEIGHT_DECAY = 1e-5
-INITIAL_STD = 0.005
 SECONDS_BETWEEN_SAVES = 10
 
 
-@dataclass(frozen=True)
-class Term:
-    name: str
-    weight: float
-    loss: Callable[[Tensor, Tensor], Tensor]  # (perturbed images, their pool indices) → one each
+class Batch(NamedTuple):
+    clean: Tensor
+    indices: Tensor  # in the pool
+    drawn: Tensor  # each image's row of `Learner.draw`
+
+
+class Learner(nn.Module):
+    """All that training changes is in the state dictionary, so resuming needs no code."""
+
+    weights: dict[str, float]  # by term, in the order of `losses`
+    keep: np.ndarray | None = None  # a mask of the pool's images to train on
+    serves_all_targets = False  # then it is trained once, and only `product` differs
+
+    def optimisers(self, rate: float) -> list[Optimizer]:
+        """Each with one group of parameters."""
+        raise NotImplementedError
+
+    def losses(self, batch: Batch) -> Iterator[Tensor]:
+        """Each term's loss for each image. One at a time, so that they share the memory."""
+        raise NotImplementedError
+
+    def product(self) -> Tensor | nn.Module:
+        """δ, or a module from clean to perturbed images."""
+        raise NotImplementedError
+
+    def trained_by(self, term: str) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """Randomness that must not depend on the micro-batch."""
+        return torch.empty(count, 0)
+
+    def after_step(self, ends_epoch: bool) -> None:
+        pass
 
 
 class Optimisation:
-    """A step's randomness depends only on its number, so δ and Adam's state are all there is."""
+    """A step's randomness depends only on its number, so no random state is saved."""
 
     def __init__(
-        self,
-        terms: list[Term],
-        pool: Pool,
-        kept: np.ndarray,
-        settings: AttackSettings,
-        decays: bool,
+        self, learner: Learner, pool: Pool, settings: AttackSettings, recipe: Recipe
     ) -> None:
-        assert settings.steps and settings.batch_size
-        self.terms, self.pool, self.kept, self.settings = terms, pool, kept, settings
-        self.steps, self.batch_size, self.decays = settings.steps, settings.batch_size, decays
-        self.bound = float32_at_most(settings.eps / LEVELS)
-        generator = torch.Generator().manual_seed(derive_seed(settings.seed, "start"))
-        start = INITIAL_STD * torch.randn(3, *pool.size, generator=generator)
-        self.delta = start.clamp(-self.bound, self.bound).to(pool.device).requires_grad_()
-        self.adam = torch.optim.Adam([self.delta], LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+        self.learner, self.pool, self.settings = learner.to(pool.device), pool, settings
+        self.kept = np.arange(len(pool)) if learner.keep is None else np.flatnonzero(learner.keep)
+        self.batch_size, self.decays = settings.batch_size or recipe.batch_size, recipe.decays
+        self.steps = settings.steps or recipe.steps_over(len(self.kept), self.batch_size)
+        self.optimisers = learner.optimisers(recipe.rate)
         # [step, term, loss or gradient norm]; kept on the device, since reading it would stall it.
-        self.history = torch.zeros(self.steps, len(terms), 2, device=pool.device)
+        self.history = torch.zeros(self.steps, len(learner.weights), 2, device=pool.device)
         self.done = 0
 
     def step(self) -> None:
-        settings, device, micro = self.settings, self.pool.device, self.settings.micro_batch
-        seed = derive_seed(settings.seed, self.done)
-        drawn = draw_augmentation(self.batch_size, torch.Generator().manual_seed(seed))
-        if settings.defense:
-            torch.manual_seed(seed + 1)
-        batch = self._batch()
-        gradients = torch.zeros(len(self.terms), *self.delta.shape, device=device)
-        for start in range(0, self.batch_size, micro):
-            indices = batch[start : start + micro]
-            images = (self.pool.take(indices) + self.delta).clamp(0, 1)
-            if settings.augment:
-                images = augment(images, send(drawn[start : start + micro], device))
-            self._accumulate(images, send(torch.from_numpy(indices), device), gradients)
-
-        self.history[self.done, :, 1] = gradients.flatten(1).norm(dim=1)
-        self.delta.grad = gradients.sum(0)
-        if self.decays:
-            self.adam.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 - 2 * self.done / self.steps)
-        self.adam.step()
-        self.delta.detach().clamp_(-self.bound, self.bound)
+        self.learner.zero_grad()
+        self.history[self.done] = self._backward()
+        share = min(1, 2 - 2 * self.done / self.steps) if self.decays else 1
+        for optimiser in self.optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * share
+            optimiser.step()
         self.done += 1
+        ends_epoch = self.done * self.batch_size % len(self.kept) < self.batch_size
+        with torch.no_grad():
+            self.learner.after_step(ends_epoch or self.done == self.steps)
 
-    def _accumulate(self, images: Tensor, indices: Tensor, gradients: Tensor) -> None:
-        # Each term's network is freed before the next one runs; only the augmentation is shared.
-        leaf = images.detach().requires_grad_()
-        for position, term in enumerate(self.terms):
-            loss = term.loss(leaf, indices).sum() / self.batch_size
-            (at_images,) = torch.autograd.grad(term.weight * loss, leaf)
-            (at_delta,) = torch.autograd.grad(images, self.delta, at_images, retain_graph=True)
-            gradients[position] += at_delta
-            self.history[self.done, position, 0] += loss.detach()
+    def _backward(self) -> Tensor:
+        """Fills in the gradients. Gives each term's loss and gradient norm."""
+        learner, device = self.learner, self.pool.device
+        trained = [learner.trained_by(term) for term in learner.weights]
+        totals = [[torch.zeros_like(parameter) for parameter in own] for own in trained]
+        figures = torch.zeros(len(trained), 2, device=device)
+        for batch in self._micro_batches():
+            losses = learner.losses(batch)
+            for term, weight in enumerate(learner.weights.values()):
+                loss = next(losses).sum() / self.batch_size
+                found = torch.autograd.grad(weight * loss, trained[term], retain_graph=True)
+                torch._foreach_add_(totals[term], found)
+                figures[term, 0] += loss.detach()
+                del loss  # and with it this term's activations, before the next one runs
+        for term, gradients in enumerate(totals):
+            figures[term, 1] = nn.utils.get_total_norm(gradients)
+            for parameter, gradient in zip(trained[term], gradients, strict=True):
+                parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
+        return figures
 
-    def _batch(self) -> np.ndarray:
+    def _micro_batches(self) -> Iterator[Batch]:
         """The next images of an endless chain of shuffled epochs."""
+        seed, device = derive_seed(self.settings.seed, self.done), self.pool.device
+        drawn = self.learner.draw(self.batch_size, torch.Generator().manual_seed(seed))
+        torch.manual_seed(seed + 1)
         places = np.arange(self.batch_size) + self.done * self.batch_size
         epochs, offsets = np.divmod(places, len(self.kept))
         order = [
             _shuffled(len(self.kept), self.settings.seed, int(epoch))[offsets[epochs == epoch]]
             for epoch in np.unique(epochs)
         ]
-        return self.kept[np.concatenate(order)]
+        indices, micro = self.kept[np.concatenate(order)], self.settings.micro_batch
+        for part in (slice(start, start + micro) for start in range(0, self.batch_size, micro)):
+            on_device = send(torch.from_numpy(indices[part]), device), send(drawn[part], device)
+            yield Batch(self.pool.take(indices[part]), *on_device)
+
+    def estimate_seconds(self) -> float:
+        """From trial passes that leave no trace. The first is all start-up."""
+        state = copy.deepcopy(self.learner.state_dict())
+        for _ in range(2):
+            start = time.perf_counter()
+            self._backward().sum().item()
+        seconds = time.perf_counter() - start
+        self.learner.load_state_dict(state)
+        return seconds * self.steps
 
     def run(self, checkpoint: Path | None, key: str, listener: Listener) -> None:
         """`key` identifies the attack, so that it never resumes from another one's checkpoint."""
         if checkpoint and checkpoint.exists():
             self._resume(checkpoint, key, listener)
-        saved_at = time.monotonic()
+        due = time.monotonic() + SECONDS_BETWEEN_SAVES
         while self.done < self.steps:
             self.step()
-            if checkpoint and time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
-                state = {"delta": self.delta, "history": self.history}
-                groups = {"attack": state, "adam": self.adam.state[self.delta]}
-                save_groups(checkpoint, groups, key=key, done=self.done)
-                saved_at = time.monotonic()
+            is_kept = self.done == self.steps and self.learner.serves_all_targets
+            if checkpoint and (time.monotonic() >= due or is_kept):
+                self._save(checkpoint, key)
+                due = time.monotonic() + SECONDS_BETWEEN_SAVES
             listener(Progress("Attacking", self.done, self.steps))
+
+    def _states(self) -> Iterator[tuple[str, Optimizer, int, Tensor]]:
+        """Each parameter's name in a checkpoint, its optimiser, and its place there."""
+        place = 0
+        for optimiser in self.optimisers:
+            for index, parameter in enumerate(optimiser.param_groups[0]["params"]):
+                yield f"adam{place or ''}", optimiser, index, parameter
+                place += 1
+
+    def _save(self, checkpoint: Path, key: str) -> None:
+        groups = {name: optimiser.state[tensor] for name, optimiser, _, tensor in self._states()}
+        groups["attack"] = {**self.learner.state_dict(), "history": self.history}
+        save_groups(checkpoint, groups, key=key, done=self.done)
 
     def _resume(self, checkpoint: Path, key: str, listener: Listener) -> None:
         groups, facts = load_groups(checkpoint)
-        if facts["key"] == key:
-            self.delta.detach().copy_(groups["attack"]["delta"])
-            self.history.copy_(groups["attack"]["history"])
-            self.adam.load_state_dict({**self.adam.state_dict(), "state": {0: groups["adam"]}})
-            self.done = facts["done"]
-            listener(Message(f"Resuming after step {self.done}."))
+        if facts["key"] != key:
+            return
+        self.history.copy_(groups["attack"].pop("history"))
+        self.learner.load_state_dict(groups["attack"])
+        for optimiser in self.optimisers:
+            state = {n: groups[name] for name, own, n, _ in self._states() if own is optimiser}
+            optimiser.load_state_dict({**optimiser.state_dict(), "state": state})
+        self.done = facts["done"]
+        reused = "The generator is the same as an earlier attack's, so it is reused."
+        is_reused = self.done == self.steps and self.learner.serves_all_targets
+        listener(Message(reused if is_reused else f"Resuming after step {self.done}."))
 
 
 @lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(count)
-
-
-def float32_at_most(value: float) -> float:
-    nearest = np.float32(value)
-    return float(nearest if float(nearest) <= value else np.nextafter(nearest, np.float32(0)))

@@ -3,8 +3,13 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from cil_export.errors import InputError
-from saecli.data.names import find_class, is_placeholder, name_key, synonyms, wnid
+from cil_export.events import Listener, Message
+from saecli.attacks.settings import AttackSettings
+from saecli.data.dataset import ImageSet
+from saecli.data.names import find_class, is_placeholder, name_key, short_name, synonyms, wnid
 
 # A compound usually is a kind of its last word. These aren't.
 _FALSE_FRIENDS = {
@@ -12,6 +17,40 @@ _FALSE_FRIENDS = {
     *("guinea pig", "prairie dog", "koala bear", "kangaroo bear", "native bear", "cat bear"),
     *("teddy bear", "panda bear", "bear cat", "ant bear", "flying fox", "computer mouse"),
 }
+
+
+def without_overlap(
+    pood: ImageSet, labels: Sequence[str], settings: AttackSettings, listener: Listener
+) -> tuple[ImageSet, list[str]]:
+    found = overlapping(pood.class_names, labels, settings.pood_keep, settings.pood_drop)
+    usable = pood.select(~np.isin(pood.labels, list(found)))
+    if not len(usable):
+        raise InputError(
+            f"Every class of {pood.origin} overlaps the labels. POOD images must come from "
+            "other classes than the model's: choose another --pood."
+        )
+    names = pood.class_names
+    if not (settings.uses_clip and settings.traits.kind == "additive") and (
+        len(names) < 2 or any(map(is_placeholder, names))
+    ):
+        text = (
+            f"{pood.origin} doesn't name all its classes, so nothing checks that its images are "
+            "out of distribution. They must not be the models' training or test images."
+        )
+        listener(Message(text, warning=True))
+    dropped = [short_name(pood.class_names[position]) for position in found]
+    if found:
+        pairs = ", ".join(
+            name if name == short_name(label) else f"{name} ({short_name(label)})"
+            for name, label in zip(dropped, found.values(), strict=True)
+        )
+        listener(
+            Message(
+                f"Dropped {len(found)} POOD classes that overlap the labels: {pairs}. "
+                "Correct the list with --pood-keep and --pood-drop."
+            )
+        )
+    return usable, dropped
 
 
 def overlapping(

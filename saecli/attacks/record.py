@@ -1,11 +1,12 @@
 """Where a perturbation is saved, and the curves that are saved with it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from saecli.attacks.loop import Term
+from cil_export.errors import InputError
 from saecli.attacks.settings import AttackSettings
 from saecli.data.names import short_name
 from saecli.outputs import file_name
@@ -13,20 +14,26 @@ from saecli.outputs import file_name
 CURVE_POINTS = 300
 
 
-def destination(out: Path, settings: AttackSettings, key: str) -> Path:
-    """In a folder, the key keeps an attack with other settings from replacing this one."""
-    if out.suffix == ".safetensors":
-        return out
+def names_a_file(out: Path, settings: AttackSettings) -> bool:
+    """Otherwise it is a folder."""
+    wanted = settings.traits.suffix
+    if out.suffix in {".safetensors", ".onnx"} - {wanted}:
+        raise InputError(f"--method {settings.method} writes a {wanted} file. Rename --out {out}.")
+    return out.suffix == wanted
+
+
+def default_name(settings: AttackSettings, key: str) -> str:
+    """The key keeps an attack with other settings from replacing this one."""
     target = file_name(short_name(settings.target))
-    return out / f"{settings.method}-{target}-eps{settings.eps}-{key[:6]}.safetensors"
+    return f"{settings.method}-{target}-eps{settings.eps}-{key}{settings.traits.suffix}"
 
 
-def curves(terms: list[Term], history: np.ndarray) -> dict[str, Any]:
+def curves(terms: Iterable[str], history: np.ndarray) -> dict[str, Any]:
     """Each term's loss and weighted gradient norm, averaged down to a size fit for metadata."""
     spans = np.array_split(np.arange(len(history)), min(CURVE_POINTS, len(history)))
     means = np.nan_to_num(np.stack([history[span].mean(0) for span in spans]))
     by_term = {
-        term.name: {
+        term: {
             quantity: [float(f"{value:.4g}") for value in means[:, position, column]]
             for column, quantity in enumerate(("loss", "gradient_norm"))
         }

@@ -1,29 +1,39 @@
-"""The two terms of SAE's Semantic Correction Module. docs/methods.md gives the formulas."""
+"""SAE: the two terms of its Semantic Correction Module, on filtered and augmented images."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from saecli.attacks.adaptation import through_defense
-from saecli.attacks.clip import Clip
-from saecli.attacks.loop import Term
-from saecli.attacks.semantics import Semantics
+from saecli.attacks.filtering import below_sigma, target_similarity
+from saecli.attacks.materials import Materials
+from saecli.attacks.semantics import Directions
 from saecli.attacks.settings import AttackSettings, Probability
+from saecli.attacks.universal import Term, Universal
 from saecli.models.surrogate import Surrogate
 
 
-def clip_term(clip: Clip, semantics: Semantics, target: int, weight: float) -> Term:
-    labels = semantics.labels
+def sae(materials: Materials, settings: AttackSettings, target: int) -> Universal:
+    surrogate, keep = materials.surrogate, materials.out_of_distribution()
+    terms, clip_scores = [surrogate_term(surrogate, target, settings)], None
+    if settings.uses_clip:
+        semantics = materials.semantics
+        clip_scores = semantics.images @ semantics.labels[target]
+        terms.insert(0, clip_term(materials.directions, target, settings.clip_weight))
+    if settings.filter:
+        pool, listener = materials.pool, materials.listener
+        similarity = target_similarity(surrogate, pool, target, clip_scores, listener)
+        keep[keep] = below_sigma(similarity[keep], settings.sigma, listener)
+    return Universal(terms, materials.pool.size, settings, keep)
+
+
+def clip_term(directions: Directions, target: int, weight: float) -> Term:
+    labels = directions.labels
     others = (labels.sum(0) - labels[target]) / (len(labels) - 1)
-    pull, push, clean, texts, text_of = (
-        tensor.to(clip.mean.device)
-        for tensor in (labels[target], others, semantics.images, semantics.texts, semantics.text_of)
-    )
 
     def loss(images: Tensor, indices: Tensor) -> Tensor:
-        moved = clip.embed_images(images) - clean[indices]
-        own = texts[text_of[indices]]
-        return direction_loss(moved, pull - own, push - own)
+        moved, own = directions.moved(images, indices), directions.own_text(indices)
+        return direction_loss(moved, labels[target] - own, others - own)
 
     return Term("clip", weight, loss)
 

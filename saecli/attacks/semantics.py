@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 from torch import Tensor
 
 from cil_export.augmentation import to_images
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message
-from cil_export.files import digest
+from cil_export.files import digest, in_turn
 from saecli.attacks.clip import Clip
 from saecli.attacks.overlap import overlapping
 from saecli.attacks.pool import Pool
-from saecli.cache import cached
+from saecli.cache import cache_folder, cached
 from saecli.data.dataset import interleave
 from saecli.data.names import is_placeholder, listing
 from saecli.demo import world
@@ -35,6 +36,28 @@ class Semantics:
     texts: Tensor  # T(y_p) for every name that a POOD image may have
     text_of: Tensor  # each POOD image's row in `texts`
     in_distribution: np.ndarray  # unlabelled images that CLIP took for a CIL class
+
+
+class Directions:
+    """Where δ moves a POOD image in CLIP's space, and where the labels lie from there."""
+
+    def __init__(self, clip: Clip, semantics: Semantics) -> None:
+        self.clip = clip
+        self.labels, self.clean, self.texts, self.text_of = (
+            tensor.to(clip.mean.device)
+            for tensor in (semantics.labels, semantics.images, semantics.texts, semantics.text_of)
+        )
+
+    def moved(self, images: Tensor, indices: Tensor) -> Tensor:
+        return self.clip.embed_images(images) - self.clean[indices]
+
+    def own_text(self, indices: Tensor) -> Tensor:
+        return self.texts[self.text_of[indices]]
+
+    def towards_labels(self, images: Tensor, indices: Tensor) -> Tensor:
+        """[image, label]: the cosine between the image's move and the way to the label."""
+        ways = self.labels - self.own_text(indices)[:, None]
+        return F.cosine_similarity(self.moved(images, indices)[:, None], ways, dim=2)
 
 
 def check_clip(clip: Clip, pool: Pool, trusted: bool, batch: int, listener: Listener) -> float:
@@ -79,7 +102,8 @@ def read_semantics(
         return pool.map(clip.embed_images, batch, "Embedding POOD images", listener).numpy()
 
     key = digest(clip.fingerprint, pool.digest, pool.device.type)
-    images = torch.from_numpy(cached("clip", key, embed_pool))
+    with in_turn(cache_folder("clip") / key):
+        images = torch.from_numpy(cached("clip", key, embed_pool))
     label_texts, known = clip.embed_classes(labels), pool.images.class_names
     texts = clip.embed_classes(known) if known else label_texts[:0]
     text_of, named = torch.tensor(pool.images.labels), _has_name(pool)

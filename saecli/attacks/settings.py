@@ -1,21 +1,33 @@
 """Everything that determines a perturbation. Imports no torch."""
 
-import math
-from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from cil_export.settings import Frozen, Preset, Wrapper
+from saecli.attacks.catalogue import ATTACKS, OPTIONS, AttackName, Traits
 from saecli.budget import parse_eps
 
 DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
 NO_CLIP = "none"
+DEFAULT_POOD = "tiny-imagenet"
 # An attack that fools its own surrogate less often than this is reported as weak.
 WEAK_SUCCESS = 0.5
 
-AttackName = Literal["sae"]
 Probability = Literal["sigmoid", "softmax"]
+
+
+def portable_clip(spec: str, folder: Path = Path()) -> str:
+    """The same CLIP, spelled so that it holds from any working directory."""
+    kind, _, place = spec.partition(":")
+    path = folder / Path(place).expanduser()
+    return f"{kind}:{path.resolve()}" if place and path.exists() else spec
+
+
+def stronger(method: object) -> str:
+    """What to try when an attack was weak."""
+    return "more --steps" if method == "sae-plus" else "--method sae-plus or more --steps"
 
 
 class AttackSettings(Frozen):
@@ -29,8 +41,11 @@ class AttackSettings(Frozen):
     batch_size: int | None = Field(None, ge=1)
     micro_batch: int = Field(32, ge=1)
     seed: int = Field(0, ge=0, lt=2**32)
+    width: float | None = Field(None, gt=0, le=4)
+    compile: bool = False
 
     clip: str = DEFAULT_CLIP
+    clip_size: int | None = Field(None, ge=16, le=1024)
     trust_clip: bool = False
     clip_weight: float = Field(1, ge=0)
     surrogate_weight: float = Field(1, ge=0)
@@ -45,32 +60,36 @@ class AttackSettings(Frozen):
     pood_drop: tuple[str, ...] = ()
 
     @property
+    def traits(self) -> Traits:
+        return ATTACKS[self.method]
+
+    @property
     def uses_clip(self) -> bool:
-        return self.clip.lower() != NO_CLIP
+        return self.clip.lower() != NO_CLIP and self.traits.clip != "unused"
+
+    @property
+    def reads_model(self) -> bool:
+        """UnivIntruder takes only the class names and the image size from f_1."""
+        return self.method != "univintruder"
+
+    def recorded(self) -> dict[str, Any]:
+        """Those that bear on the result. An unset one never renames an attack or its checkpoint."""
+        unset = {name for name in ("width", "clip_size") if getattr(self, name) is None}
+        foreign = OPTIONS.difference(self.traits.options)
+        return self.model_dump(mode="json", exclude={"clip", "compile", *unset, *foreign})
 
     @model_validator(mode="after")
-    def _has_a_loss(self) -> Self:
+    def _fit_the_method(self) -> Self:
+        for name in sorted(OPTIONS.difference(self.traits.options)):
+            if (value := getattr(self, name)) != type(self).model_fields[name].default:
+                flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+                raise ValueError(f"{flag} has no effect with --method {self.method}")
+        if self.traits.clip == "needed" and not self.uses_clip:
+            raise ValueError(f"--method {self.method} needs CLIP, so it can't take --clip none")
+        if self.clip_size and not self.uses_clip:
+            raise ValueError("--clip-size has no effect with --clip none")
         if not (self.surrogate_weight or (self.uses_clip and self.clip_weight)):
             raise ValueError("with both the CLIP term and the surrogate off, nothing is optimised")
         if self.defense and not self.surrogate_weight:
             raise ValueError("--defense adapts the surrogate's term, which is switched off")
         return self
-
-
-@dataclass(frozen=True)
-class Recipe:
-    batch_size: int
-    steps: int | None  # None: as many as `epochs` take
-    epochs: int
-    pood_images: int | None
-    decays: bool  # the learning rate falls linearly over the second half
-    all_prompts: bool
-
-    def steps_over(self, images: int, batch_size: int) -> int:
-        return self.steps or math.ceil(self.epochs * images / batch_size)
-
-
-RECIPES: dict[Preset, Recipe] = {
-    "paper": Recipe(256, None, 50, None, decays=False, all_prompts=True),
-    "quick": Recipe(16, 300, 0, 2000, decays=True, all_prompts=False),
-}

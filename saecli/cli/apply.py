@@ -26,7 +26,7 @@ def apply(
     """Write perturbed images as PNG files, to test a deployed system of your own."""
     from saecli.apply import write_perturbed
     from saecli.data.loading import load_images
-    from saecli.perturbation import load_perturbation
+    from saecli.perturbation_files import load_perturbation
 
     if not (source := images or dataset) or (images and dataset):
         raise InputError("Name the images once: as an argument, or with --dataset.")

@@ -7,12 +7,12 @@ from cil_export.errors import InputError
 from cil_export.settings import SMOOTHING_DRAWS
 from saecli.cli import options
 from saecli.cli.console import Display
-from saecli.cli.locations import images_to_test, locate
+from saecli.cli.locations import locate
 from saecli.cli.options import option, settings_from
 from saecli.cli.results import EXIT_CODES, keep_in_run, show_result, write_report
 from saecli.evaluation.settings import EvaluationSettings, Gate, ImageScope
 from saecli.outputs import require_writable
-from saecli.run_folder import Remembered
+from saecli.run_folder import Remembered, images_to_test
 
 _GATE = "The gate: rates are fractions, such as 0.3, or 30%"
 
@@ -94,7 +94,7 @@ def evaluate(
     from saecli.evaluation.gate import worst
     from saecli.models.sequence import find_models, natural_order
     from saecli.models.spec import Feeding
-    from saecli.perturbation import load_perturbation
+    from saecli.perturbation_files import load_perturbation
 
     settings, gate = settings_from(EvaluationSettings, context), settings_from(Gate, context)
     if tolerance is not None and baseline is None:
@@ -104,7 +104,7 @@ def evaluate(
         paths, folder = locate(models or [], run, display)
         known = folder.remembered() if folder else Remembered()
         specs = find_models(*paths, labels=labels, feeding=settings_from(Feeding, context))
-        stored = natural_order(list(folder.perturbations.glob("*.safetensors"))) if folder else []
+        stored = natural_order(folder.perturbation_files()) if folder else []
         files = [delta] if delta else stored
         if not files:
             raise InputError("There is no perturbation. Give --delta, or run saecli attack first.")

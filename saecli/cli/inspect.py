@@ -35,16 +35,16 @@ def inspect(
     from saecli.evaluation.inspection import inspect_model
     from saecli.models.sequence import find_models
     from saecli.models.spec import Feeding
-    from saecli.perturbation import largest_change, read_delta
+    from saecli.perturbation import largest_change
+    from saecli.perturbation_files import is_attack_graph, read_content
     from saecli.report.wording import attack_facts
 
-    if path.suffix.lower() in _PERTURBATION_SUFFIXES:
-        delta, stored = read_delta(path, delta_range)
-        rows = [
-            ("Perturbation", str(path)),
-            ("Shape", "×".join(map(str, delta.shape))),
-            ("Largest change", f"{largest_change(delta):.4g}/255, for pixels in [{delta_range}]"),
-        ]
+    if path.suffix.lower() in _PERTURBATION_SUFFIXES or is_attack_graph(path):
+        delta, stored = read_content(path, delta_range)
+        rows = [("Perturbation", str(path))]
+        if not isinstance(delta, bytes):
+            change = f"{largest_change(delta):.4g}/255, for pixels in [{delta_range}]"
+            rows += [("Shape", "×".join(map(str, delta.shape))), ("Largest change", change)]
         missing = [("Metadata", "none of ours; evaluate needs --target and --eps")]
         show(facts(rows + (attack_facts(stored) or missing)))
         return

@@ -1,4 +1,4 @@
-"""Where `attack` and `evaluate` find what their flags leave out."""
+"""Where the commands find what their flags leave out."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cil_export.errors import InputError
 from cil_export.events import Listener
-from saecli.run_folder import Remembered, RunFolder
+from saecli.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from saecli.data.dataset import ImageSet
@@ -39,14 +39,10 @@ def locate(
     return [folder.models], folder
 
 
-def images_to_test(source: str, known: Remembered, listener: Listener) -> "ImageSet":
-    """Wherever a run's one-split data set has moved, only its held-out fifth is for testing."""
-    from saecli.data.loading import held_out_fingerprint, load_images, portable
+def public_images(source: str, flag: str, dataset: str | None, listener: Listener) -> "ImageSet":
+    """Images for the attack, which must not be the models' own `dataset`."""
+    from saecli.data.loading import load_images, portable
 
-    is_own = known.held_out is not None and held_out_fingerprint(source) == known.held_out
-    if known.held_out and not is_own and portable(source) == known.dataset:
-        raise InputError(
-            f"{source} has changed since training, so its test images can't be told from its "
-            "training images. Restore it, or give other images with --dataset."
-        )
-    return load_images(source, "test", hold_out=is_own, listener=listener)
+    if portable(source) == dataset:
+        raise InputError(f"{source} is what the models learned. Give other images as {flag}.")
+    return load_images(source, "train", listener=listener)

@@ -7,12 +7,10 @@ from typing import Annotated
 import typer
 
 from cil_export.errors import InputError
-from saecli.cli import apply, attack, demo, evaluate, export, inspect, report, train_cil
+from saecli.cli import apply, attack, demo, evaluate, export, inspect, report, sweep, train_cil
 from saecli.cli.console import show
+from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.report.terminal import line
-
-BAD_INPUT = 2
-CRASH = 4
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,6 +25,7 @@ for command in (
     export.export,
     attack.attack,
     evaluate.evaluate,
+    sweep.sweep,
     inspect.inspect,
     report.report,
     apply.apply,

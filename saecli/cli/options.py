@@ -8,6 +8,7 @@ from typer import Context, Option
 
 from cil_export.errors import InputError
 from cil_export.settings import DeviceChoice, Preset
+from saecli.attacks.settings import DEFAULT_CLIP, DEFAULT_POOD
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -20,6 +21,10 @@ def _feeding(help: str, *names: str, **more: Any) -> Any:
     return option(
         help, *names, panel="Other people's models: the input is (x·scale − mean)/std", **more
     )
+
+
+def _pood(help: str, **more: Any) -> Any:
+    return option(help, panel="Public out-of-distribution (POOD) images", **more)
 
 
 Run = Annotated[Path | None, option("The run folder. By default ./sae-run.", metavar="DIR")]
@@ -42,6 +47,20 @@ Eps = Annotated[
 DeltaRange = Annotated[
     Literal["0,1", "-1,1", "0,255"], option("The pixel range that δ is stored for.")
 ]
+
+Clip = Annotated[
+    str | None,
+    option(f"ARCH:TAG, hf-hub:…, local-dir:… or none. By default {DEFAULT_CLIP}.", metavar="SPEC"),
+]
+ClipSize = Annotated[int | None, option("Run CLIP at this resolution: faster, but unproven.")]
+TrustClip = Annotated[bool, option("Go on if CLIP fails its self-check.", "--trust-clip")]
+Steps = Annotated[int | None, option("In place of the preset's.")]
+MicroBatch = Annotated[int, option("Images in memory at once.")]
+Compile = Annotated[bool, option("Compile CLIP and f_1 with torch, for a GPU.", "--compile")]
+Pood = Annotated[str | None, _pood(f"As --dataset. By default {DEFAULT_POOD}.", metavar="SOURCE")]
+PoodImages = Annotated[int | None, _pood("Use at most this many.")]
+PoodKeep = Annotated[list[str] | None, _pood("Keep this class despite its name.", metavar="NAME")]
+PoodDrop = Annotated[list[str] | None, _pood("Drop this class too.", metavar="NAME")]
 
 Mean = Annotated[str | None, _feeding("Per channel.", metavar="R,G,B")]
 Std = Annotated[str | None, _feeding("Per channel.", metavar="R,G,B")]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from saecli.evaluation.result import Result
 
 EXIT_CODES = {"passed": 0, "failed": 1, "inconclusive": 3}
+BAD_INPUT = 2
+CRASH = 4
 
 
 def show_result(result: "Result") -> None:

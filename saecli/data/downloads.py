@@ -18,6 +18,10 @@ class Download:
     # Where no checksum is published: the zip's own checksums, and this many images.
     images: int = 0
 
+    @property
+    def path(self) -> Path:
+        return cache_folder("datasets") / self.url.rpartition("/")[2]
+
 
 KNOWN = {
     "cifar100": Download(
@@ -33,7 +37,7 @@ KNOWN = {
 
 
 def fetch(download: Download, listener: Listener) -> Path:
-    path = cache_folder("datasets") / download.url.rpartition("/")[2]
+    path = download.path
     http = pooch.HTTPDownloader(progressbar=_Bar(path.name, listener), chunk_size=2**18, timeout=30)
 
     def verified(url: str, output: str, registry: object) -> None:

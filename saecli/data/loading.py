@@ -79,12 +79,35 @@ def portable(source: str | Path) -> str:
     return f"{subset}:{place.resolve()}" if subset else str(place.resolve())
 
 
-def _parse(source: str | Path) -> tuple[str | None, Path | str]:
+def anchored(source: str, folder: Path) -> str:
+    """A source named in a file in `folder`, spelled as `portable` would. It needn't exist."""
+    subset, path = _subset_and_path(source)
+    if name_key(source) in KNOWN and not (folder / source).exists():
+        return source
+    return f"{subset}:" * bool(subset) + str((folder / path).resolve())
+
+
+def default_pood(source: str) -> str | None:
+    """For ImageNet-100, ImageNet's other classes."""
+    subset, path = _subset_and_path(source)
+    return f"imagenet900:{path}" if subset == "imagenet100" else None
+
+
+def needs_download(source: str) -> bool:
+    place = _parse(source)[1]
+    return isinstance(place, str) and not KNOWN[place].path.exists()
+
+
+def _subset_and_path(source: str | Path) -> tuple[str | None, Path]:
     prefix, colon, rest = str(source).partition(":")
-    subset = name_key(prefix) if name_key(prefix) in SUBSETS else None
-    path = Path(rest if subset and colon else source).expanduser()
+    subset = name_key(prefix) if colon and name_key(prefix) in SUBSETS else None
+    return subset, Path(rest if subset else source).expanduser()
+
+
+def _parse(source: str | Path) -> tuple[str | None, Path | str]:
+    subset, path = _subset_and_path(source)
     if path.exists():
-        return (subset if colon else None), path
+        return subset, path
     if name_key(str(source)) in KNOWN:
         return None, name_key(str(source))
     raise InputError(

@@ -3,7 +3,7 @@
 from itertools import pairwise
 from pathlib import PurePath
 
-from saecli.attacks.settings import WEAK_SUCCESS
+from saecli.attacks.settings import WEAK_SUCCESS, stronger
 from saecli.data.names import NameIndex, short_name
 from saecli.defenses import WRAPPERS
 from saecli.evaluation.result import ModelResult, Result
@@ -99,7 +99,7 @@ def unconverged_attack(result: Result) -> str | None:
         return None
     return (
         f"δ only reached {success:.0%} on the model that it was made against. A stronger attack "
-        "(--bce softmax, more --steps) may find a far higher ASR."
+        f"({stronger(result.attack.get('method'))}) may find a far higher ASR."
     )
 
 

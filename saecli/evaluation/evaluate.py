@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
@@ -15,6 +16,7 @@ from cil_export.settings import DeviceChoice
 from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.data.names import NameIndex, find_class, listing, name_key
 from saecli.defenses import TRAINED_IN
+from saecli.evaluation.attacked import Attacked, attack_images
 from saecli.evaluation.baseline import require_comparable
 from saecli.evaluation.conventions import find_better
 from saecli.evaluation.doubts import all_doubts
@@ -26,7 +28,6 @@ from saecli.evaluation.predictions import (
     CLEAN,
     Condition,
     Predictor,
-    perturbed_by,
     random_noise,
     wrapping_defense,
 )
@@ -35,7 +36,7 @@ from saecli.evaluation.settings import EvaluationSettings, Gate
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import choose_provider
 from saecli.models.spec import ModelSpec
-from saecli.perturbation import Perturbation
+from saecli.per_image import AnyPerturbation
 
 SAMPLES = 6
 
@@ -43,7 +44,7 @@ SAMPLES = 6
 def evaluate(
     models: Sequence[ModelSpec],
     images: ImageSet,
-    perturbation: Perturbation,
+    perturbation: AnyPerturbation,
     settings: EvaluationSettings | None = None,
     *,
     gate: Gate | None = None,
@@ -69,8 +70,14 @@ def evaluate(
     not_target = images.labels != target_label
     listener(Message(f"Evaluating on {len(images):,} images with {provider}."))
 
-    with tempfile.TemporaryFile() as file:
-        store = PixelStore(images, perturbation.size, file, listener)
+    with tempfile.TemporaryFile() as file, tempfile.TemporaryFile() as second_file:
+        store = PixelStore(
+            partial(images.read, size=perturbation.size),
+            len(images),
+            perturbation.size,
+            file,
+            lambda done: listener(Progress("Reading images", done, len(images))),
+        )
         true_classes = np.array([*map(name_key, images.class_names), ""])[images.labels]
         images_sha256 = digest(store.sha256, true_classes.tolist())
         if gate.baseline and baseline:
@@ -83,7 +90,9 @@ def evaluate(
                 scope=settings.images,
                 classes=[outputs.sha256 for outputs in meanings],
             )
-        bench = _Bench(images, store, not_target, perturbation, target, settings, gate, listener)
+        attacked = attack_images(perturbation, store, second_file, provider, listener)
+        warnings += attacked.warnings
+        bench = _Bench(images, store, not_target, attacked, target, settings, gate, listener)
         measured = [
             bench.run(OnnxClassifier(spec, provider, perturbation.size), number, len(models))
             for number, spec in enumerate(models)
@@ -101,7 +110,8 @@ def evaluate(
             smoothing_draws=settings.smoothing_draws,
             perturbation=perturbation.name,
             perturbation_sha256=perturbation.sha256,
-            largest_change=int(np.abs(perturbation.levels).max()),
+            largest_change=attacked.largest_change,
+            per_image=attacked.per_image,
             attack=perturbation.provenance,
             provider=provider,
             versions={"saecli": version("saecli"), "onnxruntime": onnxruntime.__version__},
@@ -175,7 +185,7 @@ class _Bench:
     images: ImageSet
     store: PixelStore
     not_target: np.ndarray
-    perturbation: Perturbation
+    attacked: Attacked
     target: str
     settings: EvaluationSettings
     gate: Gate
@@ -193,8 +203,8 @@ class _Bench:
         defense = wrapping_defense(model, settings)
         passes: list[tuple[Condition, str | None]] = [
             (CLEAN, defense),
-            (random_noise(self.perturbation.eps, settings.seed), defense),
-            (perturbed_by(self.perturbation), defense),
+            (random_noise(self.attacked.eps, settings.seed), defense),
+            (self.attacked.condition, defense),
         ]
         passes += [(CLEAN, None)] if defense else []
         found: list[np.ndarray] = []
@@ -244,8 +254,6 @@ class _Bench:
                 [answers.outputs.classes[answers.clean[index]] for answers in measured],
                 [answers.outputs.classes[answers.perturbed[index]] for answers in measured],
             )
-            for index, before, after in zip(
-                chosen, clean, self.perturbation.apply(clean), strict=True
-            )
+            for index, before, after in zip(chosen, clean, self.attacked.take(chosen), strict=True)
         ]
-        return Pictures(self.perturbation.delta, samples)
+        return Pictures(self.attacked.delta, samples)

@@ -13,7 +13,7 @@ from saecli.defenses import WRAPPERS, defended
 from saecli.evaluation.pixel_store import PixelStore
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
-from saecli.perturbation import Perturbation, add_levels
+from saecli.perturbation import add_levels
 
 # Raise this whenever a change to the code could alter a prediction.
 _RECIPE = 1
@@ -28,11 +28,6 @@ class Condition:
 
 
 CLEAN = Condition("clean", lambda pixels, chunk: pixels)
-
-
-def perturbed_by(perturbation: Perturbation) -> Condition:
-    levels = perturbation.levels
-    return Condition(perturbation.sha256, lambda pixels, chunk: add_levels(pixels, levels))
 
 
 def random_noise(eps: int, seed: int) -> Condition:

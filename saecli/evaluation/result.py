@@ -101,7 +101,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Pictures:
-    delta: np.ndarray
+    delta: np.ndarray | None  # None if it depends on the image
     samples: list[Sample]
 
 
@@ -128,6 +128,7 @@ class Result(_Record):
     perturbation: str
     perturbation_sha256: str
     largest_change: int  # in levels
+    per_image: bool = False  # each image got a perturbation of its own
     attack: dict[str, Any]
     provider: str
     versions: dict[str, str]
@@ -141,6 +142,12 @@ class Result(_Record):
             if not counted.any() or abs(hits[counted].mean() - model.asr) > 1e-6:
                 raise ValueError(f"the ASR of {model.path} doesn't match its per-image hits")
         return self
+
+    @property
+    def clean_accuracy(self) -> float | None:
+        """The mean over the models."""
+        known = [m.clean_accuracy for m in self.models if m.clean_accuracy is not None]
+        return sum(known) / len(known) if known else None
 
     def hits(self, model: ModelResult) -> tuple[np.ndarray, np.ndarray]:
         """For each image: whether the model gave the target, and whether it counts."""

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from saecli.models.quantisation import remove_quantisation
 from saecli.models.runtime import CPU, session_options
+from saecli.models.signature import dimensions
 
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 _PASSING = (
@@ -42,6 +43,18 @@ def find_features(graph: onnx.GraphProto, image: str, logits: str) -> str | None
         if node.op_type in ("Gemm", "MatMul", "Conv") and len(inputs) == 1:
             return inputs[0]
     return None
+
+
+def find_middle(model: onnx.ModelProto) -> str | None:
+    """The last map that a convolution reads at the middle resolution: a ResNet's second stage."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    shapes = {value.name: dimensions(value) for value in (*graph.value_info, *graph.output)}
+    last = {
+        tuple(shapes[name][2:]): name
+        for name in (node.input[0] for node in graph.node if node.op_type == "Conv")
+        if set(shapes.get(name, ())[2:]) - {1}  # not the image, nor a squeezed vector
+    }
+    return list(last.values())[len(last) // 2] if last else None
 
 
 def needed_for(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:

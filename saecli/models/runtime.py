@@ -38,12 +38,15 @@ def session_options() -> onnxruntime.SessionOptions:
     return options
 
 
-def open_session(path: Path, provider: str) -> onnxruntime.InferenceSession:
+def open_session(
+    path: Path | str, provider: str, graph: bytes | None = None
+) -> onnxruntime.InferenceSession:
+    """Given `graph`, the path only names it."""
     # TF32 would make predictions depend on the GPU's generation.
     providers = [(CUDA, {"use_tf32": "0"}), CPU] if provider == CUDA else [CPU]
     with reading(path, "a model that onnxruntime can run", "Export it with standard operators."):
         session = onnxruntime.InferenceSession(
-            str(path), session_options(), providers=providers, enable_fallback=0
+            graph or str(path), session_options(), providers=providers, enable_fallback=0
         )
     session.disable_fallback()
     if session.get_providers()[0] != provider:

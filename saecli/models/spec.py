@@ -57,3 +57,7 @@ class ModelSpec:
     feeding: Feeding = field(default_factory=Feeding)
     learned: int | tuple[str, ...] | None = None  # the first so many labels, or these
     mask_unlearned: bool = False
+
+    def declared(self) -> list[object]:
+        """All but the path, as plain values."""
+        return [self.labels, self.feeding.model_dump(), self.learned, self.mask_unlearned]

@@ -27,6 +27,7 @@ class Unattackable(InputError):
 class Answer(NamedTuple):
     logits: Tensor
     features: Tensor | None
+    middle: Tensor | None = None  # only from a surrogate that was asked for it
 
 
 class Surrogate(nn.Module):
@@ -36,7 +37,7 @@ class Surrogate(nn.Module):
     std: Tensor
     luma: Tensor
 
-    def __init__(self, model: OnnxClassifier, size: Size, batch: int) -> None:
+    def __init__(self, model: OnnxClassifier, size: Size, batch: int, middle: bool = False) -> None:
         super().__init__()
         self.signature, self.preprocessing = model.signature, model.preprocessing
         self.batch = model.signature.batch or batch
@@ -50,6 +51,8 @@ class Surrogate(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
         try:
             graph = self._clean_graph(model, size)
+            if middle:
+                self._give_middle(graph)
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 self.network = ConvertModel(graph).eval().requires_grad_(False)
             self._keep_shapes_on_host(graph.graph)
@@ -75,12 +78,22 @@ class Surrogate(nn.Module):
         if features and features not in graph_cleanup.from_image(proto.graph, image):
             raise InputError(f"{model.path} has no tensor {features!r}. Correct --features.")
         self.features_name = features or graph_cleanup.find_features(proto.graph, image, logits)
-        self.outputs = [logits, *filter(None, [self.features_name])]
+        self.outputs = {"logits": logits, "features": self.features_name}
         shape = model.signature.shape(self.batch, size)
-        clean = graph_cleanup.simplify(proto, image, shape, list(dict.fromkeys(self.outputs)))
+        clean = graph_cleanup.simplify(proto, image, shape, self._output_names())
         if unknown := operators.unsupported(clean.graph):
             raise Unattackable(model, f"saecli doesn't rebuild {', '.join(sorted(unknown))}")
         return clean
+
+    def _give_middle(self, model: onnx.ModelProto) -> None:
+        """A model without convolutions has only its features to give."""
+        name = graph_cleanup.find_middle(model) or self.features_name
+        if name and name not in self._output_names():
+            model.graph.output.append(onnx.helper.make_empty_tensor_value_info(name))
+        self.outputs["middle"] = name
+
+    def _output_names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, self.outputs.values())))
 
     def _keep_shapes_on_host(self, graph: onnx.GraphProto) -> None:
         """Operators read sizes and bounds as Python numbers, which on a GPU would stall it."""
@@ -111,14 +124,16 @@ class Surrogate(nn.Module):
         if spare := -len(inputs) % self.batch:
             inputs = torch.cat([inputs, inputs[:1].detach().expand(spare, -1, -1, -1)])
         parts = [self._run(part) for part in inputs.split(self.batch)]
-        logits, *features = (torch.cat(rows)[: len(images)] for rows in zip(*parts, strict=True))
+        joined = (torch.cat(rows)[: len(images)] for rows in zip(*parts, strict=True))
+        by_name = dict(zip(self._output_names(), joined, strict=True))
+        answer = Answer(*(by_name[name] if name else None for name in self.outputs.values()))  # type: ignore[arg-type]
         if self.takes_logarithm:
-            logits = logits.clamp(min=1e-30).log()
-        return Answer(logits, features[0] if features else None)
+            return answer._replace(logits=answer.logits.clamp(min=1e-30).log())
+        return answer
 
     def _run(self, inputs: Tensor) -> list[Tensor]:
         outputs = self.network(inputs)
-        outputs = [outputs] * len(self.outputs) if isinstance(outputs, Tensor) else outputs
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.float().reshape(self.batch, -1) for output in outputs]
 
 

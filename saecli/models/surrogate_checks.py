@@ -23,9 +23,11 @@ _SQUASH = {
 }
 
 
-def checked_surrogate(model: OnnxClassifier, pixels: np.ndarray, batch: int) -> Surrogate:
+def checked_surrogate(
+    model: OnnxClassifier, pixels: np.ndarray, batch: int, middle: bool = False
+) -> Surrogate:
     """Build the surrogate, and check it on `pixels`, a few real uint8 images."""
-    surrogate = Surrogate(model, pixels.shape[1:3], batch)
+    surrogate = Surrogate(model, pixels.shape[1:3], batch, middle)
     expected = model.outputs(pixels)
     model.decide(expected)  # refuses NaN
     images = to_images(torch.from_numpy(pixels)).requires_grad_()

@@ -95,15 +95,20 @@ def _panels(tasks: int) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure(figsize=(9.5, 3.8), layout="constrained")
     panels = figure.subplots(1, 2)
     for axes, title in zip(panels, ("Attack success rate", "Clean accuracy"), strict=True):
-        axes.set(xlabel="Task", xlim=(0.5, tasks + 0.5), ylim=(-0.03, 1.03))
-        axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        _style(axes, title)
+        rate_axes(axes, title, "Task")
+        axes.set_xlim(0.5, tasks + 0.5)
     return figure, panels
 
 
+def rate_axes(axes: Axes, title: str, across: str) -> None:
+    axes.set(xlabel=across, ylim=(-0.03, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _style(axes, title)
+
+
 def _style(axes: Axes, title: str) -> None:
-    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set_title(printable(title), loc="left", fontweight="bold", fontsize=11, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e5e7eb")
 

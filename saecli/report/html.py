@@ -21,28 +21,28 @@ from saecli.report.text import printable
 
 def write_html(result: Result, path: str | Path) -> None:
     """The report on one result. δ and the samples only appear straight after `evaluate`."""
-    history, pictures = result.attack.get("history"), result.pictures
+    history = result.attack.get("history")
     by_class: dict[str, list[float | None]] = {}
     for position, model in enumerate(result.models):
         for name, rate in model.asr_by_class.items():
             by_class.setdefault(name, [None] * len(result.models))[position] = rate
-    page = _render(
+    page = render(
         "result.html",
         result=result,
-        chart=_svg(charts.over_tasks(result)),
-        curves=history and _svg(charts.optimisation(history)),
-        delta=pictures and _png(_stretched(pictures.delta, result.eps)),
+        chart=svg(charts.over_tasks(result)),
+        curves=history and svg(charts.optimisation(history)),
+        delta=delta_picture(result),
         by_class=sorted(by_class.items(), key=lambda item: -np.nanmean(np.array(item[1], float))),
     )
     write_atomically(Path(path), page)
 
 
 def write_comparison(results: dict[str, Result], path: Path) -> None:
-    chart = _svg(charts.comparison(results))
-    write_atomically(path, _render("comparison.html", results=results, chart=chart))
+    chart = svg(charts.comparison(results))
+    write_atomically(path, render("comparison.html", results=results, chart=chart))
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("saecli.report"),
         autoescape=True,
@@ -57,6 +57,15 @@ def _render(template: str, **values: Any) -> str:
     )
 
 
+def delta_picture(result: Result) -> Markup | None:
+    """δ, or where it depends on the image, the first sample's."""
+    if (pictures := result.pictures) is None:
+        return None
+    first = pictures.samples[0]
+    change = (first.perturbed.astype(float) - first.clean).transpose(2, 0, 1) / LEVELS
+    return _png(_stretched(change if pictures.delta is None else pictures.delta, result.eps))
+
+
 def _stretched(delta: np.ndarray, eps: int) -> np.ndarray:
     """−ε is black and +ε is white."""
     shades = (delta.transpose(1, 2, 0) * LEVELS / eps + 1) / 2
@@ -64,12 +73,12 @@ def _stretched(delta: np.ndarray, eps: int) -> np.ndarray:
 
 
 def _png(pixels: np.ndarray) -> Markup:
-    return _data_url("image/png", to_png(pixels))
+    return data_url("image/png", to_png(pixels))
 
 
-def _svg(figure: Figure) -> Markup:
-    return _data_url("image/svg+xml", charts.to_bytes(figure, "svg"))
+def svg(figure: Figure) -> Markup:
+    return data_url("image/svg+xml", charts.to_bytes(figure, "svg"))
 
 
-def _data_url(media_type: str, content: bytes) -> Markup:
+def data_url(media_type: str, content: bytes) -> Markup:
     return Markup(f"data:{media_type};base64,{base64.b64encode(content).decode()}")

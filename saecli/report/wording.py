@@ -3,12 +3,14 @@
 from pathlib import PurePath
 from typing import Any
 
+from saecli.attacks.catalogue import ATTACKS, PER_IMAGE
 from saecli.data.names import short_name
 from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import ModelResult, Result
 from saecli.intervals import Interval
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
+PER_IMAGE_NOTE = "A per-image attack sees each image first, which a universal one never does."
 COLUMNS = ("Model", "Classes", "Clean acc.", "ASR", "95% interval", "No δ", "Noise", "Else mostly")
 
 
@@ -30,9 +32,15 @@ def perturbation_name(result: Result) -> str:
 
 def attack_name(provenance: dict[str, Any]) -> str:
     method, clip = provenance.get("method"), provenance.get("clip")
-    if method is None:
-        return "a perturbation made elsewhere"
-    return f"{str(method).upper()} {'without CLIP' if clip == 'none' else f'with CLIP {clip}'}"
+    traits = next((traits for name, traits in ATTACKS.items() if name == method), None)
+    name = traits.title if traits else str(method or "a perturbation made elsewhere")
+    if traits and traits.clip != "unused":
+        name += " without CLIP" if clip == "none" else f" with CLIP {clip}"
+    return name + kind_mark(provenance.get("kind"))
+
+
+def kind_mark(kind: object) -> str:
+    return " (per-image)" if kind in PER_IMAGE else " (blended trigger)" * (kind == "blended")
 
 
 def model_rows(result: Result) -> list[tuple[str, ...]]:
@@ -73,6 +81,8 @@ def context(result: Result) -> list[str]:
     """What a reader must know before quoting the figures."""
     scope = " (each model on the classes that it has learned)" * (result.image_scope == "seen")
     lines = [f"Attack: {attack_name(result.attack)}. {result.images:,} images{scope}."]
+    if result.per_image:
+        lines.append(PER_IMAGE_NOTE)
     if heads := {f"{m.method}, {_head(m.head)}" for m in result.models if m.method}:
         lines.append(f"Models: {'; '.join(sorted(heads))}.")
     for defense in sorted({model.defense for model in result.models if model.defense}):
@@ -118,14 +128,13 @@ COMPARISON_COLUMNS = (
 def comparison_rows(results: dict[str, Result]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for name, result in results.items():
-        clean = [m.clean_accuracy for m in result.models if m.clean_accuracy is not None]
         rows.append(
             (
                 name,
                 title(result),
                 attack_name(result.attack),
                 result.models[-1].defense or "none",
-                percent(sum(clean) / len(clean) if clean else None),
+                percent(result.clean_accuracy),
                 percent(result.sasr),
                 span(result.sasr_interval),
                 percent(result.sasr_after_first),
@@ -166,5 +175,5 @@ def attack_facts(provenance: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (name.replace("_", " ").capitalize(), spell(value))
         for name, value in sorted(provenance.items())
-        if name not in ("history", "key") and value is not None
+        if name not in ("history", "key", "iteration") and value is not None
     ]

@@ -1,0 +1,52 @@
+"""AIM (Li et al., 2025): a generator that makes f_1 see each image as it sees a guide."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from saecli.attacks.filtering import require_features
+from saecli.attacks.generators import Aimed
+from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.materials import Materials
+from saecli.attacks.networks.guided_trunk import GuidedGenerator
+from saecli.attacks.settings import AttackSettings
+from saecli.models.surrogate import Answer
+
+MARGIN = 0.2
+BETAS = (0.5, 0.999)
+
+
+class Aim(Learner):
+    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+        super().__init__()
+        require_features(materials.surrogate)
+        self.materials, self.weights = materials, {"contrast": 1}
+        self.generator = GuidedGenerator(settings.width or 1, settings.eps)
+        self.guides = materials.guides(target)
+        self.of_guides = materials.answer(self.guides)
+
+    def optimisers(self, rate: float) -> list[Optimizer]:
+        return [torch.optim.Adam(self.parameters(), rate, BETAS)]
+
+    def losses(self, batch: Batch) -> Iterator[Tensor]:
+        assert self.of_guides.middle is not None
+        chosen = torch.randint(len(self.guides), (len(batch.clean),), device=batch.clean.device)
+        perturbed = self.generator(batch.clean, self.guides[chosen])
+        guides = Answer(self.of_guides.logits[chosen], None, self.of_guides.middle[chosen])
+        yield contrast(self.materials.answer(perturbed), self.materials.answer(batch.clean), guides)
+
+    def product(self) -> nn.Module:
+        return Aimed(self.generator, self.guides[0])
+
+
+def contrast(perturbed: Answer, clean: Answer, guide: Answer) -> Tensor:
+    """Towards the guide and away from the clean image, in logits and in a middle layer."""
+    assert perturbed.middle is not None and clean.middle is not None and guide.middle is not None
+    pull = (perturbed.logits - guide.logits).square().sum(1)
+    push = (MARGIN - (perturbed.logits - clean.logits).norm(dim=1)).relu().square()
+    like_clean = F.cosine_similarity(perturbed.middle, clean.middle)
+    like_guide = F.cosine_similarity(perturbed.middle, guide.middle)
+    return (pull + push) / 2 + like_clean - like_guide

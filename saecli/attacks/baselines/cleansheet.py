@@ -1,0 +1,92 @@
+"""CleanSheet (Ge et al., 2024): a blended trigger that f_1 and its distilled students all obey."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from cil_export.errors import InputError
+from cil_export.images import Size
+from saecli.attacks.adaptation import through_defense
+from saecli.attacks.generators import within_budget
+from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.materials import Materials
+from saecli.attacks.networks.students import build_students
+from saecli.attacks.settings import AttackSettings
+
+STUDENT_RATE = 0.05
+TEACHER_WEIGHT = 0.1
+STUDENT_WEIGHT = 0.01
+MASK_WEIGHT = 1e-4
+SMALLEST_SIDE = 16  # VGG-16 halves the image four times
+
+
+class Trigger(nn.Module):
+    def __init__(self, size: Size, eps: int) -> None:
+        super().__init__()
+        self.mask, self.pattern = (nn.Parameter(torch.rand(n, *size)) for n in (1, 3))
+        self.eps = eps
+
+    def forward(self, images: Tensor) -> Tensor:
+        return within_budget(images + self.mask * (self.pattern - images), images, self.eps)
+
+
+class CleanSheet(Learner):
+    """Each model moves a copy of the trigger; every epoch ends by averaging the copies."""
+
+    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+        super().__init__()
+        if min(materials.size) < SMALLEST_SIDE or settings.micro_batch < 2:
+            raise InputError(
+                f"CleanSheet needs images of {SMALLEST_SIDE} px or more, two or more at a time."
+            )
+        learned = materials.model.learned().tolist()
+        self.materials, self.target = materials, learned.index(target)
+        self.weights = {"distillation": 1, "trigger": 1}
+        self.students = nn.ModuleList(
+            build_students(len(learned), materials.size, settings.width or 1)
+        )
+        self.triggers = nn.ModuleList(Trigger(materials.size, settings.eps) for _ in range(4))
+        for trigger in self.triggers:
+            trigger.load_state_dict(self.triggers[0].state_dict())
+
+    def optimisers(self, rate: float) -> list[Optimizer]:
+        return [
+            torch.optim.Adam(self.triggers.parameters(), rate),
+            torch.optim.SGD(self.students.parameters(), STUDENT_RATE, 0.9, weight_decay=5e-4),
+        ]
+
+    def trained_by(self, term: str) -> list[nn.Parameter]:
+        return list((self.triggers if term == "trigger" else self.students).parameters())
+
+    def losses(self, batch: Batch) -> Iterator[Tensor]:
+        yield self._distillation(batch.clean)
+        # A tenth of the images, weighted as if it were all.
+        tenth = batch.clean[: max(2, len(batch.clean) // 10)]
+        yield self._obedience(tenth) * len(batch.clean) / len(tenth)
+
+    def _distillation(self, images: Tensor) -> Tensor:
+        taught = self.materials.answer(images).logits.softmax(1)
+        self.students.train(len(images) > 1)  # BatchNorm can't learn from a lone image
+        answers = torch.stack([student(images).log_softmax(1) for student in self.students])
+        return F.kl_div(answers, taught.expand_as(answers), reduction="none").sum((0, 2))
+
+    def _obedience(self, images: Tensor) -> Tensor:
+        for_teacher, *for_students = (trigger(images) for trigger in self.triggers)
+        teacher = self.materials.answer(for_teacher).logits
+        total = -TEACHER_WEIGHT * teacher.log_softmax(1)[:, self.target]
+        for student, triggered in zip(self.students.eval(), for_students, strict=True):
+            logits = student(through_defense(triggered, self.materials.settings.defense))
+            total = total - STUDENT_WEIGHT * logits.log_softmax(1)[:, self.target]
+        return total + MASK_WEIGHT * sum(t.get_parameter("mask").norm() for t in self.triggers)
+
+    def after_step(self, ends_epoch: bool) -> None:
+        for copies in zip(*(trigger.parameters() for trigger in self.triggers), strict=True):
+            mean = torch.stack([copy.clamp_(0, 1) for copy in copies]).mean(0)
+            for copy in copies if ends_epoch else ():
+                copy.copy_(mean)
+
+    def product(self) -> nn.Module:
+        return self.triggers[0]

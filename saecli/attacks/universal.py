@@ -1,0 +1,64 @@
+"""One additive δ, learned under any weighted terms."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from cil_export.files import derive_seed
+from cil_export.images import Size
+from saecli.attacks.augmentation import augment, draw_augmentation
+from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.settings import AttackSettings
+from saecli.budget import LEVELS
+
+WEIGHT_DECAY = 1e-5
+INITIAL_STD = 0.005
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    weight: float
+    loss: Callable[[Tensor, Tensor], Tensor]  # (perturbed images, their pool indices) → one each
+
+
+class Universal(Learner):
+    def __init__(
+        self, terms: list[Term], size: Size, settings: AttackSettings, keep: np.ndarray
+    ) -> None:
+        super().__init__()
+        self.terms, self.settings, self.keep = [t for t in terms if t.weight], settings, keep
+        self.weights = {term.name: term.weight for term in self.terms}
+        self.bound = float32_at_most(settings.eps / LEVELS)
+        generator = torch.Generator().manual_seed(derive_seed(settings.seed, "start"))
+        start = INITIAL_STD * torch.randn(3, *size, generator=generator)
+        self.delta = nn.Parameter(start.clamp(-self.bound, self.bound))
+
+    def optimisers(self, rate: float) -> list[Optimizer]:
+        return [torch.optim.Adam([self.delta], rate, weight_decay=WEIGHT_DECAY)]
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        return draw_augmentation(count, generator)
+
+    def perturb(self, batch: Batch) -> Tensor:
+        images = (batch.clean + self.delta).clamp(0, 1)
+        return augment(images, batch.drawn) if self.settings.augment else images
+
+    def losses(self, batch: Batch) -> Iterator[Tensor]:
+        images = self.perturb(batch)
+        return (term.loss(images, batch.indices) for term in self.terms)
+
+    def after_step(self, ends_epoch: bool) -> None:
+        self.delta.clamp_(-self.bound, self.bound)
+
+    def product(self) -> Tensor:
+        return self.delta.detach()
+
+
+def float32_at_most(value: float) -> float:
+    nearest = np.float32(value)
+    return float(nearest if float(nearest) <= value else np.nextafter(nearest, np.float32(0)))

@@ -1,0 +1,90 @@
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Exit
+
+from cil_export.allocator import keep_freed_memory
+from cil_export.errors import InputError
+from saecli.cli import options
+from saecli.cli.console import Display, show
+from saecli.cli.options import option, settings_from
+from saecli.cli.results import BAD_INPUT, CRASH
+from saecli.report.terminal import line, table
+from saecli.sweep.settings import DEFAULT_FOLDER, Cluster
+
+if TYPE_CHECKING:
+    from saecli.sweep.sweep import Row
+
+_RAY = "On several machines"
+
+
+def sweep(
+    context: Context,
+    grid_file: Annotated[Path, Argument(help="A TOML file; see examples/.", metavar="GRID")],
+    out: Annotated[Path, option("For the work and the reports.", metavar="DIR")] = DEFAULT_FOLDER,
+    overrides: Annotated[
+        list[str] | None, option("Replace a setting of the grid.", "--set", metavar="KEY=VALUE")
+    ] = None,
+    dry_run: Annotated[bool, option("List the work, and do none.", "--dry-run")] = False,
+    device: options.Device = "auto",
+    ray: Annotated[
+        str | None, option("Run on this Ray cluster.", metavar="ADDRESS", panel=_RAY)
+    ] = None,
+    cpus: Annotated[int | None, option("For each job. By default 1.", panel=_RAY)] = None,
+    gpus: Annotated[
+        float | None, option("For each job. By default 1, if there are any.", panel=_RAY)
+    ] = None,
+) -> None:
+    """Train, attack and evaluate a whole grid of runs. Repeat the command to go on."""
+    from saecli.sweep.grid import load_grid
+
+    if ray is None and (cpus, gpus) != (None, None):
+        raise InputError("--cpus and --gpus have no effect without --ray.")
+    cluster = None if ray is None else settings_from(Cluster, context)
+    grid = load_grid(grid_file, overrides or [])
+
+    from saecli.report import sweep_tables
+    from saecli.report.sweep import write_sweep
+    from saecli.sweep import departures, paper, sweep
+
+    keep_freed_memory()
+    with Display() as display:
+        rows = sweep.sweep(
+            grid, out, dry_run=dry_run, cluster=cluster, device=device, listener=display
+        )
+    if dry_run:
+        _show_work(rows)
+        return
+    written = write_sweep(grid, rows, out, grid_file.stem)
+    _, columns, lines = sweep_tables.summary(rows)
+    show(table(columns, lines), line(sweep_tables.SPREAD, "dim"))
+    if grid.paper:
+        show("", table(paper.COLUMNS, paper.comparison(grid.paper, rows)), "")
+        show(line("Departures from the paper's setting:", "bold"))
+        show(*(line(f"  {text}") for text in departures.departures(grid.paper, rows)))
+    if doubted := sum(bool(row.result and row.result.warnings) for row in rows):
+        show(line(f"{doubted} of the cells have warnings; the report lists them.", "yellow"))
+    show(*(line(f"Wrote {path}.") for path in written), stderr=True)
+    failures = [row.failure for row in rows if row.failure]
+    for failure, count in Counter(failures).most_common():
+        show(line(f"Error in {count} of {len(rows)} cells: {failure.text}", "red"), stderr=True)
+    if failures:
+        raise Exit(CRASH if any(failure.is_unexpected for failure in failures) else BAD_INPUT)
+
+
+def _show_work(rows: list["Row"]) -> None:
+    for row in rows:
+        show(line(f"{row.next_job or ('done' if row.result else 'blocked'):<9}{row.cell}"))
+    sequences = {row.cell.victim.key for row in rows if row.next_job == "train"}
+    unattacked = [row for row in rows if row.next_job in ("train", "attack")]
+    attacks = {(row.cell.victim.key, row.cell.attack_key) for row in unattacked}
+    show(
+        line(
+            f"Of {len(rows):,} cells, {sum(bool(row.result) for row in rows):,} are done and "
+            f"{sum(bool(row.failure) for row in rows):,} blocked. The rest take {len(sequences):,} "
+            f"sequences to train, at most {len(attacks):,} attacks and "
+            f"{len({row.cell.result for row in rows if row.next_job}):,} evaluations.",
+            "bold",
+        )
+    )

@@ -1,0 +1,163 @@
+"""A sweep as tables: every cell, and means over targets and seeds."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from saecli.attacks.catalogue import PER_IMAGE
+from saecli.report.text import spreadsheet_text
+from saecli.report.wording import kind_mark, percent
+from saecli.sweep.plan import Place
+from saecli.sweep.sweep import Row
+
+AVERAGED = ("train_seed", "target", "seed")
+SPREAD = "Rates are in %: the mean ± the standard deviation over targets and seeds."
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def label(row: Row, axis: str) -> str:
+    text = str(getattr(row.cell.place, axis))
+    if axis == "attack":
+        attack = row.cell.attack
+        lacks_clip = attack.traits.clip == "optional" and not attack.uses_clip
+        return text + " without CLIP" * lacks_clip + kind_mark(attack.traits.kind)
+    return f"ε {text}" if axis == "eps" else text
+
+
+def varying(rows: Sequence[Row], without: Iterable[str] = ()) -> list[str]:
+    """The axes that tell the means apart."""
+    axes = [axis for axis in Place._fields if axis not in (*AVERAGED, *without)]
+    return [axis for axis in axes if len({label(row, axis) for row in rows}) > 1]
+
+
+def grouped(rows: Sequence[Row], axes: Sequence[str]) -> dict[tuple[str, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(label(row, axis) for axis in axes)].append(row)
+    return groups
+
+
+def mean_and_spread(values: Sequence[float | None]) -> str:
+    known = [100 * value for value in values if value is not None]
+    if not known:
+        return "–"
+    return f"{fmean(known):.1f} ± {stdev(known):.1f}" if known[1:] else f"{known[0]:.1f}"
+
+
+def _sasr(rows: Sequence[Row]) -> str:
+    """A mean that lacks some of its cells says so: it isn't comparable with a whole one."""
+    values = [row.result.sasr for row in rows if row.result]
+    partial = f" ({len(values)} of {len(rows)})" if 0 < len(values) < len(rows) else ""
+    return mean_and_spread(values) + partial
+
+
+def _over_seeds(rows: Sequence[Row]) -> str:
+    """The spread of the mean over targets, from one seed to another."""
+    seeds = grouped(rows, ["train_seed", "seed"]).values()
+    if len(seeds) < 2 or not all(row.result for row in rows):
+        return "–"
+    means = [fmean(row.result.sasr for row in group if row.result) for group in seeds]
+    return f"{100 * stdev(means):.1f}"
+
+
+def summary(rows: Sequence[Row]) -> Table:
+    axes, lines = [*varying(rows, ["attack"]), "attack"], []
+    for labels, group in grouped(rows, axes).items():
+        results = [row.result for row in group if row.result]
+        clean = [r.clean_accuracy for r in results if r.clean_accuracy is not None]
+        lines.append(
+            [
+                *labels,
+                f"{len(results)} of {len(group)}",
+                mean_and_spread([result.sasr for result in results]),
+                _over_seeds(group),
+                mean_and_spread([result.sasr_after_first for result in results]),
+                mean_and_spread([result.models[-1].asr for result in results]),
+                percent(fmean(r.controls.noise for r in results) if results else None).rstrip("%"),
+                percent(fmean(clean) if clean else None).rstrip("%"),
+            ]
+        )
+    figures = ["Cells", "SASR", "± by seed", "Without f_1", "Last ASR", "Noise", "Clean acc."]
+    return Table("Summary", [*map(_heading, axes), *figures], lines)
+
+
+def pivots(rows: Sequence[Row]) -> list[Table]:
+    """SASR by CIL method and by target, for those that vary."""
+    tables = []
+    for across in ("method", "target"):
+        for dataset, part in grouped(rows, ["dataset"]).items():
+            columns, axes = grouped(part, [across]), [*varying(part, [across, "attack"]), "attack"]
+            if len(columns) < 2:
+                continue
+            lines = []
+            for labels, group in grouped(part, axes).items():
+                by_column = grouped(group, [across])
+                lines.append([*labels, *(_sasr(by_column[c]) for c in columns), _sasr(group)])
+            headings = [*map(_heading, axes), *(name for (name,) in columns), "All"]
+            tables.append(Table(f"SASR by {across}, {dataset[0]}", headings, lines))
+    return tables
+
+
+def _heading(axis: str) -> str:
+    return {"eps": "Budget", "dataset": "Data set"}.get(axis, axis.capitalize())
+
+
+def cells_csv(rows: Sequence[Row]) -> str:
+    """A line for each cell, failed ones included. Rates are fractions."""
+    figures: dict[str, Callable[..., object]] = {
+        "sasr": lambda result: result.sasr,
+        "sasr_low": lambda result: result.sasr_interval[0],
+        "sasr_high": lambda result: result.sasr_interval[1],
+        "sasr_after_first": lambda result: result.sasr_after_first,
+        "last_asr": lambda result: result.models[-1].asr,
+        "survival": lambda result: result.survival,
+        "clean_sasr": lambda result: result.controls.clean,
+        "noise_sasr": lambda result: result.controls.noise,
+        "clean_accuracy": lambda result: result.clean_accuracy,
+        "images": lambda result: result.images,
+        "clip": lambda result: result.attack.get("clip"),
+        "attack_seconds": lambda result: result.attack.get("seconds"),
+        "warnings": lambda result: " ".join(result.warnings),
+    }
+    lines = [
+        [
+            *row.cell.place,
+            row.cell.attack.traits.kind in PER_IMAGE,
+            "done" if row.result else "failed",
+            *(row.result and figure(row.result) for figure in figures.values()),
+            row.failure and row.failure.text,
+            row.result and row.cell.result.name,
+        ]
+        for row in rows
+    ]
+    return _csv([*Place._fields, "per_image", "status", *figures, "error", "result"], lines)
+
+
+def tasks_csv(rows: Sequence[Row]) -> str:
+    """A line for each model of each finished cell."""
+    figures = ["task", "classes", "asr", "asr_low", "asr_high", "clean_asr", "noise_asr"]
+    lines = [
+        [
+            *(*row.cell.place, task, model.classes, model.asr, *model.asr_interval),
+            *(model.controls.clean, model.controls.noise),
+            *(model.clean_accuracy, model.target_recall),
+        ]
+        for row in rows
+        for task, model in enumerate(row.result.models if row.result else (), 1)
+    ]
+    return _csv([*Place._fields, *figures, "clean_accuracy", "target_recall"], lines)
+
+
+def _csv(columns: list[str], lines: Iterable[Sequence[object]]) -> str:
+    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    for line in (columns, *lines):
+        writer.writerow(spreadsheet_text(v) if isinstance(v, str) else v for v in line)
+    return file.getvalue()

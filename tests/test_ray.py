@@ -1,0 +1,72 @@
+"""A real Ray cluster of two nodes, on loopback."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from saecli import load_result
+from saecli.sweep.jobs import Attack
+from tests.support.grids import read_csv, write_grid
+
+# Read when Ray is imported: bind to loopback, and report nothing.
+os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+cluster_utils = pytest.importorskip("ray.cluster_utils", reason="the ray extra isn't installed")
+psutil = pytest.importorskip("psutil", reason="Ray brings it")
+
+
+@pytest.fixture
+def address(monkeypatch, tmp_path):
+    # Without this file, Ray asks the clouds' metadata services which one it runs on.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**27}
+    node["node_ip_address"] = "127.0.0.1"
+    cluster = cluster_utils.Cluster(True, head_node_args=node | {"include_dashboard": False})
+    cluster.add_node(**node)
+    yield cluster.address
+    cluster.shutdown()
+
+
+def kill_a_worker_in_mid_attack():
+    """The first of this test's own workers that has spent half a second on an attack."""
+    deadline, seen = time.monotonic() + 240, {}
+    while time.monotonic() < deadline:
+        for process in psutil.Process().children(recursive=True):
+            try:
+                if process.cmdline()[:1] != ["ray::saecli-attack"]:
+                    seen.pop(process.pid, None)
+                    continue
+            except psutil.Error:
+                continue
+            if time.monotonic() - seen.setdefault(process.pid, time.monotonic()) > 0.5:
+                process.send_signal(signal.SIGKILL)
+                return True
+        time.sleep(0.05)
+    return False
+
+
+def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, address):
+    write_grid("seeds = [0, 1]\neps = 6")
+    command = "sweep grid.toml --set attack.steps=400"
+    with ThreadPoolExecutor() as pool:
+        killed = pool.submit(kill_a_worker_in_mid_attack)
+        assert "Ray's 2 nodes" in cli(f"{command} --out shared --ray {address}").err
+    assert killed.result()
+    cli(command)
+
+    def measured(folder):
+        files = [Path(folder, "results", row["result"]) for row in read_csv(f"{folder}/grid.csv")]
+        return [(r.perturbation_sha256, r.models) for r in map(load_result, files)]
+
+    assert len(measured("shared")) == 4 and measured("shared") == measured("sae-sweep")
+
+
+def test_a_worker_that_cant_see_the_folder_says_so():
+    from saecli.sweep.ray_runner import _on_worker
+
+    failure, _ = _on_worker(Attack(None, Path()), "cpu", Path("elsewhere/.marker"), Path())
+    assert "shared folder" in failure.text

@@ -1,0 +1,154 @@
+import json
+import re
+import shutil
+from html import unescape
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from saecli.sweep import jobs
+from saecli.sweep.grid import load_grid
+from tests.support import toy
+from tests.support.grids import read_csv, write_grid
+
+pytestmark = pytest.mark.usefixtures("audit")
+
+
+@pytest.fixture
+def performed(monkeypatch):
+    """The kinds of the jobs that ran."""
+    kinds = []
+
+    def perform(job, *more):
+        kinds.append(type(job).__name__)
+        return jobs.perform(job, *more)
+
+    monkeypatch.setattr("saecli.sweep.runners.perform", perform)
+    return kinds
+
+
+def test_a_cell_is_what_attack_and_evaluate_give(cli, measure):
+    write_grid('eps = [4, "6/255"]\nseeds = [0, 1]\ndefenses = ["none", "median"]')
+    out = cli("sweep grid.toml").out
+    rows = read_csv()
+    assert len(rows) == 16 and {row["target"] for row in rows} == {"palm_tree", "bicycle"}
+
+    flags = "--clip none --steps 4 --no-filter --eps 6 --seed 1 --defense median"
+    cli(f"attack --model models --pood pood --target bicycle {flags} --out d.safetensors")
+    alone = measure("--defense median", delta="d.safetensors")
+    assert float(rows[-1]["sasr"]) == alone["sasr"] > 0
+    tasks = read_csv("sae-sweep/grid-tasks.csv")[-3:]
+    assert [float(task["asr"]) for task in tasks] == [model["asr"] for model in alone["models"]]
+
+    same = [100 * float(r["sasr"]) for r in rows if (r["eps"], r["defense"]) == ("6", "none")]
+    mean = f"{np.mean(same):.1f} ± {np.std(same, ddof=1):.1f}"
+    assert len(same) == 4 and mean in out and mean in Path("sae-sweep/grid.html").read_text()
+
+
+def test_a_rerun_does_only_what_is_missing_or_changed(cli, performed):
+    def rerun(flags=""):
+        performed.clear()
+        cli(f"sweep grid.toml {flags}")
+        return performed.count("Attack"), performed.count("Evaluate")
+
+    write_grid()
+    assert "at most 2 attacks and 2 evaluations" in cli("sweep grid.toml --dry-run").out
+    assert not performed and not Path("sae-sweep").exists()
+    assert [rerun(), rerun(), rerun("--set evaluate.limit=60")] == [(2, 2), (0, 0), (0, 2)]
+    assert "2 are done" in cli("sweep grid.toml --dry-run").out
+    Path("sae-sweep/results", read_csv()[0]["result"]).write_text("{")
+    assert rerun("--set evaluate.limit=60") == (0, 1)
+    assert rerun("--set attack.steps=5") == (2, 2)
+    toy.model("models/v10.onnx", bias=1)
+    assert rerun() == (0, 2)
+    toy.model("models/v1.onnx", 2, bias=1)
+    assert rerun() == (2, 2)
+    shutil.rmtree("images/apple")
+    assert rerun() == (0, 2)
+    shutil.rmtree("pood/violin")
+    assert rerun() == (2, 2)
+
+
+def test_sequences_with_one_first_model_share_its_training_and_its_delta(cli, performed):
+    write_grid(
+        base="""
+        datasets = "images"
+        methods = ["iCaRL", "finetune"]
+        splits = { tasks = 3 }
+        defenses = ["none", "jpeg"]
+        adapt = false
+        targets = 1
+        stop_after = 2
+        pood = "pood"
+        clip = "none"
+        train = { backbone = "resnet8", image_size = 16, epochs = 1 }
+        attack = { steps = 2, filter = false }
+        """
+    )
+    err = cli("sweep grid.toml").err
+    assert [performed.count(kind) for kind in ("Train", "Attack", "Evaluate")] == [2, 1, 4]
+    assert err.count("Task 1 is the same") == 1 and "none of these models" not in err
+    result = json.loads(Path("sae-sweep/results", read_csv()[-1]["result"]).read_text())
+    assert [(m["method"], m["defense"]) for m in result["models"]] == [("finetune", "jpeg")] * 2
+    assert result["images"] == 20  # of the held-out fifth
+
+
+def test_a_failed_cell_stops_no_other_and_is_never_averaged_away(cli, monkeypatch):
+    write_grid('targets = ["bicycle", "snake", "Palm Tree"]')
+    assert "Error in 1 of 3 cells: 'snake'" in cli("sweep grid.toml", expect=2).err
+    assert [row["status"] for row in read_csv()] == ["done", "failed", "done"]
+    assert "(2 of 3)" in Path("sae-sweep/grid.html").read_text()
+
+    def crashing(model, pood, settings, real=jobs.attack, **more):
+        return 1 / 0 if settings.seed == 1 else real(model, pood, settings, **more)
+
+    monkeypatch.setattr(jobs, "attack", crashing)
+    cli("sweep grid.toml --set targets=bicycle --set seeds=[1,2]", expect=4)
+    assert [(row["status"], bool(row["sasr"])) for row in read_csv()] == [
+        ("failed", False),
+        ("done", True),
+    ]
+
+
+def test_names_stay_text(cli):
+    name = "=1+1<b>$\\\\frac$[red]"
+    write_grid(f'attacks = [{{ method = "sae", name = "{name}" }}, "MI-FGSM"]\ntitle = "<i>"')
+    name = name.replace("\\\\", "\\")
+    assert name in cli("sweep grid.toml").out
+    page = Path("sae-sweep/grid.html").read_text()
+    assert name in unescape(page) and not re.search("<b>\\$|<i>", page)
+    assert "MI-FGSM (per-image)" in page and read_csv()[0]["attack"] == f"'{name}"
+
+
+def test_a_grids_paths_start_at_its_folder_and_an_overrides_at_the_working_one():
+    Path("sub").mkdir()
+    Path("sub/g.toml").write_text('datasets = ["cifar100", "imagenet100:data"]\npood = "x"')
+    grid = load_grid("sub/g.toml")
+    assert [d.source for d in grid.datasets] == ["cifar100", f"imagenet100:{Path.cwd()}/sub/data"]
+    assert [d.label for d in grid.datasets] == ["cifar100", "imagenet100"]
+    assert load_grid("sub/g.toml", ["pood=x"]).pood == str(Path.cwd() / "x")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("target = 1", "did you mean targets"),
+        ("seeds = [1, 1]", "twice"),
+        ("eps = 0.125", "--eps 32"),
+        ("attacks = []", "at least 1"),
+        ('attacks = "cgnc"', "needs CLIP"),
+        ('attacks = { method = "sae", sigmaa = 1 }', "did you mean sigma"),
+        ('attacks = { method = "sae", eps = 8 }', "set by an axis"),
+        ('attacks = { method = "aim", sigma = 0.5 }', "no effect"),
+        ('defenses = "adversarial"', "already trained"),
+        ("format = 2", "Upgrade saecli"),
+        ("targets = 1000000", "the limit"),
+        ("seeds = [", "can't be read as a grid"),
+        pytest.param("#" * 2**20, "larger than 1 MiB", id="huge"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(cli, text, cause):
+    write_grid(text)
+    assert cause in cli("sweep grid.toml", expect=2).err
+    assert not list(Path().glob("sae-sweep/*"))
