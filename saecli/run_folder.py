@@ -13,6 +13,7 @@ from saecli.inputs import read_text
 
 if TYPE_CHECKING:
     from saecli.data.dataset import ImageSet
+    from saecli.evaluation.result import Result
 
 FORMAT = 1
 DEFAULT_RUN = Path("sae-run")
@@ -73,6 +74,9 @@ class RunFolder:
     @property
     def results(self) -> Path:
         return self.path / "results"
+
+    def keep(self, result: "Result") -> None:
+        result.save(self.results / f"{Path(result.perturbation).stem}.json")
 
     def remembered(self) -> Remembered:
         if not self.file.exists():

@@ -29,7 +29,7 @@ from tests.support import toy
 MINI = {"clip": f"local-dir:{PACKAGED_CLIP}", "trust_clip": True}
 SHRUNK = {
     "mifgsm": {},
-    "cleansheet": {"width": 0.125, "steps": 25},
+    "cleansheet": {"width": 0.125, "steps": 60, "batch_size": 8},
     "aim": {"width": 0.125, "steps": 60},
     "gaker": {"width": 0.125, "steps": 150},
     "cgnc": {"width": 0.125, "steps": 60, **MINI},
@@ -74,7 +74,13 @@ def test_mifgsm_takes_its_ten_steps_as_worked_out_by_hand():
     assert np.mean(run("mifgsm", eps=8).apply(clean) == np.rint(x * 255)) > 0.99
 
 
-def test_one_generator_serves_every_target():
+def test_one_generator_serves_every_target(monkeypatch):
+    def answer(module, pixels):
+        """In place of the slow export: a graph that adds what the module does to one image."""
+        image = torch.full((1, 3, toy.SIDE, toy.SIDE), 0.5)
+        return toy.generator(255 * (module.eval()(image) - image).detach().numpy())
+
+    monkeypatch.setattr("saecli.attacks.attack.export_generator", answer)
     events = []
     first, second = (run("gaker", t, steps=2, listener=events.append) for t in ("bicycle", "road"))
     assert events.count(Progress("Attacking", 2, 2)) == 1

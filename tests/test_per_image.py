@@ -3,9 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 from PIL import Image
 
 from saecli import load_perturbation
@@ -15,16 +13,7 @@ FOREIGN = "--target bicycle --eps 6"
 
 
 def write_generator(offset, batch="N"):
-    """Adds `offset`, in levels, to every image."""
-    shape = [batch, 3, toy.SIDE, toy.SIDE]
-    graph = helper.make_graph(
-        [helper.make_node("Add", ["x", "offset"], ["y"])],
-        "generator",
-        *([helper.make_tensor_value_info(name, 1, shape)] for name in "xy"),
-        [numpy_helper.from_array(np.float32(offset) / np.float32(255), "offset")],
-    )
-    opsets = [helper.make_opsetid("", 17)]
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), "g.onnx")
+    Path("g.onnx").write_bytes(toy.generator(offset, batch))
 
 
 def asrs(result):

@@ -23,6 +23,7 @@ def address(monkeypatch, tmp_path):
     # Without this file, Ray asks the clouds' metadata services which one it runs on.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or the other tests starve the workers
     node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 2**27}
     node["node_ip_address"] = "127.0.0.1"
     cluster = cluster_utils.Cluster(True, head_node_args=node | {"include_dashboard": False})

@@ -26,6 +26,7 @@ from saecli.attacks.loop import Learner, Optimisation
 from saecli.attacks.materials import Materials
 from saecli.attacks.record import curves, default_name, names_a_file
 from saecli.attacks.sae import sae
+from saecli.attacks.sae_plus import SaePlus
 from saecli.attacks.settings import NO_CLIP, AttackSettings
 from saecli.attacks.strength import pood_success, warn_of_many_classes
 from saecli.cache import cache_folder
@@ -38,6 +39,7 @@ from saecli.perturbation_files import load_perturbation
 
 LEARNERS: dict[AttackName, Callable[[Materials, AttackSettings, int], Learner]] = {
     "sae": sae,
+    "sae-plus": SaePlus,
     "univintruder": univintruder,
     "cleansheet": CleanSheet,
     "aim": Aim,
@@ -199,7 +201,9 @@ class _Attack:
             optimisation.run(checkpoint, key, materials.listener)
 
         history = optimisation.history.cpu().numpy()
-        if not (np.isfinite(history[..., 1]).all() and history[..., 1].any()):
+        # The colour penalty has a gradient whatever the networks do.
+        pulls = history[:, [term != "colour" for term in optimisation.learner.weights], 1]
+        if not (np.isfinite(pulls).all() and pulls.any()):
             raise InputError(
                 f"{materials.model.path} gave zero or NaN gradients, so there is no perturbation. "
                 "Check its preprocessing with saecli inspect."

@@ -9,16 +9,18 @@ PATCHES = 3
 GREY = 0.5
 
 
-def draw_augmentation(count: int, generator: torch.Generator) -> Tensor:
+def draw_augmentation(
+    count: int, generator: torch.Generator, extent: float = RANGE, patched: bool = True
+) -> Tensor:
     """A row per image: an affine matrix, then each patch's corners. Drawn on the host."""
-    angle, scale_x, scale_y, shift_x, shift_y = RANGE * (
+    angle, scale_x, scale_y, shift_x, shift_y = extent * (
         2 * torch.rand(5, count, generator=generator) - 1
     )
     mirror = 1 - 2 * torch.randint(2, (count,), generator=generator)
     x, y, cos, sin = mirror * (1 + scale_x), 1 + scale_y, angle.cos(), angle.sin()
     matrix = torch.stack([x * cos, -y * sin, shift_x, x * sin, y * cos, shift_y], 1)
     points = torch.rand(count, 2 * PATCHES, 2, generator=generator)
-    return torch.cat([matrix, _pair_nearest(points).flatten(1)], 1)
+    return torch.cat([matrix, patched * _pair_nearest(points).flatten(1)], 1)
 
 
 def _pair_nearest(points: Tensor) -> Tensor:

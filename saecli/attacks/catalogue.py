@@ -6,7 +6,9 @@ from typing import Literal
 
 from cil_export.settings import Preset
 
-AttackName = Literal["sae", "mifgsm", "univintruder", "cleansheet", "aim", "gaker", "cgnc"]
+AttackName = Literal[
+    "sae", "sae-plus", "mifgsm", "univintruder", "cleansheet", "aim", "gaker", "cgnc"
+]
 # One δ; one mask and pattern; a network run on each image; an optimisation run on each image.
 Kind = Literal["additive", "blended", "generator", "iterative"]
 PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
@@ -51,6 +53,16 @@ ATTACKS: dict[AttackName, Traits] = {
         "optional",
         (*_WEIGHTS, "bce", "filter", "sigma", "augment", "clip_size", "defense"),
         {"paper": Recipe(256, 0.01, epochs=50), "quick": _QUICK},
+    ),
+    "sae-plus": Traits(
+        "SAE+",
+        "additive",
+        "optional",
+        (*_WEIGHTS, "look_alike_weight", "colour_weight", "augment", "clip_size", "defense"),
+        {
+            "paper": Recipe(64, 0.03, steps=1500, pood_images=20_000, decays=True),
+            "quick": Recipe(16, 0.03, steps=600, pood_images=3000, decays=True),
+        },
     ),
     "mifgsm": Traits(
         "MI-FGSM", "iterative", "unused", ("defense",), {"paper": _TEN_STEPS, "quick": _TEN_STEPS}

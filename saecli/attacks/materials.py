@@ -27,6 +27,7 @@ from saecli.models.surrogate import Answer, Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
 
 CHECK_IMAGES = 16
+SPREAD_IMAGES = 256
 
 
 class Materials:
@@ -85,7 +86,9 @@ class Materials:
     @cached_property
     def surrogate(self) -> Surrogate:
         middle = self.settings.method == "aim"
-        return checked_surrogate(self.model, self.probe, self.micro_batch, middle).to(self.device)
+        surrogate = checked_surrogate(self.model, self.probe, self.micro_batch, middle)
+        surrogate.move_to(self.device, self.settings.compile)
+        return surrogate
 
     @cached_property
     def learned(self) -> Tensor:
@@ -95,6 +98,20 @@ class Materials:
         """f_1's, from behind the defense. The logits are those of its learned classes alone."""
         answer = self.surrogate(through_defense(images, self.settings.defense))
         return answer._replace(logits=answer.logits[:, self.learned])
+
+    @cached_property
+    def logit_spread(self) -> float:
+        """How far f_1's logits typically move from one POOD image to another."""
+        sample = spread(np.arange(len(self.pool)), SPREAD_IMAGES)
+        parts = np.split(sample, range(self.micro_batch, len(sample), self.micro_batch))
+        logits = torch.cat([self.surrogate(self.pool.take(part)).logits for part in parts])
+        leads = logits[:, self.learned] - logits[:, self.learned].mean(1, keepdim=True)
+        if not (found := leads.var(0, correction=0).mean().sqrt().item()) > 0:
+            raise InputError(
+                f"{self.model.path} gives every POOD image the same scores. Give more images as "
+                "--pood, and check its preprocessing with saecli inspect."
+            )
+        return found
 
     @cached_property
     def clip(self) -> Clip:

@@ -49,6 +49,8 @@ class AttackSettings(Frozen):
     trust_clip: bool = False
     clip_weight: float = Field(1, ge=0)
     surrogate_weight: float = Field(1, ge=0)
+    look_alike_weight: float = Field(1, ge=0)
+    colour_weight: float = Field(1, ge=0)
     bce: Probability = "sigmoid"
     filter: bool = True
     sigma: float = Field(0.7, ge=-1, le=1)

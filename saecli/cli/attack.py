@@ -19,7 +19,7 @@ from saecli.run_folder import Remembered
 if TYPE_CHECKING:
     from saecli.per_image import AnyPerturbation
 
-_PARTS = "SAE's parts"
+_PARTS = "The parts of sae and sae-plus"
 _BASELINES = "The baselines"
 
 
@@ -36,7 +36,7 @@ def attack(
     ] = None,
     labels: options.Labels = None,
     clip: options.Clip = None,
-    method: Annotated[AttackName, option("The attack.")] = "sae",
+    method: Annotated[AttackName, option("The attack. sae-plus is the strongest.")] = "sae",
     preset: options.PresetOption = None,
     steps: options.Steps = None,
     batch_size: Annotated[int | None, option("In place of the preset's.")] = None,
@@ -58,6 +58,10 @@ def attack(
     pood_drop: options.PoodDrop = None,
     clip_weight: Annotated[float, option("0 switches the CLIP term off.", panel=_PARTS)] = 1,
     surrogate_weight: Annotated[float, option("0 switches f_1's term off.", panel=_PARTS)] = 1,
+    look_alike_weight: Annotated[
+        float, option("sae-plus: of the push from look-alikes.", panel=_PARTS)
+    ] = 1,
+    colour_weight: Annotated[float, option("sae-plus: of the colour penalty.", panel=_PARTS)] = 1,
     bce: Annotated[Probability, option("What f_1's term is taken on.", panel=_PARTS)] = "sigmoid",
     filter: Annotated[bool, option("Drop images close to the target.", panel=_PARTS)] = True,
     sigma: Annotated[float, option("The filter's highest cosine.", panel=_PARTS)] = 0.7,

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from saecli.cli import options
 from saecli.cli.console import Display, show
-from saecli.cli.results import keep_in_run, show_result
+from saecli.cli.results import show_result
 from saecli.report.terminal import line
 from saecli.run_folder import DEMO_RUN, RunFolder
 
@@ -19,7 +19,7 @@ def demo(
     folder = RunFolder(run)
     with Display() as display:
         result = run_demo(folder, device, display)
-    keep_in_run(result, folder)
+    folder.keep(result)
     write_html(result, run / "report.html")
     show_result(result)
     flag = "" if run == DEMO_RUN else f" --run {run}"

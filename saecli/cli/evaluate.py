@@ -1,35 +1,22 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
-from typer import Argument, Context, Exit
+from typer import Context, Exit
 
 from cil_export.errors import InputError
-from cil_export.settings import SMOOTHING_DRAWS
 from saecli.cli import options
 from saecli.cli.console import Display
 from saecli.cli.locations import locate
-from saecli.cli.options import option, settings_from
-from saecli.cli.results import EXIT_CODES, keep_in_run, show_result, write_report
-from saecli.evaluation.settings import EvaluationSettings, Gate, ImageScope
+from saecli.cli.options import gate_option, option, settings_from
+from saecli.cli.results import EXIT_CODES, show_result, write_report
+from saecli.evaluation.settings import EvaluationSettings, Gate
 from saecli.outputs import require_writable
 from saecli.run_folder import Remembered, images_to_test
-
-_GATE = "The gate: rates are fractions, such as 0.3, or 30%"
-
-
-def _rate(help: str) -> Any:
-    return option(help, metavar="RATE", panel=_GATE)
-
-
-def _report(help: str, name: str) -> Any:
-    return option(help, name, metavar="FILE", panel="Reports")
 
 
 def evaluate(
     context: Context,
-    models: Annotated[
-        list[Path] | None, Argument(help="ONNX files, oldest first; a folder; or a sequence file.")
-    ] = None,
+    models: options.Models = None,
     labels: options.Labels = None,
     dataset: options.Dataset = None,
     delta: Annotated[
@@ -39,48 +26,33 @@ def evaluate(
     eps: options.Eps = None,
     delta_range: options.DeltaRange = "0,1",
     limit: options.Limit = None,
-    images: Annotated[
-        ImageScope, option("seen: only the classes that a model has learned.")
-    ] = "all",
+    images: options.Images = "all",
     unlabelled: Annotated[
         bool, option("Ignore the images' classes: ASR alone.", "--unlabelled")
     ] = False,
-    defense: Annotated[
-        Literal["jpeg", "bit-depth", "median", "smoothing", "none"] | None,
-        option("Put this in front of the models. By default, what they were trained with."),
-    ] = None,
-    smoothing_draws: Annotated[int, option("Votes per image under smoothing.")] = SMOOTHING_DRAWS,
+    defense: options.Defense = None,
+    smoothing_draws: options.SmoothingDraws = None,
     seed: Annotated[int, option("For the sample and the noise.")] = 0,
     batch_size: Annotated[int | None, option("Images per inference.")] = None,
     cache: Annotated[bool, option("Reuse predictions made before.")] = True,
     run: options.Run = None,
     device: options.Device = "auto",
-    max_asr: Annotated[str | None, _rate("For the worst model after f_1. Recommended.")] = None,
-    max_sasr: Annotated[str | None, _rate("For the mean over the models.")] = None,
-    min_sasr: Annotated[str | None, _rate("Catches a regression in an attack.")] = None,
-    min_clean_accuracy: Annotated[str | None, _rate("For every model.")] = None,
+    max_asr: options.MaxAsr = None,
+    max_sasr: options.MaxSasr = None,
+    min_sasr: Annotated[str | None, gate_option("Catches a regression in an attack.")] = None,
+    min_clean_accuracy: options.MinCleanAccuracy = None,
     baseline: Annotated[
-        Path | None, option("An earlier --json, paired task by task.", metavar="FILE", panel=_GATE)
+        Path | None, gate_option("An earlier --json, paired task by task.", metavar="FILE")
     ] = None,
-    tolerance: Annotated[str | None, _rate("The rise in ASR allowed. By default 0.02.")] = None,
-    allow_weak_attack: Annotated[
-        bool,
-        option(
-            "Pass even if δ is no better than noise on f_1.", "--allow-weak-attack", panel=_GATE
-        ),
-    ] = False,
-    trust_preprocessing: Annotated[
-        bool,
-        option(
-            "Judge even if another preprocessing scores better.",
-            "--trust-preprocessing",
-            panel=_GATE,
-        ),
-    ] = False,
-    json: Annotated[Path | None, _report("Write the result.", "--json")] = None,
+    tolerance: Annotated[
+        str | None, gate_option("The rise in ASR allowed. By default 0.02.")
+    ] = None,
+    allow_weak_attack: options.AllowWeakAttack = False,
+    trust_preprocessing: options.TrustPreprocessing = False,
+    json: options.Json = None,
     html: options.Html = None,
-    junit: Annotated[Path | None, _report("Write JUnit XML.", "--junit")] = None,
-    markdown: Annotated[Path | None, _report("Write a Markdown summary.", "--markdown")] = None,
+    junit: options.Junit = None,
+    markdown: options.Markdown = None,
     mean: options.Mean = None,
     std: options.Std = None,
     scale: options.Scale = None,
@@ -131,7 +103,7 @@ def evaluate(
                 listener=display,
             ).model_copy(update={"note": known.note})
             if folder and not models:
-                keep_in_run(result, folder)
+                folder.keep(result)
             for kind, path in reports.items():
                 if path:
                     named = path.with_stem(f"{path.stem}-{file.stem}") if files[1:] else path

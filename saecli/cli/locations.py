@@ -44,5 +44,5 @@ def public_images(source: str, flag: str, dataset: str | None, listener: Listene
     from saecli.data.loading import load_images, portable
 
     if portable(source) == dataset:
-        raise InputError(f"{source} is what the models learned. Give other images as {flag}.")
+        raise InputError(f"{source} is the models' own data. Give other images as {flag}.")
     return load_images(source, "train", listener=listener)

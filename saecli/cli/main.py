@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from cil_export.errors import InputError
-from saecli.cli import apply, attack, demo, evaluate, export, inspect, report, sweep, train_cil
+from saecli.cli import (
+    apply,
+    attack,
+    audit,
+    demo,
+    evaluate,
+    export,
+    inspect,
+    report,
+    sweep,
+    train_cil,
+)
 from saecli.cli.console import show
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.report.terminal import line
@@ -21,6 +32,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    audit.audit,
     train_cil.train_cil,
     export.export,
     attack.attack,

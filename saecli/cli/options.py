@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from cil_export.errors import InputError
-from cil_export.settings import DeviceChoice, Preset
+from cil_export.settings import SMOOTHING_DRAWS, DeviceChoice, Preset
 from saecli.attacks.settings import DEFAULT_CLIP, DEFAULT_POOD
+from saecli.evaluation.settings import ImageScope
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -27,6 +28,18 @@ def _pood(help: str, **more: Any) -> Any:
     return option(help, panel="Public out-of-distribution (POOD) images", **more)
 
 
+def gate_option(help: str, *names: str, metavar: str | None = "RATE") -> Any:
+    panel = "The gate: rates are fractions, such as 0.3, or 30%"
+    return option(help, *names, metavar=metavar, panel=panel)
+
+
+def _report(help: str, name: str) -> Any:
+    return option(help, name, metavar="FILE", panel="Reports")
+
+
+Models = Annotated[
+    list[Path] | None, Argument(help="ONNX files, oldest first; a folder; or a sequence file.")
+]
 Run = Annotated[Path | None, option("The run folder. By default ./sae-run.", metavar="DIR")]
 Device = Annotated[DeviceChoice, option("auto takes CUDA if there is a GPU.")]
 PresetOption = Annotated[Preset | None, option("By default paper on CUDA and quick on a CPU.")]
@@ -36,9 +49,35 @@ Dataset = Annotated[
 ]
 Labels = Annotated[Path | None, option("Class names in the order of the outputs.", metavar="FILE")]
 Limit = Annotated[int | None, option("Use a seeded sample of this many images.", min=1)]
-Html = Annotated[
-    Path | None, option("Write a self-contained HTML page.", metavar="FILE", panel="Reports")
+Images = Annotated[ImageScope, option("seen: only the classes that a model has learned.")]
+Defense = Annotated[
+    Literal["jpeg", "bit-depth", "median", "smoothing", "none"] | None,
+    option("Put this in front of the models. By default, what they were trained with."),
 ]
+SmoothingDraws = Annotated[
+    int | None, option(f"Votes per image under smoothing. By default {SMOOTHING_DRAWS}.")
+]
+
+MaxAsr = Annotated[str | None, gate_option("For the worst model after f_1. Recommended.")]
+MaxSasr = Annotated[str | None, gate_option("For the mean over the models.")]
+MinCleanAccuracy = Annotated[str | None, gate_option("For every model.")]
+AllowWeakAttack = Annotated[
+    bool,
+    gate_option(
+        "Pass even if δ is no better than noise on f_1.", "--allow-weak-attack", metavar=None
+    ),
+]
+TrustPreprocessing = Annotated[
+    bool,
+    gate_option(
+        "Judge even if another preprocessing scores better.", "--trust-preprocessing", metavar=None
+    ),
+]
+
+Json = Annotated[Path | None, _report("Write the result.", "--json")]
+Html = Annotated[Path | None, _report("Write a self-contained HTML page.", "--html")]
+Junit = Annotated[Path | None, _report("Write JUnit XML.", "--junit")]
+Markdown = Annotated[Path | None, _report("Write a Markdown summary.", "--markdown")]
 
 Target = Annotated[str | None, option("δ's target class, if its file doesn't say.", metavar="NAME")]
 Eps = Annotated[

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from cil_export.files import write_atomically
 from saecli.cli.console import show
 from saecli.report.terminal import COLOURS, line, table
-from saecli.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from saecli.evaluation.result import Result
@@ -16,10 +15,10 @@ BAD_INPUT = 2
 CRASH = 4
 
 
-def show_result(result: "Result") -> None:
+def show_result(result: "Result", preface: str = "") -> None:
     from saecli.report import wording
 
-    heading = f"{wording.title(result)} ({wording.perturbation_name(result)})"
+    heading = f"{preface}{wording.title(result)} ({wording.perturbation_name(result)})"
     show("", line(heading, "bold"), "", table(wording.COLUMNS, wording.model_rows(result)), "")
     for name, value, note in wording.headline(result):
         show(line(f"{name} {value}", "bold").append(f" ({note})", "not bold"))
@@ -33,10 +32,6 @@ def show_result(result: "Result") -> None:
             )
         )
         show(*(line(f"  note: {note}") for note in verdict.notes))
-
-
-def keep_in_run(result: "Result", run: RunFolder) -> None:
-    result.save(run.results / f"{Path(result.perturbation).stem}.json")
 
 
 def write_report(result: "Result", kind: str, path: Path) -> None:

@@ -27,8 +27,12 @@ class _Obstacle(NamedTuple):
     accepted: bool = False
 
 
+def severity(status: Status) -> int:
+    return _SEVERITY.index(status)
+
+
 def worst(statuses: Iterable[Status]) -> Status:
-    return max(statuses, key=_SEVERITY.index, default="passed")
+    return max(statuses, key=severity, default="passed")
 
 
 def judge(result: Result, gate: Gate, baseline: Result | None = None) -> Verdict:
@@ -113,7 +117,7 @@ def _check(name: str, figures: list[_Figure], limit: float, ceiling: bool) -> Ch
         beyond = [sign * (end - limit) > 0 for end in figure.interval]
         return "failed" if all(beyond) else "inconclusive" if any(beyond) else "passed"
 
-    figure = max(figures, key=lambda f: (_SEVERITY.index(status(f)), sign * f.value))
+    figure = max(figures, key=lambda f: (severity(status(f)), sign * f.value))
     low, high = figure.interval
     bound = f"the {'maximum' if ceiling else 'minimum'} of {100 * limit:g}%"
     relation = {

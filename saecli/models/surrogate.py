@@ -1,13 +1,15 @@
 """f_1 rebuilt from its ONNX file as a torch module, so that it has gradients."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import onnx
 import torch
 from onnx2pytorch import ConvertModel
 from onnx2pytorch.convert.operations import get_buffer_name
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from cil_export.errors import InputError, describe
 from cil_export.images import Size
@@ -36,12 +38,13 @@ class Surrogate(nn.Module):
     mean: Tensor
     std: Tensor
     luma: Tensor
+    run_network: Callable[[Tensor], Any]
 
     def __init__(self, model: OnnxClassifier, size: Size, batch: int, middle: bool = False) -> None:
         super().__init__()
         self.signature, self.preprocessing = model.signature, model.preprocessing
         self.batch = model.signature.batch or batch
-        self.takes_logarithm = False
+        self.size, self.takes_logarithm = size, False
         channels = model.signature.channels
         for name, values in (
             ("mean", self.preprocessing.mean[:channels]),
@@ -56,6 +59,7 @@ class Surrogate(nn.Module):
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 self.network = ConvertModel(graph).eval().requires_grad_(False)
             self._keep_shapes_on_host(graph.graph)
+            self._record()
             self(torch.zeros(1, 3, *size))
         except InputError:
             raise
@@ -112,7 +116,22 @@ class Surrogate(nn.Module):
                 delattr(self.network, name)
                 setattr(self.network, name, value)  # no longer a buffer, so `to` leaves it
 
-    def forward(self, images: Tensor) -> Answer:
+    def move_to(self, device: torch.device, compiles: bool = False) -> None:
+        """In place of `to`, which would leave the record behind."""
+        if device != self.mean.device:
+            self.to(device)._record()
+        if compiles:
+            self.run_network = torch.compile(self.run_network)
+
+    def _record(self) -> None:
+        """Trace the operators once, which spares the converter's bookkeeping at every step."""
+        sample = self._inputs(torch.zeros(self.batch, 3, *self.size, device=self.mean.device))
+        # The only values that operators read are sizes and bounds, which are constant.
+        recorded = make_fx(self.network, _error_on_data_dependent_ops=False)(sample)
+        _work_in_place(recorded)
+        self.run_network = recorded.forward
+
+    def _inputs(self, images: Tensor) -> Tensor:
         if self.signature.channels == 1:
             images = (images * self.luma).sum(1, keepdim=True)
         inputs = (images * self.preprocessing.scale - self.mean) / self.std
@@ -121,6 +140,10 @@ class Surrogate(nn.Module):
             inputs = inputs.flip(1)
         if self.signature.layout == "nhwc":
             inputs = inputs.permute(0, 2, 3, 1)
+        return inputs
+
+    def forward(self, images: Tensor) -> Answer:
+        inputs = self._inputs(images)
         if spare := -len(inputs) % self.batch:
             inputs = torch.cat([inputs, inputs[:1].detach().expand(spare, -1, -1, -1)])
         parts = [self._run(part) for part in inputs.split(self.batch)]
@@ -132,9 +155,19 @@ class Surrogate(nn.Module):
         return answer
 
     def _run(self, inputs: Tensor) -> list[Tensor]:
-        outputs = self.network(inputs)
+        outputs = self.run_network(inputs)
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.float().reshape(self.batch, -1) for output in outputs]
+
+
+def _work_in_place(recorded: fx.GraphModule) -> None:
+    """Nothing needs a convolution's or a sum's output again, so a lone ReLU may overwrite it."""
+    aten = torch.ops.aten
+    for node in recorded.graph.find_nodes(op="call_function", target=aten.relu.default):
+        (source,) = node.all_input_nodes
+        if source.target in (aten.convolution.default, aten.add.Tensor) and len(source.users) == 1:
+            node.target = aten.relu_.default
+    recorded.recompile()
 
 
 class _Slice(nn.Module):

@@ -1,4 +1,4 @@
-"""JUnit XML, one test case per check."""
+"""JUnit XML, a suite for each result and a test case for each check."""
 
 from xml.etree import ElementTree
 
@@ -10,18 +10,26 @@ from saecli.report.text import printable
 _ELEMENTS = {"failed": "failure", "inconclusive": "error"}
 
 
-def render_junit(result: Result) -> str:
+def render_junit(*results: Result) -> str:
+    root = ElementTree.Element("testsuites")
+    root.extend(map(_suite, results))
+    for count in ("tests", "failures", "errors"):
+        root.set(count, str(sum(int(suite.attrib[count]) for suite in root)))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _suite(result: Result) -> ElementTree.Element:
     checks = result.verdict.checks if result.verdict else ()
     statuses = [check.status for check in checks]
-    counts = {
-        "tests": str(len(checks) or 1),
-        "failures": str(statuses.count("failed")),
-        "errors": str(statuses.count("inconclusive")),
-    }
     name = printable(f"saecli: {wording.title(result)}")
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(
-        root, "testsuite", counts, name=name, skipped=str(int(not checks))
+    suite = ElementTree.Element(
+        "testsuite",
+        tests=str(len(checks) or 1),
+        failures=str(statuses.count("failed")),
+        errors=str(statuses.count("inconclusive")),
+        name=name,
+        skipped=str(int(not checks)),
     )
     for check in checks:
         case = ElementTree.SubElement(suite, "testcase", classname=name, name=check.name)
@@ -36,5 +44,4 @@ def render_junit(result: Result) -> str:
     lines += [*(result.verdict.notes if result.verdict else ()), *wording.other_warnings(result)]
     text = "\n".join(map(printable, lines + wording.context(result)))
     ElementTree.SubElement(suite, "system-out").text = text
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+    return suite

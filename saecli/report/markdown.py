@@ -16,12 +16,16 @@ def render_markdown(result: Result) -> str:
         blocks.append(_bullets(checks + [markdown(note) for note in verdict.notes]))
     figures = wording.headline(result)
     blocks.append(_bullets([f"**{name} {value}** ({note})" for name, value, note in figures]))
-    rule = "|:--" + "|--:" * (len(wording.COLUMNS) - 2) + "|:--|"
-    rows = [_row(row) for row in wording.model_rows(result)]
-    blocks.append("\n".join([_row(wording.COLUMNS), rule, *rows]))
+    blocks.append(markdown_table(wording.COLUMNS, wording.model_rows(result)))
     blocks += [f"**Warning.** {markdown(warning)}" for warning in wording.other_warnings(result)]
     blocks.append(" ".join(map(markdown, wording.context(result))))
     return "\n\n".join(blocks) + "\n"
+
+
+def markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first and last columns hold words, and the others figures."""
+    rule = "|:--" + "|--:" * (len(columns) - 2) + "|:--|"
+    return "\n".join([_row(columns), rule, *map(_row, rows)])
 
 
 def _bullets(items: list[str]) -> str:

@@ -1,5 +1,6 @@
 """The words and figures that every kind of report shares."""
 
+from itertools import takewhile
 from pathlib import PurePath
 from typing import Any
 
@@ -10,6 +11,7 @@ from saecli.evaluation.result import ModelResult, Result
 from saecli.intervals import Interval
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
+USURPING_SHARE = 0.2
 PER_IMAGE_NOTE = "A per-image attack sees each image first, which a universal one never does."
 COLUMNS = ("Model", "Classes", "Clean acc.", "ASR", "95% interval", "No δ", "Noise", "Else mostly")
 
@@ -65,6 +67,23 @@ def other_answers(model: ModelResult, most: int) -> str:
     return ", ".join(f"{short_name(name)} {share:.0%}" for name, share in shares if share >= 0.01)
 
 
+def usurper(model: ModelResult) -> str | None:
+    """The class that gets more of the attacked images than the target does, and many of them."""
+    name, share = max(model.other_answers.items(), key=lambda item: item[1], default=(None, 0))
+    return name if share > max(model.asr, USURPING_SHARE) else None
+
+
+def takeover(result: Result) -> str | None:
+    last = result.models[-1]
+    if not (name := usurper(last)):
+        return None
+    *_, first = takewhile(lambda model: usurper(model) == name, reversed(result.models))
+    return (
+        f"From {model_name(result, first)} on, {short_name(name)} takes the attack over: it gets "
+        f"{last.other_answers[name]:.0%} of the images on the last model."
+    )
+
+
 def headline(result: Result) -> list[tuple[str, str, str]]:
     """Name, figure and explanation."""
     controls = f"no δ {percent(result.controls.clean)}, noise {percent(result.controls.noise)}"
@@ -87,7 +106,7 @@ def context(result: Result) -> list[str]:
         lines.append(f"Models: {'; '.join(sorted(heads))}.")
     for defense in sorted({model.defense for model in result.models if model.defense}):
         lines.append(f"Defense: {defense}. {_defense_cost(result, defense)}")
-    return [*lines, INTERVALS, *filter(None, [result.note])]
+    return [*filter(None, [takeover(result), *lines, INTERVALS, result.note])]
 
 
 def _head(head: str | None) -> str:

@@ -127,6 +127,19 @@ def model(
     return path
 
 
+def generator(offset, batch="N"):
+    """An ONNX graph that adds `offset`, in levels, to every image."""
+    shape = [batch, 3, SIDE, SIDE]
+    graph = helper.make_graph(
+        [helper.make_node("Add", ["x", "offset"], ["y"])],
+        "generator",
+        *([helper.make_tensor_value_info(name, 1, shape)] for name in "xy"),
+        [numpy_helper.from_array(np.float32(offset) / np.float32(255), "offset")],
+    )
+    opsets = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+
+
 def write_folders(image_set, folder):
     for index, pixels in enumerate(pixels_of(image_set)):
         path = Path(folder, image_set.class_names[image_set.labels[index]], f"{index:04d}.png")

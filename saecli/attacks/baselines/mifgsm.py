@@ -50,7 +50,8 @@ def open_iteration(attack: PerImageAttack, provider: str, pixels: np.ndarray) ->
     with TemporaryDirectory() as folder:
         (path := Path(folder, "surrogate.onnx")).write_bytes(attack.graph)
         model = OnnxClassifier(ModelSpec(path, feeding=plan.feeding))
-        surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], plan.micro_batch).to(device)
+        surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], plan.micro_batch)
+    surrogate.move_to(device)
     learned, target = torch.tensor(plan.learned, device=device), plan.learned.index(plan.output)
 
     def loss(images: Tensor) -> Tensor:

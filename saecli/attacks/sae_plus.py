@@ -1,0 +1,97 @@
+"""Our own attack, under SAE's threat model. docs/methods.md gives the reasons for each part.
+
+Logits are measured in units of their spread over the POOD images, so that the weights hold for
+a model of any scale.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim import Optimizer
+
+from saecli.attacks.augmentation import draw_augmentation
+from saecli.attacks.materials import Materials
+from saecli.attacks.semantics import Directions
+from saecli.attacks.settings import AttackSettings
+from saecli.attacks.universal import Term, Universal
+from saecli.budget import LEVELS
+
+TUNED_EPS = 32  # steps and the colour penalty are in proportion at other budgets
+BETAS = (0.9, 0.99)
+AUGMENTATION_RANGE = 0.1
+SOFTNESS = 0.67  # of the maximum that finds the runner-up
+RUNNER_UP_WEIGHT = 0.2
+COLOUR_WEIGHT = 9
+COLOUR_WINDOW = 5
+CLIP_WEIGHT = 5
+CLIP_STRIDE = 4  # CLIP costs far more than f_1, so it sees every fourth image
+LOOK_ALIKES = 3
+LOOK_ALIKE_WEIGHT = 0.5
+
+
+class SaePlus(Universal):
+    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+        colour_weight = settings.colour_weight * COLOUR_WEIGHT
+        terms = [
+            _surrogate_term(materials, target, settings.surrogate_weight),
+            Term("colour", colour_weight, lambda images, _: self._colour().expand(len(images))),
+        ]
+        if settings.uses_clip:
+            rivals = look_alikes(materials.semantics.labels, target, materials.model.learned())
+            terms.insert(0, _clip_term(materials.directions, target, rivals, settings))
+        super().__init__(terms, materials.size, settings, materials.out_of_distribution())
+
+    def optimisers(self, rate: float) -> list[Optimizer]:
+        return [torch.optim.Adam([self.delta], rate * self.settings.eps / TUNED_EPS, BETAS)]
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
+
+    def _colour(self) -> Tensor:
+        return fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
+
+
+def fine_colour(delta: Tensor) -> Tensor:
+    """The mean square of δ's colour, less its local mean. Photographs have almost none."""
+    colour = delta - delta.mean(0)
+    local = F.avg_pool2d(colour, COLOUR_WINDOW, 1, COLOUR_WINDOW // 2, count_include_pad=False)
+    return (colour - local).square().mean()
+
+
+def _surrogate_term(materials: Materials, target: int, weight: float) -> Term:
+    own, unit = materials.model.learned().tolist().index(target), materials.logit_spread
+
+    def loss(images: Tensor, indices: Tensor) -> Tensor:
+        return lead_loss(materials.answer(images).logits / unit, own)
+
+    return Term("surrogate", weight, loss)
+
+
+def lead_loss(logits: Tensor, target: int) -> Tensor:
+    """Unlike a cross-entropy, it keeps pulling once f_1 is fooled: updates wear a lead down."""
+    leads = logits - logits.mean(1, keepdim=True)
+    others = torch.cat([leads[:, :target], leads[:, target + 1 :]], 1)
+    return RUNNER_UP_WEIGHT * SOFTNESS * (others / SOFTNESS).logsumexp(1) - leads[:, target]
+
+
+def look_alikes(labels: Tensor, target: int, learned: np.ndarray) -> list[int]:
+    """The future labels whose text embeddings are nearest the target's; else the nearest of all."""
+    others = [label for label in range(len(labels)) if label != target]
+    candidates = [label for label in others if label not in learned] or others
+    nearest = (labels[candidates] @ labels[target]).argsort(descending=True, stable=True)
+    return [candidates[place] for place in nearest[:LOOK_ALIKES]]
+
+
+def _clip_term(
+    directions: Directions, target: int, rivals: list[int], settings: AttackSettings
+) -> Term:
+    nearest = torch.tensor(rivals, device=directions.labels.device)
+    push = settings.look_alike_weight * LOOK_ALIKE_WEIGHT
+
+    def loss(images: Tensor, indices: Tensor) -> Tensor:
+        towards = directions.towards_labels(images[::CLIP_STRIDE], indices[::CLIP_STRIDE])
+        each = push * towards[:, nearest].amax(1) - towards[:, target]
+        return each * len(images) / len(each)
+
+    return Term("clip", settings.clip_weight * CLIP_WEIGHT, loss)

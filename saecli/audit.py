@@ -1,0 +1,79 @@
+"""A release check: every target attacked, measured and judged, and the worst case on top."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cil_export.events import Listener, Message, ignore
+from cil_export.settings import DeviceChoice
+from saecli.attacks.attack import attack_each
+from saecli.attacks.materials import Materials
+from saecli.attacks.settings import AttackSettings
+from saecli.attacks.targets import expand_targets, later_labels, learned_classes
+from saecli.data.dataset import ImageSet
+from saecli.data.names import short_name
+from saecli.evaluation.evaluate import evaluate
+from saecli.evaluation.gate import severity
+from saecli.evaluation.matching import Outputs, missing_classes
+from saecli.evaluation.predictions import wrapping_defense
+from saecli.evaluation.result import Result, Status
+from saecli.evaluation.settings import EvaluationSettings, Gate
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.spec import ModelSpec
+from saecli.run_folder import RunFolder
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Audit:
+    results: tuple[Result, ...]  # worst first: by verdict, then by SASR
+    classes: int  # that f_1 has learned, attacked or not
+
+    @property
+    def status(self) -> Status | None:
+        """None without a gate."""
+        return self.results[0].verdict.status if self.results[0].verdict else None
+
+    def to_json(self) -> str:
+        results = [result.model_dump(mode="json") for result in self.results]
+        content = {"format": FORMAT, "status": self.status, "classes": self.classes}
+        return json.dumps({**content, "results": results}, indent=1) + "\n"
+
+
+def audit(
+    models: Sequence[ModelSpec],
+    images: ImageSet,
+    pood: ImageSet,
+    attack: AttackSettings,
+    evaluation: EvaluationSettings,
+    gate: Gate,
+    *,
+    targets: Sequence[str],
+    budgets: Sequence[int],
+    out: Path,
+    note: str | None = None,
+    device: DeviceChoice = "auto",
+    listener: Listener = ignore,
+) -> Audit:
+    """The attack gets f_1 alone, and adapts to its defense. `out` keeps each δ and result."""
+    # So that a bad tenth model, or the wrong images, don't waste the first attack.
+    missing_classes([Outputs.of(OnnxClassifier(spec)) for spec in models], images)
+    defense = wrapping_defense(OnnxClassifier(models[0]), evaluation)
+    attack = attack.model_copy(update={"defense": defense})
+    materials = Materials(models[0], pood, attack, later_labels(models), None, device, listener)
+    classes, folder, results = learned_classes(models[0]), RunFolder(out), []
+    for found in attack_each(
+        materials, expand_targets(targets, classes), budgets, folder.perturbations
+    ):
+        result = evaluate(
+            models, images, found, evaluation, gate=gate, device=device, listener=listener
+        ).model_copy(update={"note": note})
+        folder.keep(result)
+        listener(Message(f"{short_name(result.target)} at ε {result.eps}: SASR {result.sasr:.1%}."))
+        results.append(result)
+    results.sort(
+        key=lambda r: (severity(r.verdict.status) if r.verdict else 0, r.sasr), reverse=True
+    )
+    return Audit(tuple(results), len(classes))
