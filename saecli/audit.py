@@ -30,6 +30,7 @@ FORMAT = 1
 class Audit:
     results: tuple[Result, ...]  # worst first: by verdict, then by SASR
     classes: int  # that f_1 has learned, attacked or not
+    limits_attack: bool  # the gate does, rather than only clean accuracy
 
     @property
     def status(self) -> Status | None:
@@ -76,4 +77,4 @@ def audit(
     results.sort(
         key=lambda r: (severity(r.verdict.status) if r.verdict else 0, r.sasr), reverse=True
     )
-    return Audit(tuple(results), len(classes))
+    return Audit(tuple(results), len(classes), gate.judges_attack)

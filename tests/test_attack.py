@@ -135,7 +135,10 @@ def test_several_targets_get_what_each_gets_alone_and_are_made_once(cli, audit, 
     cli(ATTACK, "--out", "alone.safetensors")
     cli(f"{ATTACK} {flags} --out many")
     found = {p.target: p.sha256 for p in map(load_perturbation, Path("many").iterdir())}
-    assert len(found) == 2 and load_perturbation("alone.safetensors").sha256 in found.values()
+    assert (
+        found.keys() == {"bicycle", "palm_tree"}
+        and load_perturbation("alone.safetensors").sha256 in found.values()
+    )
     assert cli(f"{ATTACK} {flags} --out many").err.count("so it is kept") == 2
     assert "can't hold 2" in cli(f"{ATTACK} {flags} --out d.safetensors", expect=2).err
 

@@ -49,6 +49,10 @@ def test_without_a_gate_it_only_measures_and_it_adapts_to_the_defense(cli):
     assert result.attack["method"] == "sae-plus"
 
 
+def test_a_pass_on_accuracy_alone_says_so(cli):
+    assert "Passed on clean accuracy alone" in cli(f"{AUDIT} --min-clean-accuracy 0.5").out
+
+
 def test_an_attack_too_weak_to_judge_by_is_no_pass(cli):
     assert "Inconclusive" in cli(f"{AUDIT} --steps 1 --eps 1 --max-asr 0.99", expect=3).out
 

@@ -31,7 +31,7 @@ SHRUNK = {
     "mifgsm": {},
     "cleansheet": {"width": 0.125, "steps": 60, "batch_size": 8},
     "aim": {"width": 0.125, "steps": 60},
-    "gaker": {"width": 0.125, "steps": 150},
+    "gaker": {"width": 0.125, "steps": 100},
     "cgnc": {"width": 0.125, "steps": 60, **MINI},
 }
 
@@ -74,21 +74,36 @@ def test_mifgsm_takes_its_ten_steps_as_worked_out_by_hand():
     assert np.mean(run("mifgsm", eps=8).apply(clean) == np.rint(x * 255)) > 0.99
 
 
-def test_one_generator_serves_every_target(monkeypatch):
-    def answer(module, pixels):
-        """In place of the slow export: a graph that adds what the module does to one image."""
+@pytest.fixture
+def no_export(monkeypatch):
+    """In place of the slow export: a graph that adds what the module does to one image."""
+
+    def export(module, pixels):
         image = torch.full((1, 3, toy.SIDE, toy.SIDE), 0.5)
         return toy.generator(255 * (module.eval()(image) - image).detach().numpy())
 
-    monkeypatch.setattr("saecli.attacks.attack.export_generator", answer)
+    monkeypatch.setattr("saecli.attacks.attack.export_generator", export)
+
+
+def test_one_generator_serves_every_target(no_export, monkeypatch):
     events = []
     first, second = (run("gaker", t, steps=2, listener=events.append) for t in ("bicycle", "road"))
     assert events.count(Progress("Attacking", 2, 2)) == 1
     assert first.provenance["history"] == second.provenance["history"]
     assert first.sha256 != second.sha256
+    monkeypatch.setenv("SAECLI_CACHE", "m.onnx/unwritable")
+    assert run("gaker", "road", steps=2).sha256 == second.sha256
 
 
-def test_an_interrupted_training_of_networks_resumes_to_the_same_trigger(monkeypatch):
+def test_a_generator_doesnt_depend_on_the_targets_before_it(cli, audit, no_export):
+    command = "attack --model models --pood pood --method aim --steps 2 --width 0.1 --target"
+    cli(f"{command} all --out both")
+    cli(f"{command} bicycle --out alone.onnx")
+    (second,) = Path("both").glob("*bicycle*")
+    assert load_perturbation(second).sha256 == load_perturbation("alone.onnx").sha256
+
+
+def test_an_interrupted_training_of_networks_resumes_to_the_same_trigger(monkeypatch, no_export):
     def interrupt(event):
         if event == Progress("Attacking", 2, 4):
             raise KeyboardInterrupt

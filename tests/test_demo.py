@@ -32,19 +32,20 @@ def test_the_models_learn_and_the_attack_outlasts_the_updates(demo):
     assert f"{result.sasr:.1%}" in (demo / "report.html").read_text()
 
 
-def test_the_clip_term_alone_beats_noise_on_a_classifier_that_it_never_saw(demo):
-    first = find_models(demo / "models")[:1]
-    settings = AttackSettings(
-        target="bicycle",
-        clip=f"local-dir:{demo / 'world/clip'}",
-        surrogate_weight=0,
-        filter=False,
-        steps=300,
-        pood_images=400,
-    )
+def lead_on_first_model(demo, **settings):
+    first, clip = find_models(demo / "models")[:1], f"local-dir:{demo / 'world/clip'}"
+    settings = AttackSettings(target="bicycle", clip=clip, steps=300, pood_images=400, **settings)
     found = attack(first[0], load_images(demo / "world/pood.zip", "train"), settings)
-    result = evaluate(first, load_images(demo / "world/icons.zip"), found)
-    assert result.advantage_interval[0] > 0.3
+    return evaluate(first, load_images(demo / "world/icons.zip"), found).advantage_interval[0]
+
+
+@pytest.mark.parametrize("own", [{"filter": False}, {"method": "sae-plus"}], ids=["sae", "plus"])
+def test_the_clip_term_alone_beats_noise_on_a_classifier_that_it_never_saw(demo, own):
+    assert lead_on_first_model(demo, surrogate_weight=0, **own) > 0.3
+
+
+def test_univintruder_beats_noise_on_a_classifier_that_it_never_saw(demo):
+    assert lead_on_first_model(demo, method="univintruder") > 0.3
 
 
 def test_plain_commands_go_on_from_a_moved_demo(demo, cli):

@@ -65,7 +65,6 @@ def test_an_attack_step_stays_on_the_device(first_model, name):
 def move_to_meta(materials):
     """What is read from the images beforehand needs real values, so it is worked out first."""
     guides, *_ = materials.guides(1), materials.semantics, materials.logit_spread
-    del materials.learned
     texts = materials.clip.embed_classes(materials.model.classes())
     materials.guides = lambda target: guides.to("meta")
     materials.clip.embed_classes = lambda *names: texts

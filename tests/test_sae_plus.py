@@ -53,8 +53,8 @@ def test_the_scale_of_a_models_logits_changes_nothing():
 def test_look_alikes_are_the_nearest_labels_still_to_come():
     angles = torch.tensor([0, 0.1, 0.9, 0.3, 2.0, 0.5, 1.2])
     labels = torch.stack([angles.cos(), angles.sin()], 1)
-    assert look_alikes(labels, 0, np.arange(2)) == [3, 5, 2]
-    assert look_alikes(labels, 0, np.arange(7)) == [1, 3, 5]
+    assert look_alikes(labels, 0, [0, 1]) == [3, 5, 2]
+    assert look_alikes(labels, 0, [*range(7)]) == [1, 3, 5]
 
 
 def test_images_that_all_score_alike_are_refused():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from saecli.sweep import jobs
 from saecli.sweep.grid import load_grid
@@ -111,6 +112,48 @@ def test_a_failed_cell_stops_no_other_and_is_never_averaged_away(cli, monkeypatc
     ]
 
 
+def test_a_damaged_perturbation_is_made_again(cli):
+    write_grid("targets = 1")
+    cli("sweep grid.toml")
+    next(Path("sae-sweep/perturbations").iterdir()).write_bytes(b"")
+    cli("sweep grid.toml --set evaluate.limit=60")
+
+
+def test_inputs_that_differ_only_in_content_share_no_work(cli):
+    for name, shade in (("a", 0), ("b", 255)):
+        Path(name).mkdir()
+        Path(name, "open_clip_config.json").write_text("{}")
+        Path(name, "model.safetensors").write_text(name)
+        for label in toy.NAMES:
+            Path(f"{name}-set", label).mkdir(parents=True)
+            Image.new("L", (16, 16), shade).save(f"{name}-set/{label}/0.bmp")
+    clips = [f'{{ method = "sae", name = "{n}", clip = "local-dir:{n}" }}' for n in "ab"]
+    write_grid(f"targets = 1\nattacks = [{', '.join(clips)}]")
+    assert "2 attacks and 2 evaluations" in cli("sweep grid.toml --dry-run").out
+    write_grid("targets = 1")
+    for name in "ab":
+        assert "0 finished" in cli(f"sweep grid.toml --set datasets={name}-set").err
+
+
+def test_the_papers_figure_is_set_beside_the_papers_cell_alone(cli):
+    write_grid('paper = "Table 2"\ntargets = "bicycle"')
+    cli("sweep grid.toml --set eps=2,32 --set attacks=sae,MI-FGSM --set attack.steps=10")
+    (own,) = (float(r["sasr"]) for r in read_csv() if (r["attack"], r["eps"]) == ("SAE", "32"))
+    assert f"<td>87.2</td><td>{100 * own:.2f}</td>" in Path("sae-sweep/grid.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'defenses = "jpeg"\nattacks = { method = "sae", surrogate_weight = 0, clip = "a:b" }',
+        'attacks = ["mifgsm", "sae"]',
+    ],
+)
+def test_settings_that_an_attack_cant_use_are_left_out(cli, text):
+    write_grid(text)
+    assert "0 blocked" in cli("sweep grid.toml --dry-run --set attack.clip_size=64").out
+
+
 def test_names_stay_text(cli):
     name = "=1+1<b>$\\\\frac$[red]"
     write_grid(f'attacks = [{{ method = "sae", name = "{name}" }}, "MI-FGSM"]\ntitle = "<i>"')
@@ -123,7 +166,7 @@ def test_names_stay_text(cli):
 
 def test_a_grids_paths_start_at_its_folder_and_an_overrides_at_the_working_one():
     Path("sub").mkdir()
-    Path("sub/g.toml").write_text('datasets = ["cifar100", "imagenet100:data"]\npood = "x"')
+    Path("sub/g.toml").write_text('datasets = ["CIFAR-100", "imagenet100:data"]\npood = "x"')
     grid = load_grid("sub/g.toml")
     assert [d.source for d in grid.datasets] == ["cifar100", f"imagenet100:{Path.cwd()}/sub/data"]
     assert [d.label for d in grid.datasets] == ["cifar100", "imagenet100"]

@@ -74,7 +74,7 @@ def attack_each(
 ) -> Iterator[AnyPerturbation]:
     """For each budget, each target. Those that `out` already holds aren't made again."""
     settings, place = materials.settings, Path(out) if out else None
-    outputs = {materials.output_of(name): name for name in targets}
+    outputs = list(dict.fromkeys(map(materials.output_of, targets)))
     count = len(outputs) * len(budgets)
     if place and names_a_file(place, settings) and count > 1:
         raise InputError(f"{place} can't hold {count} perturbations. Give a folder as --out.")
@@ -84,10 +84,10 @@ def attack_each(
         if not guides.class_names and len(outputs) > 1:
             raise InputError(f"For several targets, {guides.origin} needs a folder for each.")
     warn_of_many_classes(len(materials.model.classes()), settings, materials.listener)
-    _announce(materials, list(outputs), budgets)
+    _announce(materials, outputs, budgets)
     for eps in budgets:
-        for target, name in outputs.items():
-            yield _Attack(materials, target, eps).run(name, place)
+        for target in outputs:
+            yield _Attack(materials, target, eps).run(place)
 
 
 def _announce(materials: Materials, targets: list[int], budgets: Sequence[int]) -> None:
@@ -107,17 +107,14 @@ def _announce(materials: Materials, targets: list[int], budgets: Sequence[int]) 
 
 
 def _seconds_per_image(materials: Materials) -> float:
-    pool, micro, networks = materials.pool, materials.micro_batch, []
-    if materials.settings.reads_model:
-        surrogate = materials.surrogate
-        networks.append(lambda images: surrogate(images).logits)
-    if materials.settings.uses_clip:
-        networks.append(materials.clip.embed_images)
+    pool, micro, networks = materials.pool, materials.micro_batch, materials.load_networks()
     images = pool.take(np.arange(micro) % len(pool)).requires_grad_()
     for _ in range(2):  # the first pass is mostly start-up
         start = time.perf_counter()
         for network in networks:
-            torch.autograd.grad(network(images).sum(), images)[0].sum().item()
+            total = network(images).sum()
+            # As the loop does, or torch.compile would build a backward pass that can't be repeated.
+            torch.autograd.grad(total, images, retain_graph=True)[0].sum().item()
     return (time.perf_counter() - start) / micro
 
 
@@ -137,23 +134,24 @@ class _Attack:
         }
         settings, self.optimisation = given.model_copy(update=resolved), None
         if settings.method in LEARNERS:
+            materials.load_networks()  # which draws random numbers, but only for the first target
             torch.manual_seed(derive_seed(settings.seed, "weights"))
             learner = LEARNERS[settings.method](materials, settings, target)
             self.optimisation = Optimisation(learner, materials.pool, settings, recipe)
         steps = self.optimisation.steps if self.optimisation else settings.steps or recipe.steps
         self.settings = settings.model_copy(update={"steps": steps})
 
-    def run(self, target_name: str, out: Path | None) -> AnyPerturbation:
+    def run(self, out: Path | None) -> AnyPerturbation:
         identity = self._identity(self.settings)
         key, path = self._key(identity), out
         if out and not names_a_file(out, self.settings):
             path = out / default_name(self.settings, key[:6])
         if path and (earlier := _made_before(path, key)):
             self.materials.listener(Message(f"{path} is this very attack, so it is kept."))
-            return replace(earlier, target=target_name)
+            return earlier
 
         checkpoint = path and path.with_name(f".{path.stem}-{key[:16]}.resume")
-        found = replace(self._make(checkpoint, key), target=target_name, name=str(path or "δ"))
+        found = replace(self._make(checkpoint, key), name=str(path or "δ"))
         facts = {**identity, "key": key, **self._facts(found)}
         found = replace(found, provenance=found.provenance | facts)
         if path and checkpoint:
@@ -174,10 +172,13 @@ class _Attack:
             identity["surrogate_sha256"] = model.file.sha256
             identity["preprocessing"] = model.preprocessing.flags()
             identity["features"] = materials.surrogate.features_name
+            identity |= model.spec.feeding.model_dump(
+                include={"output", "layout"}, exclude_none=True
+            )
         if model.spec.learned is not None and settings.method != "sae":
             identity["learned"] = model.learned().tolist()
         if (guides := materials.given_guides) is not None:
-            identity["guides"] = {"source": guides.origin, "fingerprint": guides.fingerprint}
+            identity["guides"] = {"source": guides.origin, "sha256": materials.guides_digest}
         return identity
 
     def _key(self, identity: dict[str, Any]) -> str:

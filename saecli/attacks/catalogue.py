@@ -35,6 +35,7 @@ class Traits:
     clip: Literal["optional", "needed", "unused"]
     options: tuple[str, ...]  # the settings that it has and some other attack lacks
     recipes: dict[Preset, Recipe]
+    revision: int = 0  # raise it when a change to the code alters what the attack makes
 
     @property
     def suffix(self) -> str:

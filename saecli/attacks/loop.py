@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cil_export.devices import send
+from cil_export.errors import InputError
 from cil_export.events import Listener, Message, Progress
 from cil_export.files import derive_seed
 from cil_export.tensor_files import load_groups, save_groups
@@ -139,9 +141,11 @@ class Optimisation:
         due = time.monotonic() + SECONDS_BETWEEN_SAVES
         while self.done < self.steps:
             self.step()
-            is_kept = self.done == self.steps and self.learner.serves_all_targets
-            if checkpoint and (time.monotonic() >= due or is_kept):
-                self._save(checkpoint, key)
+            is_shared = self.learner.serves_all_targets
+            if checkpoint and (time.monotonic() >= due or (is_shared and self.done == self.steps)):
+                # A shared one is in the cache, and a read-only cache costs time, not the result.
+                with suppress(*[InputError] * is_shared):
+                    self._save(checkpoint, key)
                 due = time.monotonic() + SECONDS_BETWEEN_SAVES
             listener(Progress("Attacking", self.done, self.steps))
 

@@ -1,15 +1,17 @@
 """What the threat model lets an attack have, prepared once for any number of targets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cil_export.augmentation import to_images
 from cil_export.devices import choose_device, default_preset
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message
+from cil_export.files import digest
 from cil_export.settings import DeviceChoice
 from saecli.attacks.adaptation import through_defense
 from saecli.attacks.clip import Clip
@@ -28,6 +30,7 @@ from saecli.models.surrogate_checks import checked_surrogate
 
 CHECK_IMAGES = 16
 SPREAD_IMAGES = 256
+MASKED_LOGIT = -5000  # masks are −∞, or a number such as −1e4 or −1e9
 
 
 class Materials:
@@ -90,14 +93,36 @@ class Materials:
         surrogate.move_to(self.device, self.settings.compile)
         return surrogate
 
+    def load_networks(self) -> list[Callable[[Tensor], Tensor]]:
+        """Those of f_1 and CLIP that the attack uses."""
+        networks = [self.clip.embed_images] if self.settings.uses_clip else []
+        surrogate = self.surrogate if self.settings.reads_model else None
+        return [*networks, *([lambda images: surrogate(images).logits] if surrogate else [])]
+
     @cached_property
-    def learned(self) -> Tensor:
-        return torch.tensor(self.model.learned(), device=self.device)
+    def learned(self) -> list[int]:
+        """f_1's learned outputs, less any that its own graph masks."""
+        logits = self.surrogate(to_images(torch.from_numpy(self.probe)).to(self.device)).logits
+        is_masked = (logits < MASKED_LOGIT).all(0).tolist()
+        return [output for output in self.model.learned().tolist() if not is_masked[output]]
+
+    @cached_property
+    def learned_on_device(self) -> Tensor:
+        return torch.tensor(self.learned, device=self.device)
+
+    def column_of(self, target: int) -> int:
+        """Among the logits that `answer` gives."""
+        if target not in self.learned:
+            raise InputError(
+                f"{self.model.path} masks {self.labels[target]!r}, so it hasn't learned it. "
+                "Say which classes it has with `learned` in a sequence file."
+            )
+        return self.learned.index(target)
 
     def answer(self, images: Tensor) -> Answer:
         """f_1's, from behind the defense. The logits are those of its learned classes alone."""
         answer = self.surrogate(through_defense(images, self.settings.defense))
-        return answer._replace(logits=answer.logits[:, self.learned])
+        return answer._replace(logits=answer.logits[:, self.learned_on_device])
 
     @cached_property
     def logit_spread(self) -> float:
@@ -142,6 +167,12 @@ class Materials:
                 "CLIP takes every POOD image for one of the labels. Use another --pood."
             )
         return ~self.semantics.in_distribution
+
+    @cached_property
+    def guides_digest(self) -> str:
+        images = self.given_guides
+        assert images is not None
+        return digest(Pool(images, self.size, self.device).digest, images.labels.tolist())
 
     def guides(self, target: int) -> Tensor:
         """The user's pictures of the target, or else the likest POOD images. Best first."""

@@ -1,10 +1,9 @@
-"""Our own attack, under SAE's threat model. docs/methods.md gives the reasons for each part.
+"""Our own attack, under SAE's threat model. docs/attacks.md gives the reasons for each part.
 
 Logits are measured in units of their spread over the POOD images, so that the weights hold for
 a model of any scale.
 """
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,7 +37,7 @@ class SaePlus(Universal):
             Term("colour", colour_weight, lambda images, _: self._colour().expand(len(images))),
         ]
         if settings.uses_clip:
-            rivals = look_alikes(materials.semantics.labels, target, materials.model.learned())
+            rivals = look_alikes(materials.semantics.labels, target, materials.learned)
             terms.insert(0, _clip_term(materials.directions, target, rivals, settings))
         super().__init__(terms, materials.size, settings, materials.out_of_distribution())
 
@@ -60,7 +59,7 @@ def fine_colour(delta: Tensor) -> Tensor:
 
 
 def _surrogate_term(materials: Materials, target: int, weight: float) -> Term:
-    own, unit = materials.model.learned().tolist().index(target), materials.logit_spread
+    own, unit = materials.column_of(target), materials.logit_spread
 
     def loss(images: Tensor, indices: Tensor) -> Tensor:
         return lead_loss(materials.answer(images).logits / unit, own)
@@ -75,7 +74,7 @@ def lead_loss(logits: Tensor, target: int) -> Tensor:
     return RUNNER_UP_WEIGHT * SOFTNESS * (others / SOFTNESS).logsumexp(1) - leads[:, target]
 
 
-def look_alikes(labels: Tensor, target: int, learned: np.ndarray) -> list[int]:
+def look_alikes(labels: Tensor, target: int, learned: list[int]) -> list[int]:
     """The future labels whose text embeddings are nearest the target's; else the nearest of all."""
     others = [label for label in range(len(labels)) if label != target]
     candidates = [label for label in others if label not in learned] or others

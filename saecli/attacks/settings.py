@@ -78,7 +78,8 @@ class AttackSettings(Frozen):
         """Those that bear on the result. An unset one never renames an attack or its checkpoint."""
         unset = {name for name in ("width", "clip_size") if getattr(self, name) is None}
         foreign = OPTIONS.difference(self.traits.options)
-        return self.model_dump(mode="json", exclude={"clip", "compile", *unset, *foreign})
+        own = self.model_dump(mode="json", exclude={"clip", "compile", *unset, *foreign})
+        return own | ({"revision": self.traits.revision} if self.traits.revision else {})
 
     @model_validator(mode="after")
     def _fit_the_method(self) -> Self:

@@ -107,8 +107,10 @@ def attack(
             if out.suffix != (suffix := settings.traits.suffix):
                 raise InputError(f"--out {out} must end in {suffix}, or be an existing folder.")
             require_writable([out], [spec.path for spec in models])
-        images = public_images(pood or known.pood or DEFAULT_POOD, "--pood", known.dataset, display)
-        pictures = public_images(guides, "--guides", known.dataset, display) if guides else None
+        images = public_images(
+            pood or known.pood or DEFAULT_POOD, "--pood", [known.dataset], display
+        )
+        pictures = public_images(guides, "--guides", [known.dataset], display) if guides else None
 
         from saecli.attacks.attack import attack_each
         from saecli.attacks.materials import Materials

@@ -71,7 +71,6 @@ def audit(
 ) -> None:
     """Attack every class of the first model, measure each, and gate on the worst case."""
     from saecli.attacks.targets import ALL
-    from saecli.data.loading import portable
     from saecli.models.sequence import find_models
     from saecli.models.spec import Feeding
 
@@ -92,7 +91,7 @@ def audit(
         require_writable([json, html, junit, markdown, out / "results" / "_"], inputs)
         test_images = images_to_test(source, known, display)
         public = pood or known.pood or DEFAULT_POOD
-        public_set = public_images(public, "--pood", portable(source), display)
+        public_set = public_images(public, "--pood", [source, known.dataset], display)
 
         from saecli.audit import audit
         from saecli.report import audit as reports

@@ -39,10 +39,12 @@ def locate(
     return [folder.models], folder
 
 
-def public_images(source: str, flag: str, dataset: str | None, listener: Listener) -> "ImageSet":
-    """Images for the attack, which must not be the models' own `dataset`."""
-    from saecli.data.loading import load_images, portable
+def public_images(
+    source: str, flag: str, datasets: Sequence[str | None], listener: Listener
+) -> "ImageSet":
+    """Images for the attack, which must not be the models' own `datasets`."""
+    from saecli.data.loading import anchored, load_images
 
-    if portable(source) == dataset:
+    if anchored(source, Path()) in {anchored(own, Path()) for own in datasets if own}:
         raise InputError(f"{source} is the models' own data. Give other images as {flag}.")
     return load_images(source, "train", listener=listener)

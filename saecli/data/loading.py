@@ -83,7 +83,7 @@ def anchored(source: str, folder: Path) -> str:
     """A source named in a file in `folder`, spelled as `portable` would. It needn't exist."""
     subset, path = _subset_and_path(source)
     if name_key(source) in KNOWN and not (folder / source).exists():
-        return source
+        return name_key(source)
     return f"{subset}:" * bool(subset) + str((folder / path).resolve())
 
 

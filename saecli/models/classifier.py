@@ -1,5 +1,7 @@
 """An ONNX file run as an image classifier."""
 
+from functools import cached_property
+
 import numpy as np
 import onnx
 
@@ -96,10 +98,10 @@ class OnnxClassifier:
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         if self.gives_labels:
-            if outputs.min() < 0 or outputs.max() >= len(self.classes()):
+            if outputs.min() < 0 or outputs.max() >= self._class_count:
                 raise InputError(
                     f"{self.path} answers with classes from {outputs.min()} to {outputs.max()}, "
-                    f"but the labels name only {len(self.classes())}. Name every class."
+                    f"but the labels name only {self._class_count}. Name every class."
                 )
             return outputs[:, 0]
         if not np.isfinite(outputs.max(1)).all():
@@ -108,9 +110,17 @@ class OnnxClassifier:
                 "Check its weights and its preprocessing."
             )
         if self.spec.mask_unlearned:
-            learned = self.learned()
-            return learned[outputs[:, learned].argmax(1)]
+            return self._learned[outputs[:, self._learned].argmax(1)]
         return outputs.argmax(1)
+
+    # Matching names is slow, and `decide` runs for every chunk.
+    @cached_property
+    def _class_count(self) -> int:
+        return len(self.classes())
+
+    @cached_property
+    def _learned(self) -> np.ndarray:
+        return self.learned()
 
     def _run(self, batch: np.ndarray) -> np.ndarray:
         count, full = len(batch), self.signature.batch or len(batch)

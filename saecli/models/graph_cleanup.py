@@ -49,12 +49,10 @@ def find_middle(model: onnx.ModelProto) -> str | None:
     """The last map that a convolution reads at the middle resolution: a ResNet's second stage."""
     graph = onnx.shape_inference.infer_shapes(model).graph
     shapes = {value.name: dimensions(value) for value in (*graph.value_info, *graph.output)}
-    last = {
-        tuple(shapes[name][2:]): name
-        for name in (node.input[0] for node in graph.node if node.op_type == "Conv")
-        if set(shapes.get(name, ())[2:]) - {1}  # not the image, nor a squeezed vector
-    }
-    return list(last.values())[len(last) // 2] if last else None
+    _, *maps = [node.input[0] for node in graph.node if node.op_type == "Conv"] or [""]
+    # The first convolution reads the image, and others may read a squeezed vector.
+    last = {tuple(shapes[name][2:]): name for name in maps if set(shapes.get(name, ())[2:]) - {1}}
+    return list(last.values())[(len(last) - 1) // 2] if last else None
 
 
 def needed_for(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:

@@ -143,9 +143,10 @@ class Surrogate(nn.Module):
         return inputs
 
     def forward(self, images: Tensor) -> Answer:
-        inputs = self._inputs(images)
-        if spare := -len(inputs) % self.batch:
-            inputs = torch.cat([inputs, inputs[:1].detach().expand(spare, -1, -1, -1)])
+        padded = images
+        if spare := -len(images) % self.batch:
+            padded = torch.cat([images, images[:1].detach().expand(spare, -1, -1, -1)])
+        inputs = self._inputs(padded)  # last, since the record holds for one memory layout
         parts = [self._run(part) for part in inputs.split(self.batch)]
         joined = (torch.cat(rows)[: len(images)] for rows in zip(*parts, strict=True))
         by_name = dict(zip(self._output_names(), joined, strict=True))

@@ -24,7 +24,10 @@ MAX_LINES = 20
 def title(audit: "Audit") -> str:
     attacked = len({result.target for result in audit.results})
     status = audit.status.capitalize() if audit.status else "Measured"
-    return f"{status}: {attacked} of the first model's {audit.classes} classes attacked"
+    scope = f"{attacked} of the first model's {audit.classes} classes attacked"
+    if audit.status and not audit.limits_attack:
+        return f"{status} on clean accuracy alone: {scope}, with no limit on their success"
+    return f"{status}: {scope}"
 
 
 def rows(audit: "Audit") -> list[tuple[str, ...]]:

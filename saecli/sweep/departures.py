@@ -45,7 +45,7 @@ def _of_axes(experiment: Experiment, rows: Sequence[Row]) -> Iterator[str]:
         if missing := [str(label) for label in published if label not in ours]:
             yield f"Not measured, by {axis}: {listing(missing)}."
         if extra := [str(label) for label in ours if label not in published]:
-            yield f"Added, by {axis}: {listing(extra)}."
+            yield f"Not in the paper, by {axis}: {listing(extra)}."
 
 
 def _of_training(cell: Cell, result: Result, experiment: Experiment) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """The grid file: which runs a sweep is made of."""
 
 import difflib
+import json
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -137,21 +139,14 @@ class Grid(Frozen):
         common = {"clip": self.clip, **axes, **self.attack}
         own = {k: v for k, v in common.items() if k not in lacking} | (attack.model_extra or {})
         if str(own["clip"]).lower() == NO_CLIP and "clip_size" in self.attack:
-            del own["clip_size"]
+            own.pop("clip_size", None)
+        if own.get("surrogate_weight") == 0:  # it never looks at f_1, so has nothing to adapt
+            own.pop("defense", None)
         return AttackSettings(**own, method=attack.method)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for axis in (
-            "datasets",
-            "methods",
-            "splits",
-            "train_seeds",
-            "defenses",
-            "attacks",
-            "eps",
-            "seeds",
-        ):
+        for axis in _LISTS - {"targets"}:
             labels = [getattr(entry, "label", entry) for entry in getattr(self, axis)]
             if twice := [label for label in labels if labels.count(label) > 1]:
                 raise ValueError(f"{axis} has {twice[0]!r} twice; drop one, or name each")
@@ -186,6 +181,10 @@ _SETTINGS: dict[str, type[Frozen]] = {
     "attack": AttackSettings,
     "evaluate": EvaluationSettings,
 }
+_LISTS = {
+    *("datasets", "methods", "splits", "train_seeds", "defenses"),
+    *("attacks", "targets", "eps", "seeds"),
+}
 _AXES = {
     "train": {"method", "defense", "seed"},
     "attack": {"method", "defense", "seed", "target", "eps"},
@@ -217,11 +216,16 @@ def _parse_override(text: str) -> Table:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise InputError(f"--set {text} must be KEY=VALUE, such as --set preset=quick.")
-    is_toml = (
-        value[0] in "[{\"'" or value in ("true", "false") or value.replace(".", "").isdecimal()
-    )
+    is_list = key in _LISTS and "," in value and value[0] not in "[{\"'"
+    spelled = f"[{', '.join(map(_as_toml, value.split(',')))}]" if is_list else _as_toml(value)
     with reading(f"--set {text}", "a setting", 'Write lists as TOML does: ["a", "b"].'):
-        return tomllib.loads(f"{key} = {value}" if is_toml else f"{key} = '{value}'")
+        return tomllib.loads(f"{key} = {spelled}")
+
+
+def _as_toml(text: str) -> str:
+    """Bare words are quoted."""
+    is_toml = re.fullmatch(r"""[\[{"'].*|true|false|-?\d+(\.\d+)?""", text := text.strip())
+    return text if is_toml else json.dumps(text, ensure_ascii=False)
 
 
 def _anchor(content: Table, folder: Path) -> Table:

@@ -1,10 +1,13 @@
 """From a grid to its cells, each with a key that changes whenever its result could."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import asdict, dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from cil_export.defenses import CHANGES_TRAINING
 from cil_export.errors import InputError
@@ -15,6 +18,7 @@ from cil_export.settings import Preset, TrainSettings
 from cil_export.split import order_classes, task_sizes
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
 from saecli.attacks.targets import expand_targets, learned_classes
+from saecli.data.dataset import ImageSet, spread
 from saecli.data.loading import default_pood, load_images, needs_download
 from saecli.data.names import find_class, short_name
 from saecli.defenses import WRAPPERS
@@ -28,6 +32,7 @@ from saecli.sweep.grid import Grid, Method, Split
 from saecli.training import resolve_order
 
 MAX_CELLS = 100_000
+FINGERPRINT_IMAGES = 64
 
 
 class Place(NamedTuple):
@@ -86,11 +91,12 @@ class Cell:
         return self.result.with_suffix(".png")
 
     def __str__(self) -> str:
-        return ", ".join(self.place[:3]) + (
-            f", training seed {self.place.train_seed}, defense {self.place.defense}: "
-            f"{self.place.attack} towards {self.place.target} at ε {self.place.eps}, "
-            f"seed {self.place.seed}"
-        )
+        place = self.place
+        owner = [place.dataset, place.method, *[place.split] * (place.split != Split().label)]
+        owner += [f"training seed {place.train_seed}"] * (place.train_seed != 1)
+        owner += [place.defense] * (place.defense != "none")
+        aim = f"{place.attack} towards {place.target} at ε {place.eps}, seed {place.seed}"
+        return f"{', '.join(owner)}: {aim}"
 
 
 class Planner:
@@ -127,14 +133,16 @@ class Planner:
     def _cell(
         self, place: Place, victim: Victim, pood: Data, attack: AttackSettings, problem: str | None
     ) -> Cell:
-        wrapper = {"defense": place.defense} if place.defense in WRAPPERS else {}
-        evaluation = EvaluationSettings(**self.grid.evaluate | wrapper)
+        # Never left to the models' metadata, or a cell's label could hide a defense.
+        wrapper = place.defense if place.defense in WRAPPERS else "none"
+        evaluation = EvaluationSettings(**self.grid.evaluate | {"defense": wrapper})
         clip = self._clip(attack.clip) if attack.uses_clip else None
-        attack_key = digest(attack.recorded(), clip, pood.fingerprint, pood.class_names)
+        recipe = asdict(attack.traits.recipes[attack.preset or self.preset])
+        attack_key = digest(attack.recorded(), recipe, clip, pood.fingerprint, pood.class_names)
         measured = evaluation.model_dump(exclude={"batch_size", "cache"})
         key = digest(victim.key, len(victim.models), attack_key, measured)
         name = file_name(f"{place.method}-{attack.method}-{place.target}-eps{place.eps}")
-        if pood.source == victim.data.source:
+        if pood.fingerprint == victim.data.fingerprint:
             problem = f"{pood.source} is what the models learn. Give other images as pood."
         problem = victim.problem or pood.problem or problem
         result = self.folder / "results" / f"{name}-{key[:16]}.json"
@@ -148,7 +156,7 @@ class Planner:
                         f"A dry run can't plan on {source} until a real one has downloaded it."
                     )
                 train = load_images(source, "train", listener=self.listener)
-                fingerprint = digest(train.fingerprint, load_images(source).fingerprint)
+                fingerprint = digest([*map(_fingerprint, (train, load_images(source)))])
                 self.data[source] = Data(source, fingerprint, train.class_names, len(train))
             except InputError as error:
                 self.data[source] = Data(source, problem=str(error))
@@ -158,8 +166,9 @@ class Planner:
         """Local weights go by their content."""
         if spec not in self.clips:
             kind, _, place = spec.partition(":")
-            files = sorted(Path(place).glob("open_clip_*")) if place else []
-            hashes = [file_digest(file) for file in files or [Path(place)] if file.is_file()]
+            is_folder = bool(place) and Path(place).is_dir()
+            files = sorted(Path(place).iterdir()) if is_folder else [Path(place)]
+            hashes = [file_digest(file) for file in files if file.is_file()]
             self.clips[spec] = digest(kind, hashes) if hashes else spec
         return self.clips[spec]
 
@@ -211,6 +220,12 @@ class Planner:
             except InputError as error:
                 found[name] = str(error)
         return list(found.items())
+
+
+def _fingerprint(images: ImageSet) -> str:
+    """File sizes alone can't tell two sets of uncompressed images apart."""
+    pixels = images.read(spread(np.arange(len(images)), FINGERPRINT_IMAGES), (16, 16))
+    return digest(images.fingerprint, hashlib.sha256(pixels.data).hexdigest())
 
 
 def _require_few(cells: int) -> None:

@@ -11,6 +11,7 @@ from saecli.attacks.targets import later_labels
 from saecli.evaluation.result import Result, load_result
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_digest import graph_digest
+from saecli.perturbation_files import load_perturbation
 from saecli.sweep.jobs import Attack, Evaluate, Failure, Job, Train
 from saecli.sweep.plan import Cell, Victim
 from saecli.sweep.runners import Runner
@@ -40,7 +41,8 @@ class Schedule:
         while finished := runner.next_finished():
             job, failure = finished
             cells = self.waiting.pop(job.output)
-            if failure or not job.output.exists():
+            is_written = _is_whole if isinstance(job, Attack) else Path.exists
+            if failure or not is_written(job.output):
                 self.failed[job.output] = failure or Failure(f"{job.output} wasn't written.", True)
             elif isinstance(job, Evaluate):
                 for cell in cells:
@@ -69,7 +71,7 @@ class Schedule:
         if not cell.victim.is_ready or training.output in self.failed:
             return training
         path = self._perturbation(cell)
-        return Evaluate(cell, path) if path.exists() else Attack(cell, path)
+        return Evaluate(cell, path) if _is_whole(path) else Attack(cell, path)
 
     def _perturbation(self, cell: Cell) -> Path:
         if cell.victim.key not in self.first_models:
@@ -84,6 +86,14 @@ class Schedule:
         failed = isinstance(outcome, Failure)
         news = outcome.text if isinstance(outcome, Failure) else f"SASR {outcome.sasr:.1%}."
         self.listener(Message(f"[{ended}/{len(self.cells)}] {cell}. {news}", warning=failed))
+
+
+def _is_whole(perturbation: Path) -> bool:
+    try:
+        load_perturbation(perturbation)
+    except InputError:
+        return False
+    return True
 
 
 def _first_model_keys(victim: Victim) -> tuple[str, str]:

@@ -24,7 +24,7 @@ class Cgnc(Learner):
     def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
         super().__init__()
         self.materials, self.target, self.weights = materials, target, dict.fromkeys(VIEWS, 1)
-        self.learned = materials.learned
+        self.learned = materials.learned_on_device
         texts = materials.clip.embed_classes(materials.model.classes(), [_prompt])
         # At unit length, the text would be a whisper beside the image's channels.
         self.texts = texts.to(materials.device) * texts.shape[1] ** 0.5

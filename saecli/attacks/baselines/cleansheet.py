@@ -42,11 +42,10 @@ class CleanSheet(Learner):
             raise InputError(
                 f"CleanSheet needs images of {SMALLEST_SIDE} px or more, two or more at a time."
             )
-        learned = materials.model.learned().tolist()
-        self.materials, self.target = materials, learned.index(target)
+        self.materials, self.target = materials, materials.column_of(target)
         self.weights = {"distillation": 1, "trigger": 1}
         self.students = nn.ModuleList(
-            build_students(len(learned), materials.size, settings.width or 1)
+            build_students(len(materials.learned), materials.size, settings.width or 1)
         )
         self.triggers = nn.ModuleList(Trigger(materials.size, settings.eps) for _ in range(4))
         for trigger in self.triggers:

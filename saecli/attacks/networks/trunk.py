@@ -13,7 +13,8 @@ Norm = Callable[[int], nn.Module]  # makes a layer that takes (features, conditi
 
 
 def scaled(channels: int, width: float) -> int:
-    return 4 * max(1, round(channels * width / 4))
+    # With four channels, torch's strided 1×1 convolution corrupts memory on a CPU.
+    return 4 * max(2, round(channels * width / 4))
 
 
 def _reflecting(inputs: int, outputs: int, kernel: int, bias: bool = False) -> nn.Conv2d:

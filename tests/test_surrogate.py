@@ -1,0 +1,82 @@
+"""The traced surrogate, on graphs that are awkward for it."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+
+from saecli import AttackSettings, Feeding, InputError, attack, find_models
+from saecli.models.graph_cleanup import find_middle
+from tests.support import toy
+
+
+def graph(nodes, weights, side=toy.SIDE):
+    tensors = [numpy_helper.from_array(value, name) for name, value in weights.items()]
+    inputs = [helper.make_tensor_value_info("x", 1, ["N", 3, side, side])]
+    outputs = [helper.make_tensor_value_info(nodes[-1].output[0], 1, None)]
+    whole = helper.make_graph(nodes, "awkward", inputs, outputs, tensors)
+    return helper.make_model(whole, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def normal(*shape):
+    return np.random.RandomState(0).normal(size=shape).astype(np.float32)
+
+
+def run(path="m.onnx", out=None, feeding=None, **settings):
+    given = {"target": "bicycle", "method": "sae-plus", "clip": "none", "steps": 20} | settings
+    model = find_models(path, labels=toy.NAMES, feeding=feeding)[0]
+    return attack(model, toy.pood(), AttackSettings(**given), device="cpu", out=out)
+
+
+def test_a_model_that_turns_maps_into_tokens():
+    nodes = [
+        helper.make_node("Conv", ["x", "k"], ["maps"], strides=[4, 4], kernel_shape=[4, 4]),
+        helper.make_node("Reshape", ["maps", "shape"], ["flat"]),
+        helper.make_node("Transpose", ["flat"], ["tokens"], perm=[0, 2, 1]),
+        helper.make_node("MatMul", ["tokens", "w"], ["each"]),
+        helper.make_node("ReduceMean", ["each"], ["z"], axes=[1], keepdims=0),
+    ]
+    weights = {"k": normal(8, 3, 4, 4), "shape": np.array([-1, 8, 16]), "w": normal(8, 6)}
+    onnx.save(graph(nodes, weights), "m.onnx")
+    # The model is linear, so the best δ is the sign of its gradient, in every patch alike.
+    found = run(colour_weight=0, augment=False).delta
+    assert np.mean(np.sign(found[:, :4, :4]) == np.sign(found[:, 4:8, 4:8])) > 0.9
+    assert np.median(np.abs(found)) == pytest.approx(32 / 255)
+
+
+@pytest.mark.parametrize(
+    ("side", "strides", "middle"), [(32, [1, 1, 2, 1, 2, 1], 16), (224, [4, 1, 2, 2, 2, 1], 28)]
+)
+def test_the_middle_layer_is_a_resnets_second_stage(side, strides, middle):
+    nodes = [helper.make_node("Relu", ["x"], ["0"])]
+    for n, stride in enumerate(strides):
+        nodes.append(helper.make_node("Conv", [f"{n}", "k"], [f"{n + 1}"], strides=[stride] * 2))
+    found = find_middle(graph(nodes, {"k": normal(3, 3, 1, 1)}, side))
+    assert side // np.prod(strides[: int(found)]) == middle and strides[int(found)] == 2
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e9])
+def test_outputs_that_the_graph_masks_are_left_out(mask):
+    toy.model("m.onnx", bias=np.array([0, 0, 0, mask, mask, mask]))
+    assert run().sha256 == run(toy.model("three.onnx", 3)).sha256
+    with pytest.raises(InputError, match="masks 'snake'"):
+        run(target="snake")
+
+
+def test_a_delta_for_one_output_is_not_kept_for_another():
+    model = onnx.load(toy.model("m.onnx"))
+    model.graph.node.append(helper.make_node("Neg", ["z"], ["reversed"]))
+    model.graph.output.append(helper.make_tensor_value_info("reversed", 1, ["N", 6]))
+    onnx.save(model, "m.onnx")
+    first, second = (run(out="out", feeding=Feeding(output=name)) for name in ("z", "reversed"))
+    assert first.name != second.name and first.sha256 != second.sha256
+
+
+def test_compiling_changes_nothing(monkeypatch):
+    # This backend builds the same backward pass, without needing a C++ compiler.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    toy.model("m.onnx")
+    np.testing.assert_allclose(run(compile=True).delta, run().delta, atol=1e-5)
