@@ -8,6 +8,7 @@ from scipy.ndimage import correlate
 
 from saecli import (
     AttackSettings,
+    ImageSet,
     Message,
     Progress,
     attack,
@@ -31,16 +32,24 @@ SHRUNK = {
     "mifgsm": {},
     "cleansheet": {"width": 0.125, "steps": 60, "batch_size": 8},
     "aim": {"width": 0.125, "steps": 60},
-    "gaker": {"width": 0.125, "steps": 100},
+    "gaker": {"width": 0.125, "steps": 60, "batch_size": 8},
     "cgnc": {"width": 0.125, "steps": 60, **MINI},
 }
 
 
-def run(method, target="bicycle", pood=None, out=None, listener=lambda event: None, **more):
+def mixtures():
+    """GAKer learns from pairs of POOD images, so their features must differ as classes' do."""
+    shares = np.random.RandomState(0).normal(0, 1, (48, 3))
+    pixels = 128 + np.einsum("nk,khwc->nhwc", shares, toy.TEMPLATES[:3] - 128)
+    names = ("violin", "teapot", "jug")
+    return ImageSet.from_arrays(pixels.clip(0, 255).astype(np.uint8), np.arange(48) % 3, names)
+
+
+def run(method, target="bicycle", out=None, listener=lambda event: None, **more):
     model = find_models(toy.model("m.onnx", 3), labels=toy.NAMES)[0]
     settings = AttackSettings(target=target, method=method, **SHRUNK[method] | more)
     guides = toy.images(8, seed=5) if method in ("aim", "gaker") else None
-    pood = pood or toy.pood()
+    pood = mixtures() if method == "gaker" else toy.pood()
     return attack(model, pood, settings, guides=guides, out=out, device="cpu", listener=listener)
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import torch
 from onnxruntime import quantization
 
 from saecli import AttackSettings, Feeding, InputError, attack, evaluate, find_models
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
 from tests.support import toy
 
@@ -156,7 +156,7 @@ def test_only_listed_operators_reach_the_converter(monkeypatch):
     [(lambda x: x + 0.5 * x.abs(), "outputs are off"), (lambda x: 2 * x.detach() - x, "gradient")],
 )
 def test_a_wrongly_rebuilt_model_is_caught(monkeypatch, fault, cause):
-    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda self, x: fault(x.clamp(min=0)))
+    monkeypatch.setattr(Surrogate, "_inputs", lambda self, images: fault(images))
     with pytest.raises(InputError, match=cause):
         checked_surrogate(OnnxClassifier(spec(toy.model("m.onnx"))), PIXELS, 4)
 
