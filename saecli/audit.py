@@ -1,7 +1,9 @@
 """A release check: every target attacked, measured and judged, and the worst case on top."""
 
+import copy
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +30,9 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Audit:
-    results: tuple[Result, ...]  # worst first: by verdict, then by SASR
+    results: tuple[
+        Result, ...
+    ]  # one for each target and budget; by verdict, then SASR, worst first
     classes: int  # that f_1 has learned, attacked or not
     limits_attack: bool  # the gate does, rather than only clean accuracy
 
@@ -64,17 +68,33 @@ def audit(
     defense = wrapping_defense(OnnxClassifier(models[0]), evaluation)
     attack = attack.model_copy(update={"defense": defense})
     materials = Materials(models[0], pood, attack, later_labels(models), None, device, listener)
-    classes, folder, results = learned_classes(models[0]), RunFolder(out), []
-    for found in attack_each(
-        materials, expand_targets(targets, classes), budgets, folder.perturbations
-    ):
-        result = evaluate(
-            models, images, found, evaluation, gate=gate, device=device, listener=listener
-        ).model_copy(update={"note": note})
-        folder.keep(result)
-        listener(Message(f"{short_name(result.target)} at ε {result.eps}: SASR {result.sasr:.1%}."))
-        results.append(result)
-    results.sort(
-        key=lambda r: (severity(r.verdict.status) if r.verdict else 0, r.sasr), reverse=True
-    )
+    classes, folder = learned_classes(models[0]), RunFolder(out)
+    names = expand_targets(targets, classes)
+    worst: dict[tuple[str, int], Result] = {}
+    for variant in _variants(materials):
+        for found in attack_each(variant, names, budgets, folder.perturbations):
+            result = evaluate(
+                models, images, found, evaluation, gate=gate, device=device, listener=listener
+            ).model_copy(update={"note": note})
+            folder.keep(result)
+            case = f"{short_name(result.target)} at ε {result.eps}"
+            listener(Message(f"{case}: SASR {result.sasr:.1%}."))
+            worst[found.target, found.eps] = max(
+                result, worst.get((found.target, found.eps), result), key=_badness
+            )
+    results = sorted(worst.values(), key=_badness, reverse=True)
     return Audit(tuple(results), len(classes), gate.judges_attack)
+
+
+def _variants(materials: Materials) -> Iterator[Materials]:
+    """Augmentation makes δ last, but without it δ is stronger on models that stay close to f_1."""
+    yield materials
+    settings, plain = materials.settings, copy.copy(materials)
+    steps = settings.steps or materials.recipe.steps_over(len(materials.pool), materials.batch_size)
+    plain.settings = settings.model_copy(update={"augment": False, "steps": math.ceil(steps / 4)})
+    materials.listener(Message("Now each target again, briefly and without augmentation."))
+    yield plain
+
+
+def _badness(result: Result) -> tuple[int, float]:
+    return severity(result.verdict.status) if result.verdict else 0, result.sasr

@@ -31,7 +31,13 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
     assert "Against the budget" in page and "forgotten the target" in page
 
     images = toy.images()
-    for result in map(load_result, Path("sae-audit/results").iterdir()):
+    everything = [*map(load_result, Path("sae-audit/results").iterdir())]
+    assert len(everything) == 8
+    for shown in found["results"]:
+        pair = [r for r in everything if (r.target, r.eps) == (shown["target"], shown["eps"])]
+        assert {r.attack["settings"]["augment"] for r in pair} == {True, False}
+        assert shown["sasr"] == max(r.sasr for r in pair)
+    for result in everything:
         target = toy.NAMES.index(result.target)
         attacked = load_perturbation(result.perturbation).apply(toy.pixels_of(images))
         expected = np.mean(toy.nearest(attacked, 2)[images.labels != target] == target)
@@ -44,7 +50,7 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
 def test_without_a_gate_it_only_measures_and_it_adapts_to_the_defense(cli):
     outcome = cli(f"{AUDIT} --target bicycle --defense median")
     assert "No gate was asked for" in outcome.out and "wasn't adapted" not in outcome.err
-    (result,) = map(load_result, Path("sae-audit/results").iterdir())
+    result, _ = map(load_result, Path("sae-audit/results").iterdir())
     assert result.attack["settings"]["defense"] == result.models[0].defense == "median"
     assert result.attack["method"] == "sae-plus"
 

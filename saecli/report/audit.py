@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from saecli.audit import Audit
 
 COLUMNS = (
-    *("Target", "ε", "Verdict", "SASR", "95% interval", "Noise"),
+    *("Target", "ε", "Augmented", "Verdict", "SASR", "95% interval", "Noise"),
     *("On f_1", "Worst later", "Last", "Taken over by"),
 )
 MAX_LINES = 20
@@ -35,6 +35,7 @@ def rows(audit: "Audit") -> list[tuple[str, ...]]:
         (
             short_name(result.target),
             str(result.eps),
+            "yes" if result.attack["settings"]["augment"] else "no",
             result.verdict.status if result.verdict else "no gate",
             percent(result.sasr),
             wording.span(result.sasr_interval),

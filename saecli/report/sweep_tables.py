@@ -28,7 +28,7 @@ def label(row: Row, axis: str) -> str:
     if axis == "attack":
         attack = row.cell.attack
         lacks_clip = attack.traits.clip == "optional" and not attack.uses_clip
-        return text + " without CLIP" * lacks_clip + kind_mark(attack.traits.kind)
+        return text + " (no CLIP)" * lacks_clip + kind_mark(attack.traits.kind)
     return f"ε {text}" if axis == "eps" else text
 
 
