@@ -36,7 +36,7 @@ def main():
         rebuilt.move_to(DEVICE, compiles="--compile" in sys.argv)
         pixels = torch.rand(batch, *model.signature.size, 3, device=DEVICE)
         images = pixels.permute(0, 3, 1, 2).requires_grad_()
-        ours, theirs = median_seconds([partial(gradient, n, images) for n in (rebuilt, native)], 30)
+        ours, theirs = median_seconds([partial(gradient, n, images) for n in (rebuilt, native)], 60)
         rates = f"{batch / ours:.0f} against {batch / theirs:.0f} images/s"
         print(f"batch {batch}: {rates}, {theirs / ours:.0%}")
 

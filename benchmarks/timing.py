@@ -10,7 +10,7 @@ from cil_export.devices import choose_device
 DEVICE = choose_device("auto")
 
 
-def median_seconds(steps, rounds=5):
+def median_seconds(steps, rounds=7):
     """For each step. A first round warms up, and isn't counted."""
     times = [[] for _ in steps]
     for _ in range(rounds + 1):

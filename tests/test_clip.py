@@ -125,6 +125,9 @@ def small_vit():
     Path("small-vit.json").write_text(json.dumps(config))
     open_clip.add_model_config(Path("small-vit.json"))
     original = open_clip.create_model("small-vit").eval()
+    for name, parameter in original.named_parameters():
+        if name.endswith("bias"):  # they start at zero, which would hide their misuse
+            torch.nn.init.normal_(parameter, std=0.1)
     save_file(original.state_dict(), "vit.safetensors")
     return original
 

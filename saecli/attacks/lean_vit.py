@@ -1,7 +1,7 @@
 """OpenCLIP's vision transformer, without the arithmetic that its embedding doesn't need."""
 
 import torch
-from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
+from open_clip.transformer import Attention, ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
 
 
@@ -26,6 +26,10 @@ class LeanVit:
         self.visual, self.rows, self.columns = visual, rows, columns
         height, width = visual.patch_size
         (self.ys, of_rows), (self.xs, of_columns) = _windows(rows, height), _windows(columns, width)
+        for (
+            block
+        ) in visual.transformer.resblocks:  # on a CPU, flash attention is slow on few tokens
+            block.attn.use_sdpa = rows.device.type != "cpu" or len(self.ys) * len(self.xs) > 64
         self.fused: Tensor | None = None
         if 2 * self.ys.shape[1] * self.xs.shape[1] <= height * width:
             fused = torch.einsum("dcpq,ypk,xql->yxckld", visual.conv1.weight, of_rows, of_columns)
@@ -40,7 +44,7 @@ class LeanVit:
             x = block(x)
         # Only the class token's output is read.
         token, everything = x[:, :1], last.ln_1(x)
-        token = token + last.ls_1(last.attention(everything[:, :1], everything, everything))
+        token = token + last.ls_1(_attend_from_first(last.attn, everything))
         token = token + last.ls_2(last.mlp(last.ln_2(token)))
         return visual.ln_post(token[:, 0]) @ visual.proj
 
@@ -51,6 +55,17 @@ class LeanVit:
             return self.visual.conv1(resized).flatten(2).transpose(1, 2)
         windows = images[:, :, self.ys][..., self.xs].permute(2, 4, 0, 1, 3, 5)
         return (windows.flatten(0, 1).flatten(2) @ self.fused).transpose(0, 1)
+
+
+def _attend_from_first(attention: Attention, tokens: Tensor) -> Tensor:
+    """With one query, the key and value weights are applied once, not to every token."""
+    heads = attention.num_heads
+    query, key, value = attention.in_proj_weight.unflatten(0, (3, heads, -1))
+    query_bias, _, value_bias = attention.in_proj_bias.view(3, heads, -1)  # softmax cancels one
+    asked = (torch.einsum("nc,hdc->nhd", tokens[:, 0], query) + query_bias) * attention.scale
+    weights = (torch.einsum("nhd,hdc->nhc", asked, key) @ tokens.transpose(1, 2)).softmax(2)
+    found = torch.einsum("nhc,hdc->nhd", weights @ tokens, value) + value_bias
+    return attention.out_proj(found.flatten(1))[:, None]
 
 
 def _windows(resizing: Tensor, patch: int) -> tuple[Tensor, Tensor]:
