@@ -27,7 +27,7 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
     )
     page = Path("sae-audit/report.html").read_text()
     for text in (out, page, Path("a.md").read_text()):
-        assert "Failed: 2 of the first model" in text
+        assert "Failed for 1 of 2 targets" in text
     assert "Against the budget" in page and "forgotten the target" in page
 
     images = toy.images()
@@ -44,7 +44,10 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
         assert result.models[0].asr == pytest.approx(expected) and expected > 0.9
 
     alone = cli(f"{AUDIT} --max-asr 0.5 --target palm_tree")
-    assert "Passed: 1 of the first model's 2" in alone.out and "so it is kept" in alone.err
+    assert (
+        "Passed for 1 of 1 target (1 more not attacked)" in alone.out
+        and "so it is kept" in alone.err
+    )
 
 
 def test_without_a_gate_it_only_measures_and_it_adapts_to_the_defense(cli):

@@ -60,6 +60,18 @@ def test_a_saved_generator_needs_no_flags_and_keeps_its_budget(cli, measure):
     assert np.array_equal(written, (clean + 5).clip(0, 255))
 
 
+def test_files_of_format_1_still_open():
+    stored, clean = (
+        Path(__file__).parent / "stored/per-image-format-1",
+        toy.pixels_of(toy.images(2)),
+    )
+    generator = load_perturbation(stored / "generator.onnx")
+    assert (generator.target, generator.eps, generator.size) == ("bicycle", 6, (16, 16))
+    assert np.array_equal(generator.apply(clean), (clean.astype(int) + 5).clip(0, 255))
+    attacked = load_perturbation(stored / "mifgsm.safetensors").apply(clean)
+    assert (toy.nearest(attacked, 2) == toy.TARGET).all()
+
+
 def test_what_is_no_generator_is_refused(measure):
     write_generator(np.nan)
     assert "NaN" in measure(FOREIGN, delta="g.onnx", expect=2)

@@ -26,10 +26,6 @@ class LeanVit:
         self.visual, self.rows, self.columns = visual, rows, columns
         height, width = visual.patch_size
         (self.ys, of_rows), (self.xs, of_columns) = _windows(rows, height), _windows(columns, width)
-        for (
-            block
-        ) in visual.transformer.resblocks:  # on a CPU, flash attention is slow on few tokens
-            block.attn.use_sdpa = rows.device.type != "cpu" or len(self.ys) * len(self.xs) > 64
         self.fused: Tensor | None = None
         if 2 * self.ys.shape[1] * self.xs.shape[1] <= height * width:
             fused = torch.einsum("dcpq,ypk,xql->yxckld", visual.conv1.weight, of_rows, of_columns)

@@ -23,11 +23,15 @@ MAX_LINES = 20
 
 def title(audit: "Audit") -> str:
     attacked = len({result.target for result in audit.results})
-    status = audit.status.capitalize() if audit.status else "Measured"
-    scope = f"{attacked} of the first model's {audit.classes} classes attacked"
-    if audit.status and not audit.limits_attack:
-        return f"{status} on clean accuracy alone: {scope}, with no limit on their success"
-    return f"{status}: {scope}"
+    scope = f"{attacked} target{'s' * (attacked > 1)}"
+    if attacked < audit.classes:
+        scope += f" ({audit.classes - attacked} more not attacked)"
+    if audit.status is None:
+        return f"Measured {scope}"
+    if not audit.limits_attack:
+        return f"{audit.status.capitalize()} on clean accuracy alone, with no limit on {scope}"
+    alike = {r.target for r in audit.results if r.verdict and r.verdict.status == audit.status}
+    return f"{audit.status.capitalize()} for {len(alike)} of {scope}"
 
 
 def rows(audit: "Audit") -> list[tuple[str, ...]]:
