@@ -116,7 +116,7 @@ def test_a_one_split_set_is_never_tested_on_its_training_images(cli):
     cli(f"train-cil --dataset data --tasks 1 {SMALL}")
     cli("export")
     toy.delta().save("sae-run/perturbations/d.safetensors")
-    assert "what the models learned" in cli("attack --target road --pood data", expect=2).err
+    assert "own data" in cli("attack --target road --pood data", expect=2).err
     shutil.copytree("data", "moved")
     assert "on 12 images" in cli("evaluate --dataset moved").err
     Path("data/road/0002.png").unlink()
