@@ -30,9 +30,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Audit:
-    results: tuple[
-        Result, ...
-    ]  # one for each target and budget; by verdict, then SASR, worst first
+    # One for each target and budget, worst first: by verdict, then by SASR.
+    results: tuple[Result, ...]
     classes: int  # that f_1 has learned, attacked or not
     limits_attack: bool  # the gate does, rather than only clean accuracy
 

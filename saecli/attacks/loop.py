@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -144,7 +144,7 @@ class Optimisation:
             is_shared = self.learner.serves_all_targets
             if checkpoint and (time.monotonic() >= due or (is_shared and self.done == self.steps)):
                 # A shared one is in the cache, and a read-only cache costs time, not the result.
-                with suppress(*[InputError] * is_shared):
+                with suppress(InputError) if is_shared else nullcontext():
                     self._save(checkpoint, key)
                 due = time.monotonic() + SECONDS_BETWEEN_SAVES
             listener(Progress("Attacking", self.done, self.steps))

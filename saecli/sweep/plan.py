@@ -103,7 +103,7 @@ class Planner:
     def __init__(
         self, grid: Grid, folder: Path, preset: Preset, may_download: bool, listener: Listener
     ) -> None:
-        self.grid, self.folder, self.preset = grid, folder, grid.preset or preset
+        self.grid, self.folder, self.preset = grid, folder, preset
         self.may_download, self.listener = may_download, listener
         self.data: dict[str, Data] = {}
         self.clips: dict[str, str] = {}

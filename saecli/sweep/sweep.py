@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
+from cil_export.devices import default_preset
 from cil_export.errors import InputError
 from cil_export.events import Listener, Message, ignore
 from cil_export.files import write_atomically
-from cil_export.settings import DeviceChoice, Preset
+from cil_export.settings import DeviceChoice
 from saecli.evaluation.result import Result
 from saecli.sweep.grid import Grid
 from saecli.sweep.jobs import Failure
@@ -40,7 +43,7 @@ def sweep(
     """Every cell of the grid, in order. A failed one doesn't stop the others."""
     folder = out.resolve()
     with _runner(cluster, device, folder, dry_run, listener) as runner:
-        preset: Preset = grid.preset or ("paper" if runner.device == "cuda" else "quick")
+        preset = grid.preset or default_preset(torch.device(runner.device))
         cells = Planner(grid, folder, preset, not dry_run, listener).cells()
         schedule = Schedule(cells, folder, listener)
         for problem in dict.fromkeys(cell.problem for cell in cells if cell.problem):
