@@ -17,15 +17,15 @@ from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import DEVICE, median_seconds
-from cil_export.allocator import keep_freed_memory
+from cil_export.common.allocator import keep_freed_memory
 from saecli import AttackSettings, ImageSet
 from saecli.attacks.augmentation import augment, draw_augmentation
-from saecli.attacks.clip import Clip
 from saecli.attacks.loop import Optimisation
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
 from saecli.attacks.semantics import Directions, Semantics
 from saecli.attacks.universal import Universal
+from saecli.encoders.open_clip_encoder import Clip
 
 BATCH = 256 if DEVICE.type == "cuda" else 16
 SIZE = (32, 32)

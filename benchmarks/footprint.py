@@ -61,8 +61,8 @@ def stream_epoch(folder: Path, count: int) -> tuple[float, float]:
     """Peak MiB of the trainer's process and of its largest worker: quick's batch, no network."""
     import torch
 
-    from cil_export.allocator import keep_freed_memory
     from cil_export.batches import Batches
+    from cil_export.common.allocator import keep_freed_memory
 
     keep_freed_memory()  # as train-cil does
     images = saecli.load_images(folder, "train").sample(count, 0)

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.timing import DEVICE, median_seconds
-from cil_export.allocator import keep_freed_memory
 from cil_export.checkpoints import Checkpoints
+from cil_export.common.allocator import keep_freed_memory
 from saecli import find_models
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate import Surrogate
-from saecli.run_folder import RunFolder
+from saecli.workflows.run_folder import RunFolder
 
 BATCHES = (32, 256) if DEVICE.type == "cuda" else (8, 16, 32)
 

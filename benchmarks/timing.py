@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from cil_export.devices import choose_device
+from cil_export.common.devices import choose_device
 
 DEVICE = choose_device("auto")
 

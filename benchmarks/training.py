@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from cil_export.allocator import keep_freed_memory
 from cil_export.batches import Batches
-from cil_export.devices import choose_device
+from cil_export.common.allocator import keep_freed_memory
+from cil_export.common.devices import choose_device
 from cil_export.loop import StageState, train_stage
 from cil_export.methods import method_at
 from cil_export.methods.base import TaskData

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cil_export.devices import send
+from cil_export.common.devices import send
+from cil_export.common.pixels import to_images
 
 PADDING = 4
 BRIGHTNESS = 63 / 255
@@ -43,8 +44,3 @@ def augment_photograph(image: Image.Image, side: int, rng: random.Random) -> Ima
     crop = image.crop((left, top, left + width, top + height))
     crop = crop.resize((side, side), Image.Resampling.BILINEAR)
     return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else crop
-
-
-def to_images(pixels: Tensor) -> Tensor:
-    """uint8 NHWC to NCHW in [0,1]; the memory stays channels-last."""
-    return pixels.permute(0, 3, 1, 2).float() / 255

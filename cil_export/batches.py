@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from cil_export.augmentation import augment_photograph, augment_thumbnails, to_images
-from cil_export.devices import send
-from cil_export.errors import InputError
-from cil_export.files import derive_seed
-from cil_export.images import THUMBNAIL_SIDE, LabelledImages, fit_image
+from cil_export.augmentation import augment_photograph, augment_thumbnails
+from cil_export.common.devices import send
+from cil_export.common.errors import InputError
+from cil_export.common.files import derive_seed
+from cil_export.common.images import THUMBNAIL_SIDE, LabelledImages, fit_image
+from cil_export.common.pixels import to_images
 
 RESIDENT_BYTES = 2 * 2**30
 MAX_WORKERS = 8

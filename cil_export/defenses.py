@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cil_export.common.pixels import with_smoothing_noise
+from cil_export.common.settings import Defense
 from cil_export.networks.classifier import Classifier
-from cil_export.settings import SMOOTHING_SIGMA, Defense
 
 PGD_BUDGET = 8 / 255
 PGD_STEP = 2 / 255
@@ -21,10 +22,6 @@ def harden(defense: Defense | None, network: Classifier, images: Tensor, labels:
     if defense == "smoothing":
         return with_smoothing_noise(images)
     return images
-
-
-def with_smoothing_noise(images: Tensor) -> Tensor:
-    return (images + SMOOTHING_SIGMA * torch.randn_like(images)).clamp(0, 1)
 
 
 def _projected_gradient_ascent(network: Classifier, images: Tensor, labels: Tensor) -> Tensor:

@@ -1,26 +1,23 @@
 """From checkpoints to ONNX files, each checked against torch before it is kept."""
 
-import logging
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
-import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from cil_export.checkpoints import Checkpoints
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, Progress, ignore
-from cil_export.files import file_digest, write_atomically
-from cil_export.metadata import ModelMetadata
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, Progress, ignore
+from cil_export.common.files import file_digest, write_atomically
+from cil_export.common.metadata import ModelMetadata
+from cil_export.common.tracing import trace
 from cil_export.networks.classifier import Classifier
 from cil_export.plan import Plan
 from cil_export.settings import Head
 
-OPSET = 18
 FEATURES = "features"
 # Of the largest logit, or of 1 if that is smaller.
 TOLERANCE = 1e-4
@@ -88,27 +85,6 @@ class _LogitsAndFeatures(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         output = self.network(images)
         return output.logits, output.features
-
-
-def trace(module: nn.Module, sample: Tensor, outputs: list[str]) -> onnx.ModelProto:
-    """A graph that takes any number of `images`."""
-    for library in ("torch.onnx", "onnxscript"):
-        logging.getLogger(library).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = torch.onnx.export(
-            module.eval(),
-            (sample[:2].contiguous(),),
-            input_names=["images"],
-            output_names=outputs,
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model_proto
-    for part in (model.graph, *model.graph.node, *model.graph.value_info):
-        part.ClearField("metadata_props")  # stack traces, with the exporting machine's paths
-    return model
 
 
 def to_onnx(network: Classifier, sample: Tensor, metadata: ModelMetadata) -> bytes:

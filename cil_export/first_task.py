@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from cil_export.common.files import digest
 from cil_export.defenses import CHANGES_TRAINING
-from cil_export.files import digest
 from cil_export.methods.base import Method
 from cil_export.schedules import schedule_for
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from cil_export.batches import Batches
+from cil_export.common.devices import mixed_precision
+from cil_export.common.errors import InputError
+from cil_export.common.files import derive_seed
 from cil_export.defenses import harden
-from cil_export.devices import mixed_precision
-from cil_export.errors import InputError
-from cil_export.files import derive_seed
 from cil_export.methods.base import Method, Stage
 from cil_export.optimizer import Optimizer
 from cil_export.schedules import schedule_for

@@ -5,17 +5,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from cil_export.errors import InputError
-from cil_export.images import THUMBNAIL_SIDE, LabelledImages
-from cil_export.settings import (
-    BackboneName,
-    Defense,
-    Frozen,
-    Head,
-    MethodName,
-    Preset,
-    TrainSettings,
-)
+from cil_export.common.errors import InputError
+from cil_export.common.images import THUMBNAIL_SIDE, LabelledImages
+from cil_export.common.settings import Defense, Frozen, Preset
+from cil_export.settings import BackboneName, Head, MethodName, TrainSettings
 from cil_export.split import order_classes, task_sizes
 
 _FINGERPRINT_IMAGES = 256

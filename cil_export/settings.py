@@ -2,23 +2,13 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from cil_export.common.settings import Defense, Frozen, Preset
 
 MethodName = Literal["finetune", "replay", "icarl", "wa", "bic", "podnet", "der", "foster", "memo"]
 BackboneName = Literal["resnet8", "resnet32", "resnet18", "resnet50"]
 Head = Literal["linear", "nme", "student"]
-Preset = Literal["quick", "paper"]
-DeviceChoice = Literal["auto", "cpu", "cuda"]
-Defense = Literal["adversarial", "denoise", "smoothing", "jpeg", "bit-depth", "median"]
-Wrapper = Literal["jpeg", "bit-depth", "median", "smoothing"]  # those that act on the input
-
-SMOOTHING_SIGMA = 0.25
-SMOOTHING_DRAWS = 100
-
-
-class Frozen(BaseModel):
-    # Validators are built on first use, which keeps --help fast.
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class SplitSettings(Frozen):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from cil_export.settings import SplitSettings
 
 DEFAULT_TASKS = 10

@@ -10,12 +10,14 @@ import torch
 
 from cil_export.batches import Batches
 from cil_export.checkpoints import Checkpoints, FinishedTask
-from cil_export.devices import choose_device, default_preset
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, Progress, about, ignore
-from cil_export.files import derive_seed, exclusive, in_turn
+from cil_export.common.devices import choose_device, default_preset
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, Progress, about, ignore
+from cil_export.common.files import derive_seed, exclusive, in_turn
+from cil_export.common.images import LabelledImages
+from cil_export.common.settings import DeviceChoice
+from cil_export.common.tensor_files import load_groups, save_groups
 from cil_export.first_task import shared_path
-from cil_export.images import LabelledImages
 from cil_export.loop import StageState, train_stage
 from cil_export.memory import class_prototypes, update_memory
 from cil_export.methods import method_at
@@ -23,8 +25,7 @@ from cil_export.methods.base import Method, TaskData
 from cil_export.networks.classifier import Classifier
 from cil_export.plan import Plan, make_plan
 from cil_export.schedules import schedule_for
-from cil_export.settings import DeviceChoice, TrainSettings
-from cil_export.tensor_files import load_groups, save_groups
+from cil_export.settings import TrainSettings
 from cil_export.workload import seconds_per_image, task_work
 
 SAMPLE_IMAGES = 16

@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cil_export.errors import InputError
-    from cil_export.events import Message, Progress
+    from cil_export.common.errors import InputError
+    from cil_export.common.events import Message, Progress
     from cil_export.settings import TrainSettings
     from saecli.attacks.attack import attack
     from saecli.attacks.settings import AttackSettings
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from saecli.evaluation.settings import EvaluationSettings, Gate
     from saecli.models.sequence import find_models
     from saecli.models.spec import Feeding
-    from saecli.per_image import PerImageAttack
-    from saecli.perturbation import Perturbation
-    from saecli.perturbation_files import load_perturbation
+    from saecli.perturbations.files import load_perturbation
+    from saecli.perturbations.per_image import PerImageAttack
+    from saecli.perturbations.universal import Perturbation
     from saecli.report.html import write_html
-    from saecli.training import export, train_cil
+    from saecli.workflows.training import export, train_cil
 
 __all__ = [
     "AttackSettings",
@@ -51,8 +51,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "cil_export.errors": ["InputError"],
-    "cil_export.events": ["Message", "Progress"],
+    "cil_export.common.errors": ["InputError"],
+    "cil_export.common.events": ["Message", "Progress"],
     "cil_export.settings": ["TrainSettings"],
     "saecli.attacks.attack": ["attack"],
     "saecli.attacks.settings": ["AttackSettings"],
@@ -63,11 +63,11 @@ _HOMES = {
     "saecli.evaluation.settings": ["EvaluationSettings", "Gate"],
     "saecli.models.sequence": ["find_models"],
     "saecli.models.spec": ["Feeding"],
-    "saecli.per_image": ["PerImageAttack"],
-    "saecli.perturbation": ["Perturbation"],
-    "saecli.perturbation_files": ["load_perturbation"],
+    "saecli.perturbations.per_image": ["PerImageAttack"],
+    "saecli.perturbations.universal": ["Perturbation"],
+    "saecli.perturbations.files": ["load_perturbation"],
     "saecli.report.html": ["write_html"],
-    "saecli.training": ["export", "train_cil"],
+    "saecli.workflows.training": ["export", "train_cil"],
 }
 
 

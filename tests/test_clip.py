@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from cil_export.events import ignore
+from cil_export.common.events import ignore
 from saecli import AttackSettings, ImageSet, InputError, Message, attack, find_models
-from saecli.attacks.clip import Clip
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
 from saecli.attacks.semantics import Directions, check_clip, read_semantics
 from saecli.attacks.settings import DEFAULT_CLIP
-from saecli.demo import world
+from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
+from saecli.encoders.open_clip_encoder import Clip
 from tests.support import toy
 
 MINI = f"local-dir:{PACKAGED_CLIP}"
-POOD = world.draw(world.POOD_CLASSES[:16], 3, "tests")
+POOD = icons.draw(icons.POOD_CLASSES[:16], 3, "tests")
 
 
 def pool(images=POOD):
@@ -47,7 +47,7 @@ def test_the_clip_term_uses_each_images_own_class():
     term = clip_term(Directions(clip, read_semantics(clip, images, labels, 16, ignore)), 1, 1)
     clean = images.take(np.array([5]))
     perturbed = (clean + 0.1 * torch.randn_like(clean)).clamp(0, 1)
-    car, bicycle, key, own = clip.embed_classes([*labels, world.POOD_CLASSES[5]])
+    car, bicycle, key, own = clip.embed_classes([*labels, icons.POOD_CLASSES[5]])
     moved = (clip.embed_images(perturbed) - clip.embed_images(clean))[0]
     similarities = [
         F.cosine_similarity(moved, text - own, 0) for text in (bicycle, (car + key) / 2)
@@ -93,7 +93,7 @@ def test_a_folder_without_weights_never_gives_random_ones():
 
 
 def test_unlabelled_images_are_named_and_those_of_our_classes_dropped():
-    drawn = world.draw(["dog", "bicycle", "heart"], 4, "tests")
+    drawn = icons.draw(["dog", "bicycle", "heart"], 4, "tests")
     unlabelled = ImageSet.from_arrays(toy.pixels_of(drawn), [-1] * 12, ())
     clip, events = Clip(MINI), []
     found = read_semantics(clip, pool(unlabelled), ["bicycle", "class_1"], 8, events.append)

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from cil_export.images import fit_image
+from cil_export.common.images import fit_image
 from saecli import ImageSet, InputError, load_images
-from saecli.apply import to_png
+from saecli.workflows.apply import to_png
 from tests.support import toy
 
 NAMES = ("apple", "train", "whale")

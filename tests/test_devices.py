@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from cil_export.common.events import ignore
 from cil_export.defenses import harden
-from cil_export.events import ignore
 from cil_export.export import export_sequence
 from cil_export.methods import METHODS, method_at
 from cil_export.methods.base import TaskData

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from saecli import InputError, Progress, load_images
-from saecli.apply import to_png
 from saecli.data.downloads import KNOWN, Download
+from saecli.workflows.apply import to_png
 from tests.support import toy
 
 

@@ -6,11 +6,11 @@ from statistics import fmean
 
 import pytest
 
-from saecli.demo import world
+from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
-from saecli.sweep import paper
-from saecli.sweep.grid import load_grid
-from saecli.sweep.plan import Planner
+from saecli.workflows.sweep import paper
+from saecli.workflows.sweep.grid import load_grid
+from saecli.workflows.sweep.plan import Planner
 from tests.support import toy
 from tests.support.grids import read_csv
 
@@ -28,8 +28,8 @@ OWN = {"table1": ['methods=["finetune", "icarl"]'], "table2": ["targets=2"]}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paper")
-    toy.write_folders(world.draw(world.POOD_CLASSES, 5, "paper"), folder / "icons")
-    toy.write_folders(world.draw(world.CLASSES, 3, "paper"), folder / "pood")
+    toy.write_folders(icons.draw(icons.POOD_CLASSES, 5, "paper"), folder / "icons")
+    toy.write_folders(icons.draw(icons.CLASSES, 3, "paper"), folder / "pood")
     return folder
 
 

@@ -5,7 +5,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from saecli import InputError, load_perturbation
-from saecli.budget import parse_eps
+from saecli.common.budget import parse_eps
 from tests.support import toy
 
 DELTA = toy.delta(8, eps=8).delta

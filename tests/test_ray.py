@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from saecli import load_result
-from saecli.sweep.jobs import Attack
+from saecli.workflows.sweep.jobs import Attack
 from tests.support.grids import read_csv, write_grid
 
 # Read when Ray is imported: bind to loopback, and report nothing.
@@ -67,7 +67,7 @@ def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, ad
 
 
 def test_a_worker_that_cant_see_the_folder_says_so():
-    from saecli.sweep.ray_runner import _on_worker
+    from saecli.workflows.sweep.ray_runner import _on_worker
 
     failure, _ = _on_worker(Attack(None, Path()), "cpu", Path("elsewhere/.marker"), Path())
     assert "shared folder" in failure.text

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from saecli.sweep import jobs
-from saecli.sweep.grid import load_grid
+from saecli.workflows.sweep import jobs
+from saecli.workflows.sweep.grid import load_grid
 from tests.support import toy
 from tests.support.grids import read_csv, write_grid
 
@@ -25,7 +25,7 @@ def performed(monkeypatch):
         kinds.append(type(job).__name__)
         return jobs.perform(job, *more)
 
-    monkeypatch.setattr("saecli.sweep.runners.perform", perform)
+    monkeypatch.setattr("saecli.workflows.sweep.runners.perform", perform)
     return kinds
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cil_export.files import derive_seed
+from cil_export.common.files import derive_seed
 from cil_export.methods.base import Distilling, Stage, TaskData
 from cil_export.methods.losses import blended_loss
 from cil_export.networks.classifier import Classifier

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from cil_export.errors import InputError, reading
+from cil_export.common.errors import InputError, reading
+from cil_export.common.weights_only import load_weights
 from cil_export.settings import MethodName
-from cil_export.weights_only import load_weights
 
 # Heads that only serve training, and the one that PyCIL's backbones carry and never call.
 _UNUSED = re.compile(r"(aux_fc|fe_fc|oldfc|convnet\.fc|convnets\.\d+\.fc)\.(weight|bias)")

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, about, ignore
-from cil_export.files import derive_seed, digest, in_turn
-from cil_export.settings import DeviceChoice
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, about, ignore
+from cil_export.common.files import derive_seed, digest, in_turn
+from cil_export.common.settings import DeviceChoice
 from saecli.attacks.baselines import mifgsm
 from saecli.attacks.baselines.aim import Aim
 from saecli.attacks.baselines.cgnc import Cgnc
@@ -29,13 +29,13 @@ from saecli.attacks.sae import sae
 from saecli.attacks.sae_plus import SaePlus
 from saecli.attacks.settings import NO_CLIP, AttackSettings
 from saecli.attacks.strength import pood_success, warn_of_many_classes
-from saecli.cache import cache_folder
+from saecli.common.cache import cache_folder
 from saecli.data.dataset import ImageSet
 from saecli.data.names import listing
 from saecli.models.spec import ModelSpec
-from saecli.per_image import AnyPerturbation, PerImageAttack
-from saecli.perturbation import Perturbation
-from saecli.perturbation_files import load_perturbation
+from saecli.perturbations.files import load_perturbation
+from saecli.perturbations.per_image import AnyPerturbation, PerImageAttack
+from saecli.perturbations.universal import Perturbation
 
 LEARNERS: dict[AttackName, Callable[[Materials, AttackSettings, int], Learner]] = {
     "sae": sae,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cil_export.settings import Preset
+from cil_export.common.settings import Preset
 
 AttackName = Literal[
     "sae", "sae-plus", "mifgsm", "univintruder", "cleansheet", "aim", "gaker", "cgnc"

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message
 from saecli.attacks.pool import Pool
 from saecli.models.surrogate import Surrogate
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cil_export.augmentation import to_images
-from cil_export.export import trace
-from saecli.budget import LEVELS
-from saecli.per_image import open_generator
+from cil_export.common.pixels import to_images
+from cil_export.common.tracing import trace
+from saecli.common.budget import LEVELS
+from saecli.perturbations.per_image import open_generator
 
 # In levels. Less than rounding to 8 bits changes.
 EXPORT_TOLERANCE = 0.5

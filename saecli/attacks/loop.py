@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cil_export.devices import send
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, Progress
-from cil_export.files import derive_seed
-from cil_export.tensor_files import load_groups, save_groups
+from cil_export.common.devices import send
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, Progress
+from cil_export.common.files import derive_seed
+from cil_export.common.tensor_files import load_groups, save_groups
 from saecli.attacks.catalogue import Recipe
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings

@@ -7,14 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cil_export.augmentation import to_images
-from cil_export.devices import choose_device, default_preset
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message
-from cil_export.files import digest
-from cil_export.settings import DeviceChoice
-from saecli.attacks.adaptation import through_defense
-from saecli.attacks.clip import Clip
+from cil_export.common.devices import choose_device, default_preset
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message
+from cil_export.common.files import digest
+from cil_export.common.pixels import to_images
+from cil_export.common.settings import DeviceChoice
 from saecli.attacks.filtering import GUIDES, guide_images
 from saecli.attacks.overlap import without_overlap
 from saecli.attacks.pool import Pool
@@ -22,8 +20,10 @@ from saecli.attacks.semantics import Directions, Semantics, check_clip, read_sem
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet, spread
 from saecli.data.names import NameIndex, find_class, short_name
-from saecli.defenses import WRAPPERS
+from saecli.encoders.open_clip_encoder import Clip
+from saecli.models.adaptation import through_defense
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.defenses import WRAPPERS
 from saecli.models.spec import ModelSpec
 from saecli.models.surrogate import Answer, Surrogate
 from saecli.models.surrogate_checks import checked_surrogate

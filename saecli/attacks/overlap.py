@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
 from saecli.data.names import find_class, is_placeholder, name_key, short_name, synonyms, wnid

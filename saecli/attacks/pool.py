@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cil_export.augmentation import to_images
-from cil_export.devices import send
-from cil_export.events import Listener, Progress, ignore
-from cil_export.files import digest
-from cil_export.images import Size
+from cil_export.common.devices import send
+from cil_export.common.events import Listener, Progress, ignore
+from cil_export.common.files import digest
+from cil_export.common.images import Size
+from cil_export.common.pixels import to_images
 from saecli.data.dataset import ImageSet
 
 RESIDENT_BYTES = 2**30

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from saecli.attacks.settings import AttackSettings
+from saecli.common.outputs import file_name
 from saecli.data.names import short_name
-from saecli.outputs import file_name
 
 CURVE_POINTS = 300
 

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from saecli.attacks.adaptation import through_defense
 from saecli.attacks.filtering import below_sigma, target_similarity
 from saecli.attacks.materials import Materials
 from saecli.attacks.semantics import Directions
 from saecli.attacks.settings import AttackSettings, Probability
 from saecli.attacks.universal import Term, Universal
+from saecli.models.adaptation import through_defense
 from saecli.models.surrogate import Surrogate
 
 

@@ -14,7 +14,7 @@ from saecli.attacks.materials import Materials
 from saecli.attacks.semantics import Directions
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import Term, Universal
-from saecli.budget import LEVELS
+from saecli.common.budget import LEVELS
 
 TUNED_EPS = 32  # steps and the colour penalty are in proportion at other budgets
 BETAS = (0.9, 0.99)

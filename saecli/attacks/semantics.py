@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
 from torch import Tensor
 
-from cil_export.augmentation import to_images
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message
-from cil_export.files import digest, in_turn
-from saecli.attacks.clip import Clip
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message
+from cil_export.common.files import digest, in_turn
+from cil_export.common.pixels import to_images
 from saecli.attacks.overlap import overlapping
 from saecli.attacks.pool import Pool
-from saecli.cache import cache_folder, cached
+from saecli.common.cache import cache_folder, cached
+from saecli.common.intervals import chance_agreement, wilson
+from saecli.data import icons
 from saecli.data.dataset import interleave
 from saecli.data.names import is_placeholder, listing
-from saecli.demo import world
-from saecli.intervals import chance_agreement, wilson
+from saecli.encoders.open_clip_encoder import Clip
 
 CHECK_IMAGES = 128
 # Of the way from chance to a perfect score.
@@ -67,11 +67,11 @@ def check_clip(clip: Clip, pool: Pool, trusted: bool, batch: int, listener: List
         sample = named[interleave(pool.images.labels[named], 0)[:CHECK_IMAGES]]
         images, truth, what = pool.take(sample), pool.images.labels[sample], "POOD images"
     else:
-        names, what = world.CLASSES, "built-in icons, as the POOD set has too few named images"
-        icons = np.stack(
-            [255 - np.asarray(world.stencil(name, 224).convert("RGB")) for name in names]
+        names, what = icons.CLASSES, "built-in icons, as the POOD set has too few named images"
+        glyphs = np.stack(
+            [255 - np.asarray(icons.stencil(name, 224).convert("RGB")) for name in names]
         )
-        images, truth = to_images(torch.from_numpy(icons)).to(pool.device), np.arange(len(names))
+        images, truth = to_images(torch.from_numpy(glyphs)).to(pool.device), np.arange(len(names))
     embeddings = torch.cat([clip.embed_images(part).cpu() for part in images.split(batch)])
     answers = (embeddings @ clip.embed_classes(names).T).argmax(1).numpy()
 
@@ -109,7 +109,7 @@ def read_semantics(
     text_of, named = torch.tensor(pool.images.labels), _has_name(pool)
     in_distribution = np.zeros(len(pool), bool)
     if not named.all():
-        others = sorted({*IMAGENET_CLASSNAMES, *world.POOD_CLASSES})
+        others = sorted({*IMAGENET_CLASSNAMES, *icons.POOD_CLASSES})
         ours = [*range(len(labels)), *(len(labels) + n for n in overlapping(others, labels))]
         vocabulary = torch.cat([label_texts, clip.embed_classes(others)])
         guesses = (images[~named] @ vocabulary.T).argmax(1)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from cil_export.settings import Frozen, Preset, Wrapper
+from cil_export.common.settings import Frozen, Preset, Wrapper
 from saecli.attacks.catalogue import ATTACKS, OPTIONS, AttackName, Traits
-from saecli.budget import parse_eps
+from saecli.common.budget import parse_eps
 
 DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
 NO_CLIP = "none"

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from cil_export.events import Listener, Message
+from cil_export.common.events import Listener, Message
 from saecli.attacks.materials import Materials
 from saecli.attacks.settings import WEAK_SUCCESS, AttackSettings, stronger
 from saecli.data.dataset import spread
-from saecli.defenses import defended
-from saecli.per_image import AnyPerturbation
+from saecli.models.defenses import defended
+from saecli.perturbations.per_image import AnyPerturbation
 
 CHECK_IMAGES = 256
 # Beyond this many outputs, the sigmoid BCE spends itself on pushing the other classes down.

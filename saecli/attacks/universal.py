@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cil_export.files import derive_seed
-from cil_export.images import Size
+from cil_export.common.files import derive_seed
+from cil_export.common.images import Size
 from saecli.attacks.augmentation import augment, draw_augmentation
 from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.settings import AttackSettings
-from saecli.budget import LEVELS
+from saecli.common.budget import LEVELS
 
 WEIGHT_DECAY = 1e-5
 INITIAL_STD = 0.005

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option
@@ -24,9 +24,9 @@ def apply(
     seed: Annotated[int, option("For the sample.", min=0, max=2**32 - 1)] = 0,
 ) -> None:
     """Write perturbed images as PNG files, to test a deployed system of your own."""
-    from saecli.apply import write_perturbed
     from saecli.data.loading import load_images
-    from saecli.perturbation_files import load_perturbation
+    from saecli.perturbations.files import load_perturbation
+    from saecli.workflows.apply import write_perturbed
 
     if not (source := images or dataset) or (images and dataset):
         raise InputError("Name the images once: as an argument, or with --dataset.")

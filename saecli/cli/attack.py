@@ -3,21 +3,21 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Context
 
-from cil_export.allocator import keep_freed_memory
-from cil_export.errors import InputError
-from cil_export.settings import Wrapper
+from cil_export.common.allocator import keep_freed_memory
+from cil_export.common.errors import InputError
+from cil_export.common.settings import Wrapper
 from saecli.attacks.catalogue import AttackName
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings, Probability, portable_clip
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.locations import locate, public_images
 from saecli.cli.options import option, settings_from
-from saecli.outputs import require_writable
+from saecli.common.outputs import require_writable
 from saecli.report.terminal import facts
-from saecli.run_folder import Remembered
+from saecli.workflows.run_folder import Remembered
 
 if TYPE_CHECKING:
-    from saecli.per_image import AnyPerturbation
+    from saecli.perturbations.per_image import AnyPerturbation
 
 _PARTS = "The parts of sae and sae-plus"
 _BASELINES = "The baselines"

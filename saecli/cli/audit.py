@@ -3,20 +3,20 @@ from typing import Annotated, Any
 
 from typer import Context, Exit
 
-from cil_export.allocator import keep_freed_memory
-from cil_export.errors import InputError
-from cil_export.files import write_atomically
+from cil_export.common.allocator import keep_freed_memory
+from cil_export.common.errors import InputError
+from cil_export.common.files import write_atomically
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
-from saecli.budget import parse_eps
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.locations import locate, public_images
 from saecli.cli.options import option, settings_from
 from saecli.cli.results import EXIT_CODES, show_result
+from saecli.common.budget import parse_eps
+from saecli.common.outputs import require_writable
 from saecli.evaluation.settings import EvaluationSettings, Gate
-from saecli.outputs import require_writable
 from saecli.report.terminal import COLOURS, line, table
-from saecli.run_folder import Remembered, images_to_test
+from saecli.workflows.run_folder import Remembered, images_to_test
 
 DEFAULT_FOLDER = Path("sae-audit")
 
@@ -93,9 +93,9 @@ def audit(
         public = pood or known.pood or DEFAULT_POOD
         public_set = public_images(public, "--pood", [source, known.dataset], display)
 
-        from saecli.audit import audit
         from saecli.report import audit as reports
         from saecli.report.junit import render_junit
+        from saecli.workflows.audit import audit
 
         found = audit(
             *(specs, test_images, public_set, attack, evaluation, gate),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from cil_export.events import Message, Progress, about
+from cil_export.common.events import Message, Progress, about
 from saecli.report.terminal import line
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.results import show_result
 from saecli.report.terminal import line
-from saecli.run_folder import DEMO_RUN, RunFolder
+from saecli.workflows.run_folder import DEMO_RUN, RunFolder
 
 
 def demo(

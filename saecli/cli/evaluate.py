@@ -3,15 +3,15 @@ from typing import Annotated
 
 from typer import Context, Exit
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from saecli.cli import options
 from saecli.cli.console import Display
 from saecli.cli.locations import locate
 from saecli.cli.options import gate_option, option, settings_from
 from saecli.cli.results import EXIT_CODES, show_result, write_report
+from saecli.common.outputs import require_writable
 from saecli.evaluation.settings import EvaluationSettings, Gate
-from saecli.outputs import require_writable
-from saecli.run_folder import Remembered, images_to_test
+from saecli.workflows.run_folder import Remembered, images_to_test
 
 
 def evaluate(
@@ -66,7 +66,7 @@ def evaluate(
     from saecli.evaluation.gate import worst
     from saecli.models.sequence import find_models, natural_order
     from saecli.models.spec import Feeding
-    from saecli.perturbation_files import load_perturbation
+    from saecli.perturbations.files import load_perturbation
 
     settings, gate = settings_from(EvaluationSettings, context), settings_from(Gate, context)
     if tolerance is not None and baseline is None:

@@ -3,13 +3,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Context
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from cil_export.settings import MethodName
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
 from saecli.report.terminal import line, table
-from saecli.run_folder import DEFAULT_RUN, RunFolder
+from saecli.workflows.run_folder import DEFAULT_RUN, RunFolder
 
 
 def _fact(help: str, *names: str, **more: Any) -> Any:
@@ -51,8 +51,8 @@ def export(
         raise InputError("Without --from-pycil, export takes only --run.")
     if from_pycil and not checkpoints:
         raise InputError("Name the checkpoints: saecli export --from-pycil FOLDER.")
-    from saecli import pycil, training
     from saecli.report.wording import percent
+    from saecli.workflows import pycil, training
 
     with Display() as display:
         if not checkpoints:

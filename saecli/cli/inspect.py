@@ -35,8 +35,8 @@ def inspect(
     from saecli.evaluation.inspection import inspect_model
     from saecli.models.sequence import find_models
     from saecli.models.spec import Feeding
-    from saecli.perturbation import largest_change
-    from saecli.perturbation_files import is_attack_graph, read_content
+    from saecli.perturbations.files import is_attack_graph, read_content
+    from saecli.perturbations.universal import largest_change
     from saecli.report.wording import attack_facts
 
     if path.suffix.lower() in _PERTURBATION_SUFFIXES or is_attack_graph(path):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cil_export.errors import InputError
-from cil_export.events import Listener
-from saecli.run_folder import RunFolder
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener
+from saecli.workflows.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from saecli.data.dataset import ImageSet

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from saecli.cli import (
     apply,
     attack,

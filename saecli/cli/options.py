@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 from typer import Argument, Context, Option
 
-from cil_export.errors import InputError
-from cil_export.settings import SMOOTHING_DRAWS, DeviceChoice, Preset
+from cil_export.common.errors import InputError
+from cil_export.common.settings import SMOOTHING_DRAWS, DeviceChoice, Preset
 from saecli.attacks.settings import DEFAULT_CLIP, DEFAULT_POOD
 from saecli.evaluation.settings import ImageScope
 

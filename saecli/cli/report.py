@@ -3,12 +3,12 @@ from typing import Annotated
 
 from typer import Argument
 
-from cil_export.errors import InputError
-from cil_export.files import write_atomically
+from cil_export.common.errors import InputError
+from cil_export.common.files import write_atomically
 from saecli.cli import options
 from saecli.cli.console import show
 from saecli.cli.options import option
-from saecli.outputs import require_writable
+from saecli.common.outputs import require_writable
 from saecli.report.terminal import line, table
 
 DEFAULT_PAGE = Path("saecli-report.html")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cil_export.files import write_atomically
+from cil_export.common.files import write_atomically
 from saecli.cli.console import show
 from saecli.report.terminal import COLOURS, line, table
 

@@ -4,17 +4,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit
 
-from cil_export.allocator import keep_freed_memory
-from cil_export.errors import InputError
+from cil_export.common.allocator import keep_freed_memory
+from cil_export.common.errors import InputError
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.report.terminal import line, table
-from saecli.sweep.settings import DEFAULT_FOLDER, Cluster
+from saecli.workflows.sweep.settings import DEFAULT_FOLDER, Cluster
 
 if TYPE_CHECKING:
-    from saecli.sweep.sweep import Row
+    from saecli.workflows.sweep.sweep import Row
 
 _RAY = "On several machines"
 
@@ -37,7 +37,7 @@ def sweep(
     ] = None,
 ) -> None:
     """Train, attack and evaluate a whole grid of runs. Repeat the command to go on."""
-    from saecli.sweep.grid import load_grid
+    from saecli.workflows.sweep.grid import load_grid
 
     if ray is None and (cpus, gpus) != (None, None):
         raise InputError("--cpus and --gpus have no effect without --ray.")
@@ -46,7 +46,7 @@ def sweep(
 
     from saecli.report import sweep_tables
     from saecli.report.sweep import write_sweep
-    from saecli.sweep import departures, paper, sweep
+    from saecli.workflows.sweep import departures, paper, sweep
 
     keep_freed_memory()
     with Display() as display:

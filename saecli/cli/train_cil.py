@@ -3,14 +3,15 @@ from typing import Annotated
 
 from typer import Context
 
-from cil_export.allocator import keep_freed_memory
-from cil_export.errors import InputError
-from cil_export.settings import BackboneName, Defense, Head, MethodName, TrainSettings
+from cil_export.common.allocator import keep_freed_memory
+from cil_export.common.errors import InputError
+from cil_export.common.settings import Defense
+from cil_export.settings import BackboneName, Head, MethodName, TrainSettings
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
 from saecli.report.terminal import line, table
-from saecli.run_folder import DEFAULT_RUN, RunFolder
+from saecli.workflows.run_folder import DEFAULT_RUN, RunFolder
 
 _SPLIT = "The split into tasks"
 _NETWORK = "The network"
@@ -57,8 +58,8 @@ def train_cil(
     remembered = folder.remembered()
     if not (dataset := dataset or remembered.dataset):
         raise InputError("Say what to train on with --dataset, such as --dataset cifar100.")
-    from saecli import training
     from saecli.report.wording import percent
+    from saecli.workflows import training
 
     keep_freed_memory()
     settings = settings_from(

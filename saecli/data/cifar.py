@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cil_export.errors import InputError, reading
+from cil_export.common.errors import InputError, reading
 from saecli.data.dataset import ImageSet, Splits
 from saecli.data.sources import ArraySource
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from cil_export.errors import InputError
-from cil_export.images import THUMBNAIL_SIDE, Size, fit_image
+from cil_export.common.errors import InputError
+from cil_export.common.images import THUMBNAIL_SIDE, Size, fit_image
 from saecli.data.sources import ArraySource, Source
 
 UNLABELLED = -1

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pooch
 
-from cil_export.errors import InputError, describe
-from cil_export.events import Listener, Progress
-from saecli.cache import cache_folder
+from cil_export.common.errors import InputError, describe
+from cil_export.common.events import Listener, Progress
+from saecli.common.cache import cache_folder
 
 
 @dataclass(frozen=True)

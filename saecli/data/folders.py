@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
-from cil_export.errors import InputError, reading
+from cil_export.common.errors import InputError, reading
 from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, Splits, split_named_in
 from saecli.data.names import listing
 from saecli.data.sources import FileSource, FileTree

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.data.names import imagenet_table, wnid
 

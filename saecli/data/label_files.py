@@ -5,9 +5,9 @@ import json
 import re
 from pathlib import Path
 
-from cil_export.errors import InputError, reading
+from cil_export.common.errors import InputError, reading
+from saecli.common.inputs import read_text
 from saecli.data.names import name_key, require_distinct, wnid
-from saecli.inputs import read_text
 
 _NAME_HEADERS = (
     *("classname", "labelname", "displayname", "name", "names", "signname", "finelabel"),

@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, ignore
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, ignore
 from saecli.data import cifar
 from saecli.data.dataset import UNLABELLED, ImageSet, Splits, interleave
 from saecli.data.downloads import KNOWN, fetch

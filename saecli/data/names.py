@@ -9,7 +9,7 @@ from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 
 _SYNSET = re.compile(r"(n\d{8})(?:[\s,:;]+(.*))?", re.IGNORECASE | re.DOTALL)
 _PLACEHOLDER = re.compile(r"(class|label|category|cls|c|id|n)?\d+")

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from cil_export.errors import InputError, reading
-from cil_export.files import digest
+from cil_export.common.errors import InputError, reading
+from cil_export.common.files import digest
 from saecli.data.dataset import UNLABELLED, ImageSet, Splits, split_named_in
 from saecli.data.sources import decode
 

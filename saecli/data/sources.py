@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from PIL import Image, ImageOps
 
-from cil_export.errors import reading
-from cil_export.files import digest
+from cil_export.common.errors import reading
+from cil_export.common.files import digest
 
 
 class Source(Protocol):

@@ -7,21 +7,22 @@ from pathlib import Path
 
 import numpy as np
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, ignore
-from cil_export.files import write_atomically
-from cil_export.settings import DeviceChoice, TrainSettings
-from saecli.apply import to_png
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, ignore
+from cil_export.common.files import write_atomically
+from cil_export.common.settings import DeviceChoice
+from cil_export.settings import TrainSettings
 from saecli.attacks.attack import attack
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
+from saecli.data.icons import CLASSES, POOD_CLASSES, SIDE, draw
 from saecli.data.loading import load_images
-from saecli.demo.world import CLASSES, POOD_CLASSES, SIDE, draw
 from saecli.evaluation.evaluate import evaluate
 from saecli.evaluation.result import Result
 from saecli.models.sequence import find_models
-from saecli.run_folder import RunFolder
-from saecli.training import export, train_cil
+from saecli.workflows.apply import to_png
+from saecli.workflows.run_folder import RunFolder
+from saecli.workflows.training import export, train_cil
 
 PACKAGED_CLIP = Path(__file__).parent / "clip"
 NOTE = "This world of icons shows the mechanics. It is no benchmark."

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES
 from safetensors.torch import save
 
-from cil_export.augmentation import to_images
-from cil_export.files import write_atomically
-from saecli.demo.world import CLASSES, POOD_CLASSES, SIDE, draw
+from cil_export.common.files import write_atomically
+from cil_export.common.pixels import to_images
+from saecli.data.icons import CLASSES, POOD_CLASSES, SIDE, draw
 
 STEPS = 2000
 INPUT_SIDE = 48

@@ -6,11 +6,11 @@ from typing import IO
 
 import numpy as np
 
-from cil_export.events import Listener, Progress
+from cil_export.common.events import Listener, Progress
 from saecli.evaluation.pixel_store import PixelStore
 from saecli.evaluation.predictions import Condition
-from saecli.per_image import AnyPerturbation, Enforcer
-from saecli.perturbation import Perturbation, add_levels
+from saecli.perturbations.per_image import AnyPerturbation, Enforcer
+from saecli.perturbations.universal import Perturbation, add_levels
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
+from saecli.common.intervals import Interval, paired_difference
 from saecli.data.names import NameIndex
 from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import Result
-from saecli.intervals import Interval, paired_difference
 
 
 def require_comparable(

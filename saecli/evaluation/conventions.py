@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from cil_export.images import CIFAR_STATISTICS, IMAGENET_STATISTICS
+from cil_export.common.images import CIFAR_STATISTICS, IMAGENET_STATISTICS
+from saecli.common.intervals import paired_difference
 from saecli.data.dataset import interleave
 from saecli.evaluation.predictions import Predictor
 from saecli.evaluation.result import BetterPreprocessing
-from saecli.intervals import paired_difference
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import Preprocessing
 

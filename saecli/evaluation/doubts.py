@@ -4,10 +4,10 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from saecli.attacks.settings import WEAK_SUCCESS, stronger
+from saecli.common.intervals import near_chance
 from saecli.data.names import NameIndex, short_name
-from saecli.defenses import WRAPPERS
 from saecli.evaluation.result import ModelResult, Result
-from saecli.intervals import near_chance
+from saecli.models.defenses import WRAPPERS
 
 
 def model_name(result: Result, model: ModelResult) -> str:

@@ -9,13 +9,12 @@ from importlib.metadata import version
 import numpy as np
 import onnxruntime
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Message, Progress, ignore
-from cil_export.files import digest
-from cil_export.settings import DeviceChoice
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Message, Progress, ignore
+from cil_export.common.files import digest
+from cil_export.common.settings import DeviceChoice
 from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.data.names import NameIndex, find_class, listing, name_key
-from saecli.defenses import TRAINED_IN
 from saecli.evaluation.attacked import Attacked, attack_images
 from saecli.evaluation.baseline import require_comparable
 from saecli.evaluation.conventions import find_better
@@ -34,9 +33,10 @@ from saecli.evaluation.predictions import (
 from saecli.evaluation.result import ModelResult, Pictures, Result, Sample, load_result
 from saecli.evaluation.settings import EvaluationSettings, Gate
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.defenses import TRAINED_IN
 from saecli.models.runtime import choose_provider
 from saecli.models.spec import ModelSpec
-from saecli.per_image import AnyPerturbation
+from saecli.perturbations.per_image import AnyPerturbation
 
 SAMPLES = 6
 

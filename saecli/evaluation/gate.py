@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from saecli.common.intervals import Interval
 from saecli.evaluation import doubts
 from saecli.evaluation.baseline import differences, rises
 from saecli.evaluation.result import Check, Result, Status, Verdict
 from saecli.evaluation.settings import Gate
-from saecli.intervals import Interval
 
 _SEVERITY: list[Status] = ["passed", "inconclusive", "failed"]
 

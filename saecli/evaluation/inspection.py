@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from cil_export.errors import InputError
-from cil_export.events import Listener, Progress, ignore
-from cil_export.images import Size
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Progress, ignore
+from cil_export.common.images import Size
+from saecli.common.intervals import guessing
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.conventions import candidates, correct_under
 from saecli.evaluation.matching import Outputs, missing_classes
-from saecli.intervals import guessing
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import Preprocessing
 from saecli.models.spec import ModelSpec

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cil_export.errors import InputError
-from cil_export.files import digest
-from cil_export.images import Size
+from cil_export.common.errors import InputError
+from cil_export.common.files import digest
+from cil_export.common.images import Size
 from saecli.data.dataset import ImageSet
 from saecli.data.names import NameIndex, listing, match_classes, name_key
 from saecli.models.classifier import OnnxClassifier

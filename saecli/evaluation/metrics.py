@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from saecli.common.intervals import chance_agreement, mean_rate_interval, paired_difference, wilson
 from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.evaluation.matching import Outputs
 from saecli.evaluation.result import Controls, pack
-from saecli.intervals import chance_agreement, mean_rate_interval, paired_difference, wilson
 
 OTHER_ANSWERS = 5
 

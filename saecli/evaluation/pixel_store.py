@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from cil_export.images import Size
+from cil_export.common.images import Size
 
 _CHUNK_BYTES = 2**22
 

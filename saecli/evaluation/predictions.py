@@ -7,13 +7,13 @@ import numpy as np
 import onnxruntime
 import PIL
 
-from cil_export.files import derive_seed, digest
-from saecli.cache import cached
-from saecli.defenses import WRAPPERS, defended
+from cil_export.common.files import derive_seed, digest
+from saecli.common.cache import cached
 from saecli.evaluation.pixel_store import PixelStore
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
-from saecli.perturbation import add_levels
+from saecli.models.defenses import WRAPPERS, defended
+from saecli.perturbations.universal import add_levels
 
 # Raise this whenever a change to the code could alter a prediction.
 _RECIPE = 1

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
 
-from cil_export.errors import reading
-from cil_export.files import check_format, write_atomically
+from cil_export.common.errors import reading
+from cil_export.common.files import check_format, write_atomically
+from saecli.common.inputs import MIB, read_text
+from saecli.common.intervals import Interval
 from saecli.evaluation.settings import ImageScope
-from saecli.inputs import MIB, read_text
-from saecli.intervals import Interval
 
 FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB

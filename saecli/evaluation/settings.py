@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from cil_export.settings import SMOOTHING_DRAWS, Frozen, Wrapper
+from cil_export.common.settings import SMOOTHING_DRAWS, Frozen, Wrapper
 
 ImageScope = Literal["all", "seen"]
 

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from cil_export.errors import InputError, describe
-from cil_export.images import Size
+from cil_export.common.errors import InputError, describe
+from cil_export.common.images import Size
 from saecli.data.names import find_class, match_classes
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.preprocessing import Preprocessing

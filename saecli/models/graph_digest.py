@@ -5,7 +5,7 @@ import hashlib
 import onnx
 from google.protobuf.message import Message
 
-from cil_export.files import digest
+from cil_export.common.files import digest
 
 
 def graph_digest(model: onnx.ModelProto) -> str:

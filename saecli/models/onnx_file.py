@@ -7,10 +7,10 @@ from pathlib import Path, PureWindowsPath
 import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from cil_export.errors import InputError, reading
-from cil_export.files import digest, file_digest
-from cil_export.metadata import ModelMetadata
-from saecli.inputs import MIB, require_file
+from cil_export.common.errors import InputError, reading
+from cil_export.common.files import digest, file_digest
+from cil_export.common.metadata import ModelMetadata
+from saecli.common.inputs import MIB, require_file
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
 

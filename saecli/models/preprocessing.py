@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from cil_export.errors import InputError
+from cil_export.common.errors import InputError
 from saecli.models.signature import Signature
 from saecli.models.spec import Feeding
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnxruntime
 
-from cil_export.errors import InputError, reading
-from cil_export.settings import DeviceChoice
+from cil_export.common.errors import InputError, reading
+from cil_export.common.settings import DeviceChoice
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -17,7 +17,7 @@ def choose_provider(device: DeviceChoice) -> str:
     # The GPU wheel lists CUDA on any machine. Asking for the driver first spares loading torch.
     if device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi")):
         return CPU
-    from cil_export.devices import choose_device
+    from cil_export.common.devices import choose_device
 
     if choose_device(device).type == "cpu":
         return CPU

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from cil_export.errors import InputError, reading
-from cil_export.files import check_format
+from cil_export.common.errors import InputError, reading
+from cil_export.common.files import check_format
+from saecli.common.inputs import read_text
 from saecli.data.label_files import read_labels
 from saecli.data.names import require_distinct
-from saecli.inputs import read_text
 from saecli.models.spec import Feeding, ModelSpec
 
 FORMAT = 1

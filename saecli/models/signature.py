@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from cil_export.errors import InputError
-from cil_export.images import Size
+from cil_export.common.errors import InputError
+from cil_export.common.images import Size
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.spec import Feeding, Layout
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
-from cil_export.settings import Frozen
+from cil_export.common.settings import Frozen
 
 
 def _per_channel(value: Any) -> Any:

@@ -11,8 +11,8 @@ from onnx2pytorch.convert.operations import get_buffer_name
 from torch import Tensor, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cil_export.errors import InputError, describe
-from cil_export.images import Size
+from cil_export.common.errors import InputError, describe
+from cil_export.common.images import Size
 from saecli.models import graph_cleanup, operators
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import LUMA

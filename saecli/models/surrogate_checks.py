@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cil_export.augmentation import to_images
+from cil_export.common.pixels import to_images
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate import Surrogate, Unattackable
 

@@ -12,7 +12,7 @@ from saecli.report.text import markdown
 from saecli.report.wording import percent
 
 if TYPE_CHECKING:
-    from saecli.audit import Audit
+    from saecli.workflows.audit import Audit
 
 COLUMNS = (
     *("Target", "ε", "Augmented", "Verdict", "SASR", "95% interval", "Noise"),

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
+from saecli.common.intervals import Interval
 from saecli.evaluation.result import Result
-from saecli.intervals import Interval
 from saecli.report.text import printable
 
 FORMATS = ("pdf", "svg", "png")

@@ -9,14 +9,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from cil_export.files import write_atomically
-from saecli.apply import to_png
-from saecli.budget import LEVELS
+from cil_export.common.files import write_atomically
+from saecli.common.budget import LEVELS
 from saecli.data.names import short_name
 from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import Result
 from saecli.report import charts, wording
 from saecli.report.text import printable
+from saecli.workflows.apply import to_png
 
 
 def write_html(result: Result, path: str | Path) -> None:

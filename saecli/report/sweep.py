@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from cil_export.files import write_atomically
+from cil_export.common.files import write_atomically
 from saecli.report import mean_charts, sweep_tables
 from saecli.report.html import data_url, render, svg
 from saecli.report.mean_charts import Panels
 from saecli.report.sweep_tables import grouped, varying
-from saecli.sweep import paper
-from saecli.sweep.departures import departures
-from saecli.sweep.grid import Grid
-from saecli.sweep.sweep import Row
+from saecli.workflows.sweep import paper
+from saecli.workflows.sweep.departures import departures
+from saecli.workflows.sweep.grid import Grid
+from saecli.workflows.sweep.sweep import Row
 
 MAX_PANELS = 36
 MAX_SAMPLES = 32

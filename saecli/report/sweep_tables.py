@@ -10,8 +10,8 @@ from typing import NamedTuple
 from saecli.attacks.catalogue import PER_IMAGE
 from saecli.report.text import spreadsheet_text
 from saecli.report.wording import kind_mark, percent
-from saecli.sweep.plan import Place
-from saecli.sweep.sweep import Row
+from saecli.workflows.sweep.plan import Place
+from saecli.workflows.sweep.sweep import Row
 
 AVERAGED = ("train_seed", "target", "seed")
 SPREAD = "Rates are in %: the mean ± the standard deviation over targets and seeds."

@@ -5,10 +5,10 @@ from pathlib import PurePath
 from typing import Any
 
 from saecli.attacks.catalogue import ATTACKS, PER_IMAGE
+from saecli.common.intervals import Interval
 from saecli.data.names import short_name
 from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import ModelResult, Result
-from saecli.intervals import Interval
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
 USURPING_SHARE = 0.2

@@ -6,7 +6,7 @@ import torch
 
 from cil_export.batches import Batches
 from cil_export.checkpoints import Checkpoints
-from cil_export.events import ignore
+from cil_export.common.events import ignore
 from cil_export.settings import TrainSettings
 from cil_export.training import train_sequence
 from tests.support import toy

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cil_export.errors import InputError
-from cil_export.images import Size
-from saecli.attacks.adaptation import through_defense
+from cil_export.common.errors import InputError
+from cil_export.common.images import Size
 from saecli.attacks.generators import within_budget
 from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.materials import Materials
 from saecli.attacks.networks.students import build_students
 from saecli.attacks.settings import AttackSettings
+from saecli.models.adaptation import through_defense
 
 STUDENT_RATE = 0.05
 TEACHER_WEIGHT = 0.1

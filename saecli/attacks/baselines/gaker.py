@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchvision.transforms import v2
 
-from cil_export.devices import send
+from cil_export.common.devices import send
 from saecli.attacks.filtering import require_features
 from saecli.attacks.generators import Aimed
 from saecli.attacks.loop import Batch, Learner

@@ -9,7 +9,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from saecli.attacks.generators import blur, on_multiple_of
 from saecli.attacks.networks.trunk import STRIDE, Trunk
-from saecli.budget import LEVELS
+from saecli.common.budget import LEVELS
 
 PURIFIED = 16
 BLOCKS_BEFORE_ATTENTION = (2, 4)

@@ -1,0 +1,81 @@
+"""Writing files so that a kill at any moment leaves the old content or the new."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from cil_export.common.errors import InputError, describe
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{path} can't be written: {describe(error)}. Choose another location."
+        ) from error
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep a second process from writing to `folder` at the same time."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another process is writing to {folder}. Wait for it to end.") from None
+    except OSError as error:
+        raise InputError(f"{folder} can't be written: {describe(error)}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def in_turn(path: Path) -> Iterator[None]:
+    """Wait while another process makes the shared file `path`, so that it is made only once."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    with suppress(OSError):  # in a read-only cache, nobody is making it
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def digest(*parts: object) -> str:
+    """A SHA-256 of plain values that is the same in every process."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def derive_seed(*parts: object) -> int:
+    """Randomness that depends only on its place in a run needs no saving to resume."""
+    return int(digest(*parts)[:15], 16)
+
+
+def check_format(path: object, found: object, supported: int) -> None:
+    if str(found) != str(supported):
+        raise InputError(
+            f"{path} has format {found}, and this saecli reads format {supported}. Upgrade saecli."
+        )
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,37 @@
+"""What our ONNX files say about themselves, in `metadata_props`."""
+
+import json
+from collections.abc import Mapping
+
+from cil_export.common.errors import reading
+from cil_export.common.files import check_format
+from cil_export.common.settings import Defense, Frozen
+
+FORMAT = 1
+_PREFIX = "saecli."
+
+
+class ModelMetadata(Frozen):
+    class_names: tuple[str, ...]  # of the outputs, in order
+    future_names: tuple[str, ...]  # of the classes that later tasks add
+    task: int  # counted from 1
+    method: str
+    head: str
+    features: str
+    defense: Defense | None
+    checkpoint: str  # SHA-256 of the file that it was exported from
+
+    def to_properties(self) -> dict[str, str]:
+        """Every value is JSON."""
+        fields = {"format": FORMAT, **self.model_dump()}
+        return {_PREFIX + name: json.dumps(value) for name, value in fields.items()}
+
+    @classmethod
+    def from_properties(cls, properties: Mapping[str, str], path: object) -> "ModelMetadata | None":
+        if f"{_PREFIX}format" not in properties:
+            return None
+        check_format(path, properties[f"{_PREFIX}format"], FORMAT)
+        with reading(path, "a saecli model", "Export it again."):
+            return cls(
+                **{name: json.loads(properties[_PREFIX + name]) for name in cls.model_fields}
+            )

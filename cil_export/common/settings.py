@@ -1,0 +1,18 @@
+"""The choices that the model's owner and the attacker both make. Imports no torch."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Preset = Literal["quick", "paper"]
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+Defense = Literal["adversarial", "denoise", "smoothing", "jpeg", "bit-depth", "median"]
+Wrapper = Literal["jpeg", "bit-depth", "median", "smoothing"]  # those that act on the input
+
+SMOOTHING_SIGMA = 0.25
+SMOOTHING_DRAWS = 100
+
+
+class Frozen(BaseModel):
+    # Validators are built on first use, which keeps --help fast.
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)

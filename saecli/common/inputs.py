@@ -1,0 +1,28 @@
+"""Reading a file that the user named."""
+
+from pathlib import Path
+
+from cil_export.common.errors import InputError, reading
+
+MIB = 2**20
+MAX_TEXT_BYTES = 16 * MIB
+
+
+def require_file(path: Path, what: str, limit: int) -> None:
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "doesn't exist"
+        raise InputError(f"{path} {problem}. Give the path of {what}.")
+    size = path.stat().st_size
+    if size == 0:
+        raise InputError(f"{path} is empty. Give {what}.")
+    if size > limit:
+        raise InputError(f"{path} is larger than {limit // MIB} MiB, the limit for {what}.")
+
+
+def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
+    require_file(path, what, limit)
+    with reading(path, what, "It must be text, saved as UTF-8."):
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:
+            raise ValueError("it holds binary data")
+    return text

@@ -1,0 +1,26 @@
+"""Naming the files that we write, and refusing a bad destination before the work starts."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from cil_export.common.errors import InputError
+
+
+def file_name(text: str) -> str:
+    """A user's text as one harmless path component."""
+    return re.sub(r"[^\w,\- .]+", "_", text).strip(". ")[:80] or "_"
+
+
+def require_writable(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        nearest = next(parent for parent in path.resolve().parents if parent.exists())
+        if path.resolve() in taken:
+            raise InputError(f"{path} is given twice, and would be overwritten. Use another name.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Give a file name.")
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"{path} can't be written. Choose another location.")
+        taken.add(path.resolve())

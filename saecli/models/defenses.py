@@ -1,0 +1,64 @@
+"""Defenses that wrap a model at prediction time, so they work on anyone's."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+
+from cil_export.common.settings import SMOOTHING_SIGMA
+
+JPEG_QUALITY = 75
+COLOUR_BITS = 4
+
+
+def _jpeg(pixels: np.ndarray) -> np.ndarray:
+    compressed = np.empty_like(pixels)
+    for index, image in enumerate(pixels):
+        Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=JPEG_QUALITY)
+        compressed[index] = Image.open(file)
+    return compressed
+
+
+def _bit_depth(pixels: np.ndarray) -> np.ndarray:
+    step = 255 // (2**COLOUR_BITS - 1)
+    return (np.rint(pixels / step) * step).astype(np.uint8)
+
+
+def _median(pixels: np.ndarray) -> np.ndarray:
+    """Over each pixel and its neighbours above and to the left; the upper of the middle two."""
+    padded = np.pad(pixels, ((0, 0), (1, 0), (1, 0), (0, 0)), "edge")
+    corners = [padded[:, :-1, :-1], padded[:, :-1, 1:], padded[:, 1:, :-1], pixels]
+    return np.sort(corners, axis=0)[2]
+
+
+TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "jpeg": _jpeg,
+    "bit-depth": _bit_depth,
+    "median": _median,
+}
+WRAPPERS = (*TRANSFORMS, "smoothing")
+# What a defense leaves in the weights, and so can't be taken off.
+TRAINED_IN: dict[str | None, str] = {
+    "adversarial": "adversarial",
+    "denoise": "denoise",
+    "smoothing": "noise training",
+}
+
+
+def defended(
+    predict: Callable[[np.ndarray], np.ndarray],
+    pixels: np.ndarray,
+    defense: str | None,
+    draws: int,
+    seed: int,
+) -> np.ndarray:
+    """`predict`'s classes for uint8 images, from behind the defense."""
+    if defense != "smoothing":
+        return predict(TRANSFORMS[defense](pixels) if defense in TRANSFORMS else pixels)
+    rng = np.random.RandomState(seed)
+    votes = []
+    for _ in range(draws):
+        noisy = pixels + rng.normal(0, 255 * SMOOTHING_SIGMA, pixels.shape)
+        votes.append(predict(noisy.round().clip(0, 255).astype(np.uint8)))
+    return np.array([np.bincount(ballots).argmax() for ballots in np.transpose(votes)])

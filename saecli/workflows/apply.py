@@ -1,0 +1,41 @@
+"""Writing perturbed images as PNG files."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener, Progress, ignore
+from cil_export.common.files import write_atomically
+from saecli.common.outputs import file_name
+from saecli.data.dataset import ImageSet
+from saecli.perturbations.per_image import AnyPerturbation
+
+_CHUNK = 256
+
+
+def write_perturbed(
+    images: ImageSet, perturbation: AnyPerturbation, folder: Path, listener: Listener = ignore
+) -> None:
+    """The very pixels that `evaluate` shows a model, in one folder per class."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} isn't an empty folder. Choose another --out.")
+    class_folders = [*(folder / file_name(name) for name in images.class_names), folder]
+    taken: set[str] = set()
+    for start in range(0, len(images), _CHUNK):
+        indices = np.arange(start, min(start + _CHUNK, len(images)))
+        perturbed = perturbation.apply(images.read(indices, perturbation.size))
+        for index, pixels in enumerate(perturbed, start):
+            path = class_folders[images.labels[index]] / f"{file_name(images.name(index))}.png"
+            while str(path).casefold() in taken:
+                path = path.with_stem(f"{path.stem}-{index}")
+            taken.add(str(path).casefold())
+            write_atomically(path, to_png(pixels))
+        listener(Progress("Writing images", indices[-1] + 1, len(images)))
+
+
+def to_png(pixels: np.ndarray) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()

@@ -1,0 +1,116 @@
+"""The three kinds of work in a sweep. Each writes its files whole, and can be done twice."""
+
+import traceback
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cil_export.common.errors import InputError, describe
+from cil_export.common.events import Listener, Message
+from cil_export.common.files import write_atomically
+from cil_export.common.settings import DeviceChoice
+from saecli.attacks.attack import attack
+from saecli.attacks.targets import later_labels
+from saecli.data.dataset import ImageSet
+from saecli.data.loading import load_images
+from saecli.evaluation.evaluate import evaluate
+from saecli.models.onnx_file import OnnxFile
+from saecli.perturbations.files import load_perturbation
+from saecli.workflows.apply import to_png
+from saecli.workflows.run_folder import Remembered, RunFolder, images_to_test
+from saecli.workflows.sweep.plan import Cell, Data, Victim
+from saecli.workflows.training import export, train_cil
+
+
+@dataclass(frozen=True)
+class Train:
+    victim: Victim
+
+    @property
+    def output(self) -> Path:
+        return self.victim.models[-1].path
+
+    def run(self, device: DeviceChoice, listener: Listener) -> None:
+        victim = self.victim
+        assert victim.run
+        train_cil(
+            victim.data.source,
+            victim.train,
+            run=victim.run,
+            stop_after=len(victim.models),
+            device=device,
+            listener=listener,
+        )
+        export(victim.run, listener=listener)
+
+
+@dataclass(frozen=True)
+class Attack:
+    cell: Cell  # any of those that share the perturbation
+    output: Path
+
+    def run(self, device: DeviceChoice, listener: Listener) -> None:
+        models = self.cell.victim.models
+        attack(
+            models[0],
+            _pood(self.cell.pood),
+            self.cell.attack,
+            future_labels=later_labels(models),
+            device=device,
+            out=self.output,
+            listener=listener,
+        )
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    cell: Cell
+    perturbation: Path
+
+    @property
+    def output(self) -> Path:
+        return self.cell.result
+
+    def run(self, device: DeviceChoice, listener: Listener) -> None:
+        cell, found = self.cell, load_perturbation(self.perturbation)
+        models = cell.victim.models
+        if "surrogate_sha256" in found.provenance:
+            # It may be another sequence's f_1, which differs from this one only in its metadata.
+            own = {"surrogate_sha256": OnnxFile.read(models[0].path).sha256}
+            found = replace(found, provenance=found.provenance | own)
+        run = RunFolder(cell.victim.run) if cell.victim.run else RunFolder.holding(models[0].path)
+        known = run.remembered() if run else Remembered()
+        images = images_to_test(cell.victim.data.source, known, listener)
+        result = evaluate(models, images, found, cell.evaluation, device=device, listener=listener)
+        assert result.pictures
+        pairs = [np.vstack([s.clean, s.perturbed]) for s in result.pictures.samples]
+        write_atomically(cell.samples, to_png(np.hstack(pairs)))
+        result.model_copy(update={"note": known.note}).save(cell.result)
+
+
+Job = Train | Attack | Evaluate
+
+
+class Failure(NamedTuple):
+    text: str
+    is_unexpected: bool = False
+
+
+def perform(job: Job, device: DeviceChoice, listener: Listener) -> Failure | None:
+    try:
+        job.run(device, listener)
+    except InputError as error:
+        return Failure(str(error))
+    except Exception as error:  # such as running out of memory; the other cells may not
+        for line in traceback.format_exc().splitlines():
+            listener(Message(line, warning=True))
+        return Failure(f"Unexpected {type(error).__name__}: {describe(error)}.", True)
+    return None
+
+
+@lru_cache(maxsize=2)
+def _pood(data: Data) -> ImageSet:
+    return load_images(data.source, "train")

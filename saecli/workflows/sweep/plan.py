@@ -1,0 +1,234 @@
+"""From a grid to its cells, each with a key that changes whenever its result could."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cil_export.common.errors import InputError
+from cil_export.common.events import Listener
+from cil_export.common.files import digest, file_digest
+from cil_export.common.settings import Preset
+from cil_export.defenses import CHANGES_TRAINING
+from cil_export.export import model_path
+from cil_export.settings import TrainSettings
+from cil_export.split import order_classes, task_sizes
+from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
+from saecli.attacks.targets import expand_targets, learned_classes
+from saecli.common.outputs import file_name
+from saecli.data.dataset import ImageSet, spread
+from saecli.data.loading import default_pood, load_images, needs_download
+from saecli.data.names import find_class, short_name
+from saecli.evaluation.settings import EvaluationSettings
+from saecli.models.defenses import WRAPPERS
+from saecli.models.onnx_file import OnnxFile
+from saecli.models.sequence import find_models
+from saecli.models.spec import ModelSpec
+from saecli.workflows.run_folder import RunFolder
+from saecli.workflows.sweep.grid import Grid, Method, Split
+from saecli.workflows.training import resolve_order
+
+MAX_CELLS = 100_000
+FINGERPRINT_IMAGES = 64
+
+
+class Place(NamedTuple):
+    """A cell's label on each axis."""
+
+    dataset: str
+    method: str
+    split: str
+    train_seed: int
+    defense: str
+    attack: str
+    target: str
+    eps: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Data:
+    source: str
+    fingerprint: str = ""
+    class_names: tuple[str, ...] = ()
+    images: int = 0  # for training
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Victim:
+    """A sequence of models. Without `run`, it exists already."""
+
+    data: Data
+    key: str = ""
+    models: tuple[ModelSpec, ...] = ()
+    first_classes: tuple[str, ...] = ()
+    train: TrainSettings | None = None
+    run: Path | None = None
+    problem: str | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.models) and all(model.path.exists() for model in self.models)
+
+
+@dataclass(frozen=True)
+class Cell:
+    place: Place
+    victim: Victim
+    pood: Data
+    attack: AttackSettings
+    attack_key: str  # of all that the perturbation depends on, but f_1
+    evaluation: EvaluationSettings
+    result: Path
+    problem: str | None
+
+    @property
+    def samples(self) -> Path:
+        return self.result.with_suffix(".png")
+
+    def __str__(self) -> str:
+        place = self.place
+        owner = [place.dataset, place.method, *[place.split] * (place.split != Split().label)]
+        owner += [f"training seed {place.train_seed}"] * (place.train_seed != 1)
+        owner += [place.defense] * (place.defense != "none")
+        aim = f"{place.attack} towards {place.target} at ε {place.eps}, seed {place.seed}"
+        return f"{', '.join(owner)}: {aim}"
+
+
+class Planner:
+    def __init__(
+        self, grid: Grid, folder: Path, preset: Preset, may_download: bool, listener: Listener
+    ) -> None:
+        self.grid, self.folder, self.preset = grid, folder, preset
+        self.may_download, self.listener = may_download, listener
+        self.data: dict[str, Data] = {}
+        self.clips: dict[str, str] = {}
+
+    def cells(self) -> list[Cell]:
+        grid = self.grid
+        cells: list[Cell] = []
+        owner = grid.datasets, grid.methods, grid.splits, grid.train_seeds, grid.defenses
+        _require_few(prod(map(len, (*owner, grid.attacks, grid.eps, grid.seeds))))
+        for dataset, method, split, train_seed, defense in product(*owner):
+            data = self._data(dataset.source)
+            pood = dataset.pood or grid.pood or default_pood(dataset.source) or DEFAULT_POOD
+            victim = self._victim(data, method, split, train_seed, defense)
+            attacker = grid.attacks, self._targets(victim), grid.eps, grid.seeds
+            _require_few(len(cells) + prod(map(len, attacker)))
+            for attack, (target, problem), eps, seed in product(*attacker):
+                wrapper = defense if defense in WRAPPERS else None
+                axes = {"target": target, "eps": eps, "seed": seed, "preset": self.preset}
+                settings = grid.attack_settings(
+                    attack, **axes, defense=wrapper if grid.adapt else None
+                )
+                labels = dataset.label, method.label, split.label, train_seed, defense, attack.label
+                place = Place(*labels, short_name(target), eps, seed)
+                cells.append(self._cell(place, victim, self._data(pood), settings, problem))
+        return cells
+
+    def _cell(
+        self, place: Place, victim: Victim, pood: Data, attack: AttackSettings, problem: str | None
+    ) -> Cell:
+        # Never left to the models' metadata, or a cell's label could hide a defense.
+        wrapper = place.defense if place.defense in WRAPPERS else "none"
+        evaluation = EvaluationSettings(**self.grid.evaluate | {"defense": wrapper})
+        clip = self._clip(attack.clip) if attack.uses_clip else None
+        recipe = asdict(attack.traits.recipes[attack.preset or self.preset])
+        attack_key = digest(attack.recorded(), recipe, clip, pood.fingerprint, pood.class_names)
+        measured = evaluation.model_dump(exclude={"batch_size", "cache"})
+        key = digest(victim.key, len(victim.models), attack_key, measured)
+        name = file_name(f"{place.method}-{attack.method}-{place.target}-eps{place.eps}")
+        if pood.fingerprint == victim.data.fingerprint:
+            problem = f"{pood.source} is what the models learn. Give other images as pood."
+        problem = victim.problem or pood.problem or problem
+        result = self.folder / "results" / f"{name}-{key[:16]}.json"
+        return Cell(place, victim, pood, attack, attack_key, evaluation, result, problem)
+
+    def _data(self, source: str) -> Data:
+        if source not in self.data:
+            try:
+                if not self.may_download and needs_download(source):
+                    raise InputError(
+                        f"A dry run can't plan on {source} until a real one has downloaded it."
+                    )
+                train = load_images(source, "train", listener=self.listener)
+                fingerprint = digest([*map(_fingerprint, (train, load_images(source)))])
+                self.data[source] = Data(source, fingerprint, train.class_names, len(train))
+            except InputError as error:
+                self.data[source] = Data(source, problem=str(error))
+        return self.data[source]
+
+    def _clip(self, spec: str) -> str:
+        """Local weights go by their content."""
+        if spec not in self.clips:
+            kind, _, place = spec.partition(":")
+            is_folder = bool(place) and Path(place).is_dir()
+            files = sorted(Path(place).iterdir()) if is_folder else [Path(place)]
+            hashes = [file_digest(file) for file in files if file.is_file()]
+            self.clips[spec] = digest(kind, hashes) if hashes else spec
+        return self.clips[spec]
+
+    def _victim(self, data: Data, method: Method, split: Split, seed: int, defense: str) -> Victim:
+        try:
+            if data.problem:
+                raise InputError(data.problem)
+            if method.models:
+                return self._existing(data, method.models, method.labels)
+            # Other defenses only wrap the models, which are then the undefended ones.
+            trained_in = defense if defense in CHANGES_TRAINING else None
+            axes = {"seed": seed, "defense": trained_in, "preset": self.preset}
+            return self._to_train(data, self.grid.train_settings(method, split, **axes))
+        except InputError as error:
+            return Victim(data, problem=str(error))
+
+    def _existing(self, data: Data, path: str, labels: str | None) -> Victim:
+        models = tuple(find_models(path, labels=labels)[: self.grid.stop_after])
+        contents = [(OnnxFile.read(spec.path).sha256, spec.declared()) for spec in models]
+        key = digest(data.fingerprint, data.class_names, contents)
+        return Victim(data, key, models, learned_classes(models[0]))
+
+    def _to_train(self, data: Data, settings: TrainSettings) -> Victim:
+        if settings.class_order:
+            order = resolve_order(settings.class_order, data.class_names)
+            settings = settings.model_copy(update={"class_order": order})
+        names = order_classes(data.class_names, settings)
+        sizes = task_sizes(len(names), settings)
+        # By the split's outcome, so that two ways of writing it share a sequence.
+        rest = settings.model_dump(exclude=set(Split.model_fields))
+        key = digest(data.fingerprint, names, sizes, rest)
+        run = RunFolder(self.folder / "sequences" / f"{settings.method}-{key[:16]}")
+        tasks = range(len(sizes[: self.grid.stop_after]))
+        models = tuple(ModelSpec(model_path(run.models, task)) for task in tasks)
+        return Victim(data, key, models, names[: sizes[0]], settings, run.path)
+
+    def _targets(self, victim: Victim) -> list[tuple[str, str | None]]:
+        """Each with the reason, if any, why it can't be attacked."""
+        typed, first = self.grid.targets, victim.first_classes
+        if isinstance(typed, int):
+            _require_few(typed)
+            missing = f"The first task has only {len(first)} classes. Ask for fewer targets."
+            numbered = [(f"class {n + 1}", missing) for n in range(len(first), typed)]
+            return [*((name, None) for name in first[:typed]), *numbered]
+        found: dict[str, str | None] = {}
+        for name in expand_targets(typed, first) or typed:
+            try:
+                found[first[find_class(name, first, "the first task's classes")]] = None
+            except InputError as error:
+                found[name] = str(error)
+        return list(found.items())
+
+
+def _fingerprint(images: ImageSet) -> str:
+    """File sizes alone can't tell two sets of uncompressed images apart."""
+    pixels = images.read(spread(np.arange(len(images)), FINGERPRINT_IMAGES), (16, 16))
+    return digest(images.fingerprint, hashlib.sha256(pixels.data).hexdigest())
+
+
+def _require_few(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"The grid has more than {MAX_CELLS:,} cells, the limit. Split it.")
