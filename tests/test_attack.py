@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from saecli import AttackSettings, Message, Progress, attack, find_models, load_perturbation
 from saecli.attacks.augmentation import augment, draw_augmentation
 from saecli.attacks.catalogue import ATTACKS
-from saecli.attacks.filtering import choose_guides
+from saecli.attacks.guides import choose_guides
 from saecli.attacks.sae import binary_cross_entropy, direction_loss
 from saecli.attacks.targets import expand_targets
 from tests.support import toy

@@ -14,10 +14,10 @@ from saecli import AttackSettings, ImageSet, InputError, Message, attack, find_m
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
 from saecli.attacks.semantics import Directions, check_clip, read_semantics
-from saecli.attacks.settings import DEFAULT_CLIP
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.encoders.open_clip_encoder import Clip
+from saecli.encoders.specs import DEFAULT_CLIP
 from tests.support import toy
 
 MINI = f"local-dir:{PACKAGED_CLIP}"

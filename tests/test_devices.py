@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from saecli.attacks.materials import Materials
 
 from cil_export.common.events import ignore
 from cil_export.defenses import harden
@@ -18,7 +19,6 @@ from saecli import AttackSettings, InputError, TrainSettings, attack, evaluate, 
 from saecli.attacks.attack import LEARNERS
 from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.loop import Optimisation
-from saecli.attacks.materials import Materials
 from saecli.attacks.pool import Pool
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.models.runtime import CUDA, open_session

@@ -9,7 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from saecli import AttackSettings, Feeding, InputError, attack, find_models
-from saecli.models.graph_cleanup import find_middle
+from saecli.models.graph_search import find_middle
 from tests.support import toy
 
 

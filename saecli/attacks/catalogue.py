@@ -1,108 +1,108 @@
-"""Which attacks there are, what each needs, and its presets. Imports no torch."""
+"""Which attacks there are. Imports no torch."""
 
-import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
-from cil_export.common.settings import Preset
-
-AttackName = Literal[
-    "sae", "sae-plus", "mifgsm", "univintruder", "cleansheet", "aim", "gaker", "cgnc"
-]
-# One δ; one mask and pattern; a network run on each image; an optimisation run on each image.
-Kind = Literal["additive", "blended", "generator", "iterative"]
-PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    batch_size: int
-    rate: float
-    steps: int | None = None  # None: as many as `epochs` take
-    epochs: int = 0
-    pood_images: int | None = None
-    decays: bool = False  # the learning rate falls linearly over the second half
-    width: float = 1  # of the networks that the attack trains
-
-    def steps_over(self, images: int, batch_size: int) -> int:
-        return self.steps or math.ceil(self.epochs * images / batch_size)
-
-
-@dataclass(frozen=True)
-class Traits:
-    title: str
-    kind: Kind
-    clip: Literal["optional", "needed", "unused"]
-    options: tuple[str, ...]  # the settings that it has and some other attack lacks
-    recipes: dict[Preset, Recipe]
-    revision: int = 0  # raise it when a change to the code alters what the attack makes
-
-    @property
-    def suffix(self) -> str:
-        return ".onnx" if self.kind in ("blended", "generator") else ".safetensors"
-
+from cil_export.common.errors import InputError
+from cil_export.common.registry import Registry
+from saecli.attacks.declaration import RESOURCES, Attack, Recipe
 
 _QUICK = Recipe(16, 0.01, steps=300, pood_images=2000, decays=True)
 _QUICK_NETWORK = replace(_QUICK, rate=2e-3, width=0.25)
-_TEN_STEPS = Recipe(16, 0, steps=10, pood_images=64)
-_WEIGHTS = ("clip_weight", "surrogate_weight")
+_TWO_TERMS = ("clip_weight", "surrogate_weight", "augment", "clip_size", "defense")
+_NETWORK = ("width", "defense")
 
-ATTACKS: dict[AttackName, Traits] = {
-    "sae": Traits(
+_BUILT_IN = {
+    "sae": Attack(
         "SAE",
-        "additive",
-        "optional",
-        (*_WEIGHTS, "bce", "filter", "sigma", "augment", "clip_size", "defense"),
-        {"paper": Recipe(256, 0.01, epochs=50), "quick": _QUICK},
+        "saecli.attacks.sae:sae",
+        _QUICK,
+        Recipe(256, 0.01, epochs=50),
+        clip="optional",
+        options=(*_TWO_TERMS, "bce", "filter", "sigma"),
     ),
-    "sae-plus": Traits(
+    "sae-plus": Attack(
         "SAE+",
-        "additive",
-        "optional",
-        (*_WEIGHTS, "look_alike_weight", "colour_weight", "augment", "clip_size", "defense"),
-        {
-            "paper": Recipe(64, 0.03, steps=1500, pood_images=20_000, decays=True),
-            "quick": Recipe(16, 0.03, steps=600, pood_images=3000, decays=True),
-        },
+        "saecli.attacks.sae_plus:SaePlus",
+        Recipe(16, 0.03, steps=600, pood_images=3000, decays=True),
+        Recipe(64, 0.03, steps=1500, pood_images=20_000, decays=True),
+        clip="optional",
+        options=(*_TWO_TERMS, "look_alike_weight", "colour_weight"),
+        encoder_stride=4,
+        encoder_work=64e9,
+        stronger="more --steps",
     ),
-    "mifgsm": Traits(
-        "MI-FGSM", "iterative", "unused", ("defense",), {"paper": _TEN_STEPS, "quick": _TEN_STEPS}
+    "uap": Attack(
+        "Plain UAP",
+        "saecli.attacks.baselines.uap:Uap",
+        Recipe(16, 0.03, steps=100, pood_images=3000),
+        Recipe(64, 0.03, steps=500, pood_images=20_000),
+        options=("defense",),
+        stronger="more --steps",
     ),
-    "univintruder": Traits(
+    "mifgsm": Attack(
+        "MI-FGSM",
+        "saecli.attacks.baselines.mifgsm:pack",
+        Recipe(16, 0, steps=10, pood_images=64),
+        kind="iterative",
+        options=("defense",),
+    ),
+    "univintruder": Attack(
         "UnivIntruder",
-        "additive",
-        "needed",
-        ("augment", "clip_size"),
-        {"paper": Recipe(256, 0.005, steps=5000), "quick": _QUICK},
+        "saecli.attacks.baselines.univintruder:univintruder",
+        _QUICK,
+        Recipe(256, 0.005, steps=5000),
+        clip="needed",
+        options=("augment", "clip_size"),
     ),
-    "cleansheet": Traits(
+    "cleansheet": Attack(
         "CleanSheet",
-        "blended",
-        "unused",
-        ("width", "defense"),
-        {"paper": Recipe(128, 0.01, epochs=100), "quick": replace(_QUICK, rate=0.05, width=0.25)},
+        "saecli.attacks.baselines.cleansheet:CleanSheet",
+        replace(_QUICK, rate=0.05, width=0.25),
+        Recipe(128, 0.01, epochs=100),
+        kind="blended",
+        options=_NETWORK,
     ),
-    "aim": Traits(
+    "aim": Attack(
         "AIM",
-        "generator",
-        "unused",
-        ("width", "defense"),
-        {"paper": Recipe(16, 2e-4, epochs=10), "quick": _QUICK_NETWORK},
+        "saecli.attacks.baselines.aim:Aim",
+        _QUICK_NETWORK,
+        Recipe(16, 2e-4, epochs=10),
+        kind="generator",
+        options=_NETWORK,
     ),
-    "gaker": Traits(
+    "gaker": Attack(
         "GAKer",
-        "generator",
-        "unused",
-        ("width", "defense"),
-        {"paper": Recipe(32, 1e-4, epochs=20), "quick": _QUICK_NETWORK},
+        "saecli.attacks.baselines.gaker:Gaker",
+        _QUICK_NETWORK,
+        Recipe(32, 1e-4, epochs=20),
+        kind="generator",
+        options=_NETWORK,
     ),
-    "cgnc": Traits(
+    "cgnc": Attack(
         "CGNC",
-        "generator",
-        "needed",
-        ("width", "defense"),
-        {"paper": Recipe(20, 2e-4, epochs=10), "quick": _QUICK_NETWORK},
+        "saecli.attacks.baselines.cgnc:Cgnc",
+        _QUICK_NETWORK,
+        Recipe(20, 2e-4, epochs=10),
+        kind="generator",
+        clip="needed",
+        options=_NETWORK,
     ),
 }
-OPTIONS = frozenset(option for traits in ATTACKS.values() for option in traits.options)
-GUIDED: tuple[AttackName, ...] = ("aim", "gaker")
+OPTIONS = frozenset(option for attack in _BUILT_IN.values() for option in attack.options)
+
+
+def _check(attack: object) -> None:
+    if not isinstance(attack, Attack):
+        raise InputError(f"{attack!r} is no saecli.Attack")
+    if unknown := [name for name in attack.reads if name not in RESOURCES]:
+        raise InputError(f"{attack.title} asks for {unknown[0]!r}, not {', '.join(RESOURCES)}")
+    if attack.clip == "unused" and {"encoder", "semantics"}.intersection(attack.reads):
+        raise InputError(f'{attack.title} reads the encoder, so declare clip="needed"')
+
+
+ATTACKS: Registry[Attack] = Registry("attack", _BUILT_IN, _check)
+
+
+def register_attack(name: str, attack: Attack) -> None:
+    """Make `attack` available as `method=name` in this process, and in the sweeps it starts."""
+    ATTACKS.register(name, attack)

@@ -3,16 +3,15 @@
 import math
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
+from saecli.attacks.guides import guide_images
 from saecli.attacks.pool import Pool
 from saecli.models.surrogate import Surrogate
 
-GUIDES = 32
 # δ overfits the few that are left below this share, and a weak δ reads as a robust model.
 FEW_KEPT = 0.2
 
@@ -25,19 +24,6 @@ def require_features(surrogate: Surrogate, remedy: str = "") -> None:
         )
 
 
-def guide_images(
-    surrogate: Surrogate, pool: Pool, target: int, clip_scores: Tensor | None, listener: Listener
-) -> Tensor:
-    """Stand-ins for pictures of the target, best first."""
-
-    def score(images: Tensor) -> Tensor:
-        logits = surrogate(images).logits
-        return (logits.log_softmax(1) if clip_scores is None else logits)[:, target]
-
-    scores = pool.map(score, max(surrogate.batch, 32), "Choosing guide images", listener)
-    return pool.take(choose_guides(scores, clip_scores).numpy())
-
-
 def target_similarity(
     surrogate: Surrogate, pool: Pool, target: int, clip_scores: Tensor | None, listener: Listener
 ) -> np.ndarray:
@@ -45,10 +31,10 @@ def target_similarity(
     require_features(surrogate, ", or give --no-filter")
     # Two passes, since the features of a million images wouldn't fit in memory.
     guides = guide_images(surrogate, pool, target, clip_scores, listener)
-    centre = surrogate(guides).features.mean(0, keepdim=True)
+    centre = surrogate.features(guides).mean(0, keepdim=True)
 
     def similarity(images: Tensor) -> Tensor:
-        return F.cosine_similarity(surrogate(images).features, centre)
+        return F.cosine_similarity(surrogate.features(images), centre)
 
     return pool.map(similarity, max(surrogate.batch, 32), "Filtering POOD images", listener).numpy()
 
@@ -65,10 +51,3 @@ def below_sigma(similarity: np.ndarray, sigma: float, listener: Listener) -> np.
     few = bool(kept.mean() < FEW_KEPT)
     listener(Message(f"{text} So few may weaken the attack: {remedy}" if few else text, few))
     return kept
-
-
-def choose_guides(model_scores: Tensor, clip_scores: Tensor | None) -> Tensor:
-    """The POOD images that look most like the target, by their summed ranks."""
-    judges = [model_scores] if clip_scores is None else [model_scores, clip_scores]
-    ranks = torch.stack(judges).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-    return ranks.sum(0).argsort(stable=True)[: max(1, min(GUIDES, len(model_scores) // 4))]

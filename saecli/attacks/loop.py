@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,9 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, Progress
 from cil_export.common.files import derive_seed
 from cil_export.common.tensor_files import load_groups, save_groups
-from saecli.attacks.catalogue import Recipe
+from saecli.attacks.convergence import STEPS_BETWEEN_CHECKS, has_converged, has_levelled
+from saecli.attacks.costs import largest_batch, saved_bytes, seconds_of
+from saecli.attacks.declaration import Recipe
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 
@@ -29,6 +31,14 @@ class Batch(NamedTuple):
     clean: Tensor
     indices: Tensor  # in the pool
     drawn: Tensor  # each image's row of `Learner.draw`
+    start: int = 0  # its first image's place in the whole batch
+
+
+class Sampling(NamedTuple):
+    """The images that a costly term sees."""
+
+    stride: int = 1  # every so-manyth of a batch
+    among: np.ndarray | None = None  # those places hold only these images of the pool
 
 
 class Learner(nn.Module):
@@ -36,7 +46,10 @@ class Learner(nn.Module):
 
     weights: dict[str, float]  # by term, in the order of `losses`
     keep: np.ndarray | None = None  # a mask of the pool's images to train on
+    sampling = Sampling()
+    penalties: tuple[str, ...] = ()  # terms that have a gradient whatever the networks do
     serves_all_targets = False  # then it is trained once, and only `product` differs
+    variant: object = None  # plain values that it derived, and that its result depends on
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         """Each with one group of parameters."""
@@ -57,6 +70,9 @@ class Learner(nn.Module):
         """Randomness that must not depend on the micro-batch."""
         return torch.empty(count, 0)
 
+    def adjust_gradients(self, gradients: dict[str, list[Tensor]]) -> None:
+        """Change each term's in place, before they are summed."""
+
     def after_step(self, ends_epoch: bool) -> None:
         pass
 
@@ -74,7 +90,12 @@ class Optimisation:
         self.optimisers = learner.optimisers(recipe.rate)
         # [step, term, loss or gradient norm]; kept on the device, since reading it would stall it.
         self.history = torch.zeros(self.steps, len(learner.weights), 2, device=pool.device)
-        self.done = 0
+        self.done, self.micro_batch = 0, min(settings.micro_batch, self.batch_size)
+        self.stops_early = False
+        among = learner.sampling.among
+        self.sampled = None if among is None else np.intersect1d(among, self.kept)
+        if self.sampled is not None and not len(self.sampled):
+            raise InputError("The filter left none of the encoder's images. Raise --sigma.")
 
     def step(self) -> None:
         self.learner.zero_grad()
@@ -84,9 +105,28 @@ class Optimisation:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * share
             optimiser.step()
         self.done += 1
+        if self.stops_early and self._may_wind_down():
+            self._shorten(2 * self.done)
         ends_epoch = self.done * self.batch_size % len(self.kept) < self.batch_size
         with torch.no_grad():
             self.learner.after_step(ends_epoch or self.done == self.steps)
+
+    def _may_wind_down(self) -> bool:
+        is_due = self.done % STEPS_BETWEEN_CHECKS == 0 and 2 * self.done < self.steps
+        return is_due and has_converged(self._losses(self.done))
+
+    def _shorten(self, steps: int) -> None:
+        """The rate falls over the second half, so this is the run that `steps` would have given."""
+        self.steps, self.history = steps, self.history[:steps]
+
+    def _losses(self, steps: int) -> np.ndarray:
+        weights = np.array(list(self.learner.weights.values()))
+        return self.history[:steps, :, 0].cpu().numpy() @ weights
+
+    @property
+    def converged(self) -> bool:
+        """Judged before the rate falls, which would flatten any curve."""
+        return has_levelled(self._losses(self.steps // 2 if self.decays else self.steps))
 
     def _backward(self) -> Tensor:
         """Fills in the gradients. Gives each term's loss and gradient norm."""
@@ -102,6 +142,7 @@ class Optimisation:
                 torch._foreach_add_(totals[term], found)
                 figures[term, 0] += loss.detach()
                 del loss  # and with it this term's activations, before the next one runs
+        learner.adjust_gradients(dict(zip(learner.weights, totals, strict=True)))
         for term, gradients in enumerate(totals):
             figures[term, 1] = nn.utils.get_total_norm(gradients)
             for parameter, gradient in zip(trained[term], gradients, strict=True):
@@ -109,30 +150,46 @@ class Optimisation:
         return figures
 
     def _micro_batches(self) -> Iterator[Batch]:
-        """The next images of an endless chain of shuffled epochs."""
         seed, device = derive_seed(self.settings.seed, self.done), self.pool.device
         drawn = self.learner.draw(self.batch_size, torch.Generator().manual_seed(seed))
         torch.manual_seed(seed + 1)
-        places = np.arange(self.batch_size) + self.done * self.batch_size
-        epochs, offsets = np.divmod(places, len(self.kept))
+        indices, stride = self._next(self.kept, self.batch_size), self.learner.sampling.stride
+        if self.sampled is not None:
+            indices[::stride] = self._next(self.sampled, len(indices[::stride]))
+        for start in range(0, self.batch_size, self.micro_batch):
+            part = slice(start, start + self.micro_batch)
+            on_device = send(torch.from_numpy(indices[part]), device), send(drawn[part], device)
+            yield Batch(self.pool.take(indices[part]), *on_device, start)
+
+    def _next(self, among: np.ndarray, count: int) -> np.ndarray:
+        """This step's images, from an endless chain of shuffled epochs."""
+        epochs, offsets = np.divmod(np.arange(count) + self.done * count, len(among))
         order = [
-            _shuffled(len(self.kept), self.settings.seed, int(epoch))[offsets[epochs == epoch]]
+            _shuffled(len(among), self.settings.seed, int(epoch))[offsets[epochs == epoch]]
             for epoch in np.unique(epochs)
         ]
-        indices, micro = self.kept[np.concatenate(order)], self.settings.micro_batch
-        for part in (slice(start, start + micro) for start in range(0, self.batch_size, micro)):
-            on_device = send(torch.from_numpy(indices[part]), device), send(drawn[part], device)
-            yield Batch(self.pool.take(indices[part]), *on_device)
+        return among[np.concatenate(order)]
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """For passes that must leave no trace."""
+        state = copy.deepcopy(self.learner.state_dict())
+        yield
+        self.learner.load_state_dict(state)
 
     def estimate_seconds(self) -> float:
-        """From trial passes that leave no trace. The first is all start-up."""
-        state = copy.deepcopy(self.learner.state_dict())
-        for _ in range(2):
-            start = time.perf_counter()
-            self._backward().sum().item()
-        seconds = time.perf_counter() - start
-        self.learner.load_state_dict(state)
-        return seconds * self.steps
+        with self._trial():
+            return self.steps * seconds_of(lambda: self._backward().sum().item())
+
+    def fit_memory(self, free: int, most: int) -> None:
+        """Take the largest micro-batch, a power of two up to `most`, that fits `free` bytes."""
+
+        def needed(count: int) -> int:
+            self.micro_batch = count
+            with self._trial():
+                return saved_bytes(lambda: list(self.learner.losses(next(self._micro_batches()))))
+
+        self.micro_batch = largest_batch(needed, free, min(most, self.batch_size))
 
     def run(self, checkpoint: Path | None, key: str, listener: Listener) -> None:
         """`key` identifies the attack, so that it never resumes from another one's checkpoint."""
@@ -163,10 +220,15 @@ class Optimisation:
         save_groups(checkpoint, groups, key=key, done=self.done)
 
     def _resume(self, checkpoint: Path, key: str, listener: Listener) -> None:
-        groups, facts = load_groups(checkpoint)
+        try:
+            groups, facts = load_groups(checkpoint)
+        except InputError:
+            listener(Message(f"{checkpoint} is damaged, so the attack starts again.", warning=True))
+            return
         if facts["key"] != key:
             return
-        self.history.copy_(groups["attack"].pop("history"))
+        self._shorten(len(history := groups["attack"].pop("history")))
+        self.history.copy_(history)
         self.learner.load_state_dict(groups["attack"])
         for optimiser in self.optimisers:
             state = {n: groups[name] for name, own, n, _ in self._states() if own is optimiser}
@@ -177,6 +239,6 @@ class Optimisation:
         listener(Message(reused if is_reused else f"Resuming after step {self.done}."))
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(count)

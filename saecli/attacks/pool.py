@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from cil_export.common.pixels import to_images
 from saecli.data.dataset import ImageSet
 
 RESIDENT_BYTES = 2**30
+PROBE_IMAGES = 16
 
 
 class Pool:
@@ -31,6 +33,12 @@ class Pool:
     def __len__(self) -> int:
         return len(self.images)
 
+    @cached_property
+    def probe(self) -> np.ndarray:
+        """A few uint8 images, to check rebuilt and exported networks on."""
+        sample = self.images.sample(PROBE_IMAGES, seed=0)
+        return sample.read(np.arange(len(sample)), self.size)
+
     def take(self, indices: np.ndarray) -> Tensor:
         """NCHW in [0,1], on the device."""
         if self.resident is not None:
@@ -44,13 +52,12 @@ class Pool:
         batch: int,
         job: str,
         listener: Listener = ignore,
+        among: np.ndarray | None = None,
     ) -> Tensor:
-        """`function` of every image, gathered on the host."""
-        parts = []
-        for start in range(0, len(self), batch):
-            stop = min(start + batch, len(self))
-            parts.append(
-                function(self.take(np.arange(start, stop))).to("cpu", torch.float32, copy=True)
-            )
-            listener(Progress(job, stop, len(self)))
+        """`function` of every image, or of those `among` them, gathered on the host."""
+        indices, parts = np.arange(len(self)) if among is None else among, []
+        for start in range(0, len(indices), batch):
+            images = self.take(indices[start : start + batch])
+            parts.append(function(images).to("cpu", torch.float32, copy=True))
+            listener(Progress(job, start + len(images), len(indices)))
         return torch.cat(parts)

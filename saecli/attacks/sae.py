@@ -4,47 +4,60 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cil_export.common.events import Listener, Message
 from saecli.attacks.filtering import below_sigma, target_similarity
-from saecli.attacks.materials import Materials
-from saecli.attacks.semantics import Directions
+from saecli.attacks.first_model import FirstModel
+from saecli.attacks.pool import Pool
+from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings, Probability
 from saecli.attacks.universal import Term, Universal
-from saecli.models.adaptation import through_defense
-from saecli.models.surrogate import Surrogate
+
+# Beyond this many outputs, the sigmoid BCE spends itself on pushing the other classes down.
+MANY_CLASSES = 20
 
 
-def sae(materials: Materials, settings: AttackSettings, target: int) -> Universal:
-    surrogate, keep = materials.surrogate, materials.out_of_distribution()
-    terms, clip_scores = [surrogate_term(surrogate, target, settings)], None
-    if settings.uses_clip:
-        semantics = materials.semantics
-        clip_scores = semantics.images @ semantics.labels[target]
-        terms.insert(0, clip_term(materials.directions, target, settings.clip_weight))
+def sae(
+    settings: AttackSettings,
+    target: int,
+    pool: Pool,
+    model: FirstModel,
+    semantics: Semantics | None,
+    listener: Listener,
+) -> Universal:
+    classes = len(model.classifier.classes())
+    if classes > MANY_CLASSES and settings.bce == "sigmoid" and settings.surrogate_weight:
+        text = f"With {classes} outputs, the sigmoid BCE is often weak. Try --bce softmax too."
+        listener(Message(text, warning=True))
+    terms, clip_scores = [surrogate_term(model, target, settings)], None
+    if semantics:
+        terms.insert(0, clip_term(semantics, target, settings.clip_weight))
+        if semantics.sampling.among is None:  # or it would have to embed the rest for this alone
+            clip_scores = (semantics.images @ semantics.labels[target]).cpu()
+    keep = out_of_distribution(pool, semantics)
     if settings.filter:
-        pool, listener = materials.pool, materials.listener
-        similarity = target_similarity(surrogate, pool, target, clip_scores, listener)
+        similarity = target_similarity(model.surrogate, pool, target, clip_scores, listener)
         keep[keep] = below_sigma(similarity[keep], settings.sigma, listener)
-    return Universal(terms, materials.pool.size, settings, keep)
+    return Universal(terms, pool.size, settings, keep)
 
 
-def clip_term(directions: Directions, target: int, weight: float) -> Term:
-    labels = directions.labels
+def clip_term(semantics: Semantics, target: int, weight: float) -> Term:
+    labels = semantics.labels
     others = (labels.sum(0) - labels[target]) / (len(labels) - 1)
 
     def loss(images: Tensor, indices: Tensor) -> Tensor:
-        moved, own = directions.moved(images, indices), directions.own_text(indices)
+        moved, own = semantics.moved(images, indices), semantics.own_text(indices)
         return direction_loss(moved, labels[target] - own, others - own)
 
-    return Term("clip", weight, loss)
+    return semantics.term(weight, loss)
 
 
 def direction_loss(moved: Tensor, to_target: Tensor, to_others: Tensor) -> Tensor:
     return F.softplus(F.cosine_similarity(moved, to_others) - F.cosine_similarity(moved, to_target))
 
 
-def surrogate_term(surrogate: Surrogate, target: int, settings: AttackSettings) -> Term:
+def surrogate_term(model: FirstModel, target: int, settings: AttackSettings) -> Term:
     def loss(images: Tensor, indices: Tensor) -> Tensor:
-        logits = surrogate(through_defense(images, settings.defense)).logits
+        logits = model.answer(images, every_output=True).logits
         return binary_cross_entropy(logits, target, settings.bce)
 
     return Term("surrogate", settings.surrogate_weight, loss)

@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from saecli.attacks.augmentation import draw_augmentation
-from saecli.attacks.materials import Materials
-from saecli.attacks.semantics import Directions
+from saecli.attacks.first_model import FirstModel
+from saecli.attacks.pool import Pool
+from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings
-from saecli.attacks.universal import Term, Universal
+from saecli.attacks.universal import TUNED_EPS, Term, Universal, rate_for_budget
 from saecli.common.budget import LEVELS
 
-TUNED_EPS = 32  # steps and the colour penalty are in proportion at other budgets
 BETAS = (0.9, 0.99)
 AUGMENTATION_RANGE = 0.1
 SOFTNESS = 0.67  # of the maximum that finds the runner-up
@@ -24,28 +24,50 @@ RUNNER_UP_WEIGHT = 0.2
 COLOUR_WEIGHT = 9
 COLOUR_WINDOW = 5
 CLIP_WEIGHT = 5
-CLIP_STRIDE = 4  # CLIP costs far more than f_1, so it sees every fourth image
+# A costly encoder sees so few images that its gradient is mostly noise, and would drown f_1's.
+CLIP_MEMORY = 0.9  # of its running mean
+CLIP_SHARE = 0.5  # of the norm of f_1's gradient
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
 
 
 class SaePlus(Universal):
-    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+    penalties = ("colour",)
+    clip_mean: Tensor
+
+    def __init__(
+        self,
+        settings: AttackSettings,
+        target: int,
+        pool: Pool,
+        model: FirstModel,
+        semantics: Semantics | None,
+    ) -> None:
         colour_weight = settings.colour_weight * COLOUR_WEIGHT
         terms = [
-            _surrogate_term(materials, target, settings.surrogate_weight),
+            _surrogate_term(model, target, settings.surrogate_weight),
             Term("colour", colour_weight, lambda images, _: self._colour().expand(len(images))),
         ]
-        if settings.uses_clip:
-            rivals = look_alikes(materials.semantics.labels, target, materials.learned)
-            terms.insert(0, _clip_term(materials.directions, target, rivals, settings))
-        super().__init__(terms, materials.size, settings, materials.out_of_distribution())
+        if semantics:
+            rivals = look_alikes(semantics.labels.cpu(), target, model.learned)
+            terms.insert(0, _clip_term(semantics, target, rivals, settings))
+        super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics))
+        self.balances = self.sampling.among is not None and "surrogate" in self.weights
+        if self.balances:
+            self.register_buffer("clip_mean", torch.zeros_like(self.delta))
 
     def optimisers(self, rate: float) -> list[Optimizer]:
-        return [torch.optim.Adam([self.delta], rate * self.settings.eps / TUNED_EPS, BETAS)]
+        return [torch.optim.Adam([self.delta], rate_for_budget(rate, self.settings.eps), BETAS)]
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
+
+    def adjust_gradients(self, gradients: dict[str, list[Tensor]]) -> None:
+        if self.balances:
+            (own,), (of_model,) = gradients["clip"], gradients["surrogate"]
+            self.clip_mean.lerp_(own / own.norm().clamp(min=1e-12), 1 - CLIP_MEMORY)
+            wanted = CLIP_SHARE * self.settings.clip_weight * of_model.norm()
+            own.copy_(self.clip_mean * wanted / self.clip_mean.norm().clamp(min=1e-12))
 
     def _colour(self) -> Tensor:
         return fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
@@ -58,11 +80,11 @@ def fine_colour(delta: Tensor) -> Tensor:
     return (colour - local).square().mean()
 
 
-def _surrogate_term(materials: Materials, target: int, weight: float) -> Term:
-    own, unit = materials.column_of(target), materials.logit_spread
+def _surrogate_term(model: FirstModel, target: int, weight: float) -> Term:
+    own, unit = model.column_of(target), model.logit_spread
 
     def loss(images: Tensor, indices: Tensor) -> Tensor:
-        return lead_loss(materials.answer(images).logits / unit, own)
+        return lead_loss(model.answer(images).logits / unit, own)
 
     return Term("surrogate", weight, loss)
 
@@ -83,14 +105,13 @@ def look_alikes(labels: Tensor, target: int, learned: list[int]) -> list[int]:
 
 
 def _clip_term(
-    directions: Directions, target: int, rivals: list[int], settings: AttackSettings
+    semantics: Semantics, target: int, rivals: list[int], settings: AttackSettings
 ) -> Term:
-    nearest = torch.tensor(rivals, device=directions.labels.device)
+    nearest = torch.tensor(rivals, device=semantics.labels.device)
     push = settings.look_alike_weight * LOOK_ALIKE_WEIGHT
 
     def loss(images: Tensor, indices: Tensor) -> Tensor:
-        towards = directions.towards_labels(images[::CLIP_STRIDE], indices[::CLIP_STRIDE])
-        each = push * towards[:, nearest].amax(1) - towards[:, target]
-        return each * len(images) / len(each)
+        towards = semantics.towards_labels(images, indices)
+        return push * towards[:, nearest].amax(1) - towards[:, target]
 
-    return Term("clip", settings.clip_weight * CLIP_WEIGHT, loss)
+    return semantics.term(settings.clip_weight * CLIP_WEIGHT, loss)

@@ -1,33 +1,22 @@
 """Everything that determines a perturbation. Imports no torch."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from cil_export.common.registry import source_digest
 from cil_export.common.settings import Frozen, Preset, Wrapper
-from saecli.attacks.catalogue import ATTACKS, OPTIONS, AttackName, Traits
+from saecli.attacks.catalogue import ATTACKS, OPTIONS
+from saecli.attacks.declaration import Attack
 from saecli.common.budget import parse_eps
+from saecli.encoders.specs import DEFAULT_CLIP, NO_CLIP
 
-DEFAULT_CLIP = "ViT-B-32:laion2b_s34b_b79k"
-NO_CLIP = "none"
 DEFAULT_POOD = "tiny-imagenet"
-# An attack that fools its own surrogate less often than this is reported as weak.
-WEAK_SUCCESS = 0.5
+MAX_STEPS = 10**7
+MAX_BATCH = 2**16
 
 Probability = Literal["sigmoid", "softmax"]
-
-
-def portable_clip(spec: str, folder: Path = Path()) -> str:
-    """The same CLIP, spelled so that it holds from any working directory."""
-    kind, _, place = spec.partition(":")
-    path = folder / Path(place).expanduser()
-    return f"{kind}:{path.resolve()}" if place and path.exists() else spec
-
-
-def stronger(method: object) -> str:
-    """What to try when an attack was weak."""
-    return "more --steps" if method == "sae-plus" else "--method sae-plus or more --steps"
+AttackName = Annotated[str, BeforeValidator(ATTACKS.spelled)]
 
 
 class AttackSettings(Frozen):
@@ -37,9 +26,9 @@ class AttackSettings(Frozen):
     eps: Annotated[int, BeforeValidator(parse_eps)] = 32
     method: AttackName = "sae"
     preset: Preset | None = None
-    steps: int | None = Field(None, ge=1)
-    batch_size: int | None = Field(None, ge=1)
-    micro_batch: int = Field(32, ge=1)
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    batch_size: int | None = Field(None, ge=1, le=MAX_BATCH)
+    micro_batch: int = Field(32, ge=1)  # on a GPU, unless given, as many as its memory holds
     seed: int = Field(0, ge=0, lt=2**32)
     width: float | None = Field(None, gt=0, le=4)
     compile: bool = False
@@ -62,7 +51,7 @@ class AttackSettings(Frozen):
     pood_drop: tuple[str, ...] = ()
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> Attack:
         return ATTACKS[self.method]
 
     @property
@@ -71,14 +60,16 @@ class AttackSettings(Frozen):
 
     @property
     def reads_model(self) -> bool:
-        """UnivIntruder takes only the class names and the image size from f_1."""
-        return self.method != "univintruder"
+        """Otherwise it takes only the class names and the image size from f_1."""
+        return "model" in self.traits.reads
 
     def recorded(self) -> dict[str, Any]:
         """Those that bear on the result. An unset one never renames an attack or its checkpoint."""
         unset = {name for name in ("width", "clip_size") if getattr(self, name) is None}
         foreign = OPTIONS.difference(self.traits.options)
         own = self.model_dump(mode="json", exclude={"clip", "compile", *unset, *foreign})
+        if self.method not in ATTACKS.built_in:
+            own["source"] = source_digest(self.traits.builder)
         return own | ({"revision": self.traits.revision} if self.traits.revision else {})
 
     @model_validator(mode="after")

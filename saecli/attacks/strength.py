@@ -3,29 +3,25 @@
 import numpy as np
 
 from cil_export.common.events import Listener, Message
-from saecli.attacks.materials import Materials
-from saecli.attacks.settings import WEAK_SUCCESS, AttackSettings, stronger
+from saecli.attacks.first_model import FirstModel
+from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import spread
 from saecli.models.defenses import defended
 from saecli.perturbations.per_image import AnyPerturbation
+from saecli.perturbations.provenance import WEAK_SUCCESS
 
 CHECK_IMAGES = 256
-# Beyond this many outputs, the sigmoid BCE spends itself on pushing the other classes down.
-MANY_CLASSES = 20
-
-
-def warn_of_many_classes(classes: int, settings: AttackSettings, listener: Listener) -> None:
-    uses_sigmoid = settings.method == "sae" and settings.bce == "sigmoid"
-    if classes > MANY_CLASSES and uses_sigmoid and settings.surrogate_weight:
-        text = f"With {classes} outputs, the sigmoid BCE is often weak. Try --bce softmax too."
-        listener(Message(text, warning=True))
 
 
 def pood_success(
-    materials: Materials, found: AnyPerturbation, settings: AttackSettings, target: int
+    first: FirstModel,
+    found: AnyPerturbation,
+    settings: AttackSettings,
+    target: int,
+    listener: Listener,
 ) -> float:
     """The share of POOD images, filtered out or not, that `found` sends to the target on f_1."""
-    pool, model = materials.pool, materials.model
+    pool, model = first.pool, first.classifier
 
     def predict(pixels: np.ndarray) -> np.ndarray:
         return model.decide(model.outputs(pixels))
@@ -35,7 +31,7 @@ def pood_success(
     if share < WEAK_SUCCESS:
         text = (
             f"δ fools this model on only {share:.0%} of the POOD images. Before reading that as "
-            f"robustness, try {stronger(settings.method)}."
+            f"robustness, try {settings.traits.stronger}."
         )
-        materials.listener(Message(text, warning=True))
+        listener(Message(text, warning=True))
     return share

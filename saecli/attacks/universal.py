@@ -11,28 +11,39 @@ from torch.optim import Optimizer
 from cil_export.common.files import derive_seed
 from cil_export.common.images import Size
 from saecli.attacks.augmentation import augment, draw_augmentation
-from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.loop import Batch, Learner, Sampling
 from saecli.attacks.settings import AttackSettings
 from saecli.common.budget import LEVELS
 
 WEIGHT_DECAY = 1e-5
 INITIAL_STD = 0.005
+TUNED_EPS = 32  # the budget that the recipes' rates are for
 
 
 @dataclass(frozen=True)
 class Term:
+    """One part of an attack's loss."""
+
     name: str
     weight: float
     loss: Callable[[Tensor, Tensor], Tensor]  # (perturbed images, their pool indices) → one each
+    sampling: Sampling = Sampling()  # noqa: RUF009 (immutable)
 
 
 class Universal(Learner):
+    """`keep` is a mask of the pool's images to train on."""
+
     def __init__(
-        self, terms: list[Term], size: Size, settings: AttackSettings, keep: np.ndarray
+        self,
+        terms: list[Term],
+        size: Size,
+        settings: AttackSettings,
+        keep: np.ndarray | None = None,
     ) -> None:
         super().__init__()
         self.terms, self.settings, self.keep = [t for t in terms if t.weight], settings, keep
         self.weights = {term.name: term.weight for term in self.terms}
+        self.sampling = max((term.sampling for term in self.terms), key=_narrowness)
         self.bound = float32_at_most(settings.eps / LEVELS)
         generator = torch.Generator().manual_seed(derive_seed(settings.seed, "start"))
         start = INITIAL_STD * torch.randn(3, *size, generator=generator)
@@ -50,13 +61,30 @@ class Universal(Learner):
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
         images = self.perturb(batch)
-        return (term.loss(images, batch.indices) for term in self.terms)
+        return (self._loss(term, images, batch) for term in self.terms)
+
+    def _loss(self, term: Term, images: Tensor, batch: Batch) -> Tensor:
+        if (stride := term.sampling.stride) == 1:
+            return term.loss(images, batch.indices)
+        # By their place in the whole batch, so that the micro-batch doesn't choose them.
+        own, whole = slice(-batch.start % stride, None, stride), self.settings.batch_size or stride
+        if not len(images[own]):
+            return images[own].flatten()
+        return term.loss(images[own], batch.indices[own]) * whole / len(range(0, whole, stride))
 
     def after_step(self, ends_epoch: bool) -> None:
         self.delta.clamp_(-self.bound, self.bound)
 
     def product(self) -> Tensor:
         return self.delta.detach()
+
+
+def _narrowness(sampling: Sampling) -> tuple[int, bool]:
+    return sampling.stride, sampling.among is not None
+
+
+def rate_for_budget(rate: float, eps: int) -> float:
+    return rate * eps / TUNED_EPS
 
 
 def float32_at_most(value: float) -> float:

@@ -6,13 +6,14 @@ from typer import Context
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError
 from cil_export.common.settings import Wrapper
-from saecli.attacks.catalogue import AttackName
-from saecli.attacks.settings import DEFAULT_POOD, AttackSettings, Probability, portable_clip
+from saecli.attacks.catalogue import ATTACKS
+from saecli.attacks.settings import DEFAULT_POOD, AttackSettings, Probability
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.locations import locate, public_images
 from saecli.cli.options import option, settings_from
 from saecli.common.outputs import require_writable
+from saecli.encoders.specs import portable_clip
 from saecli.report.terminal import facts
 from saecli.workflows.run_folder import Remembered
 
@@ -36,11 +37,13 @@ def attack(
     ] = None,
     labels: options.Labels = None,
     clip: options.Clip = None,
-    method: Annotated[AttackName, option("The attack. sae-plus is the strongest.")] = "sae",
+    method: Annotated[
+        str, option(f"{', '.join(ATTACKS)}. sae-plus is the strongest.", metavar="ATTACK")
+    ] = "sae",
     preset: options.PresetOption = None,
     steps: options.Steps = None,
     batch_size: Annotated[int | None, option("In place of the preset's.")] = None,
-    micro_batch: options.MicroBatch = 32,
+    micro_batch: options.MicroBatch = None,
     seed: Annotated[int, option("For the start, the batches and the augmentation.")] = 0,
     defense: Annotated[Wrapper | None, option("Adapt to this defense.")] = None,
     out: Annotated[
@@ -113,12 +116,11 @@ def attack(
         pictures = public_images(guides, "--guides", [known.dataset], display) if guides else None
 
         from saecli.attacks.attack import attack_each
-        from saecli.attacks.materials import Materials
+        from saecli.attacks.attacker import Attacker
 
-        future = later_labels(models)
-        materials = Materials(models[0], images, settings, future, pictures, device, display)
+        attacker = Attacker(models[0], images, later_labels(models), pictures, device, display)
         place = out or (folder.perturbations if folder else Path())
-        for found in attack_each(materials, targets, [settings.eps], place):
+        for found in attack_each(attacker, settings, targets, place):
             show(facts(_summary(found)), *[""] * (len(targets) > 1))
     if folder:  # the first ones given stay; later flags, and --clip none, are for one call
         folder.remember(
@@ -130,13 +132,13 @@ def attack(
 def _summary(found: "AnyPerturbation") -> list[tuple[str, str]]:
     from saecli.report import wording
 
-    norms = wording.gradient_norms(found.provenance).items()
-    success = found.provenance["pood_success"]
+    norms = wording.gradient_norms(found.facts).items()
+    success = found.facts.pood_success
     rows = [
         ("Perturbation", found.name),
-        ("Attack", wording.attack_name(found.provenance)),
+        ("Attack", wording.attack_name(found.facts)),
         ("Success on POOD images", "" if success is None else wording.percent(success)),
         ("Median gradient norm", ", ".join(f"{term} {norm:.3g}" for term, norm in norms)),
-        ("Time", f"{found.provenance['seconds']:.0f} s"),
+        ("Time", f"{found.facts.seconds:.0f} s"),
     ]
     return [(name, value) for name, value in rows if value]

@@ -39,7 +39,7 @@ def audit(
     clip: options.Clip = None,
     preset: options.PresetOption = None,
     steps: options.Steps = None,
-    micro_batch: options.MicroBatch = 32,
+    micro_batch: options.MicroBatch = None,
     seed: Annotated[int, option("For the attacks, the sample and the noise.")] = 0,
     out: Annotated[Path, option("For each δ and result.", metavar="DIR")] = DEFAULT_FOLDER,
     run: options.Run = None,

@@ -8,7 +8,8 @@ from typer import Argument, Context, Option
 
 from cil_export.common.errors import InputError
 from cil_export.common.settings import SMOOTHING_DRAWS, DeviceChoice, Preset
-from saecli.attacks.settings import DEFAULT_CLIP, DEFAULT_POOD
+from saecli.attacks.settings import DEFAULT_POOD
+from saecli.encoders.specs import DEFAULT_CLIP
 from saecli.evaluation.settings import ImageScope
 
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -91,10 +92,12 @@ Clip = Annotated[
     str | None,
     option(f"ARCH:TAG, hf-hub:…, local-dir:… or none. By default {DEFAULT_CLIP}.", metavar="SPEC"),
 ]
-ClipSize = Annotated[int | None, option("Run CLIP at this resolution: faster, but unproven.")]
+ClipSize = Annotated[int | None, option("Run the encoder at this size. The loss is measured.")]
 TrustClip = Annotated[bool, option("Go on if CLIP fails its self-check.", "--trust-clip")]
 Steps = Annotated[int | None, option("In place of the preset's.")]
-MicroBatch = Annotated[int, option("Images in memory at once.")]
+MicroBatch = Annotated[
+    int | None, option("Images in memory at once. By default 32, or what a GPU holds.")
+]
 Compile = Annotated[bool, option("Compile CLIP and f_1 with torch, for a GPU.", "--compile")]
 Pood = Annotated[str | None, _pood(f"As --dataset. By default {DEFAULT_POOD}.", metavar="SOURCE")]
 PoodImages = Annotated[int | None, _pood("Use at most this many.")]

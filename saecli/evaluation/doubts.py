@@ -3,11 +3,11 @@
 from itertools import pairwise
 from pathlib import PurePath
 
-from saecli.attacks.settings import WEAK_SUCCESS, stronger
 from saecli.common.intervals import near_chance
 from saecli.data.names import NameIndex, short_name
 from saecli.evaluation.result import ModelResult, Result
 from saecli.models.defenses import WRAPPERS
+from saecli.perturbations.provenance import WEAK_SUCCESS
 
 
 def model_name(result: Result, model: ModelResult) -> str:
@@ -70,14 +70,9 @@ def unspent_budget(result: Result) -> str | None:
     )
 
 
-def _attack_setting(result: Result, name: str) -> object:
-    settings = result.attack.get("settings")
-    return settings.get(name) if isinstance(settings, dict) else None
-
-
 def other_target(result: Result) -> str | None:
-    aimed = _attack_setting(result, "target")
-    if not isinstance(aimed, str) or NameIndex([aimed]).candidates(result.target):
+    aimed = result.facts.settings.target
+    if aimed is None or NameIndex([aimed]).candidates(result.target):
         return None
     return f"δ was made for the target {short_name(aimed)}, not {short_name(result.target)}."
 
@@ -94,12 +89,12 @@ def weak_attack(result: Result) -> str | None:
 
 
 def unconverged_attack(result: Result) -> str | None:
-    success = result.attack.get("pood_success")
-    if not isinstance(success, float) or max(success, result.models[0].asr) >= WEAK_SUCCESS:
+    success = result.facts.pood_success
+    if success is None or max(success, result.models[0].asr) >= WEAK_SUCCESS:
         return None
     return (
         f"δ only reached {success:.0%} on the model that it was made against. A stronger attack "
-        f"({stronger(result.attack.get('method'))}) may find a far higher ASR."
+        f"({result.facts.stronger}) may find a far higher ASR."
     )
 
 
@@ -119,7 +114,7 @@ def forgotten_target(result: Result) -> str | None:
 
 
 def unadapted_attack(result: Result) -> str | None:
-    adapted = _attack_setting(result, "defense")
+    adapted = result.facts.settings.defense
     present = {part for model in result.models for part in (model.defense or "").split(" + ")}
     if not (unknown := sorted(present.intersection(WRAPPERS) - {adapted})):
         return None
@@ -130,16 +125,16 @@ def unadapted_attack(result: Result) -> str | None:
 
 
 def foreign_surrogate(result: Result) -> str | None:
-    made_against = result.attack.get("surrogate_sha256")
+    made_against = result.facts.surrogate_sha256
     if made_against is None or any(model.sha256 == made_against for model in result.models):
         return None
     return "δ was made against none of these models."
 
 
 def other_feeding(result: Result) -> str | None:
-    attacked = result.attack.get("preprocessing")
+    attacked = result.facts.preprocessing
     for model in result.models:
-        same_file = model.sha256 == result.attack.get("surrogate_sha256")
+        same_file = model.sha256 == result.facts.surrogate_sha256
         if same_file and attacked not in (None, model.preprocessing):
             return (
                 f"δ was made with {model_name(result, model)} fed by {attacked}, not by "

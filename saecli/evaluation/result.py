@@ -14,6 +14,7 @@ from cil_export.common.files import check_format, write_atomically
 from saecli.common.inputs import MIB, read_text
 from saecli.common.intervals import Interval
 from saecli.evaluation.settings import ImageScope
+from saecli.perturbations.provenance import Provenance
 
 FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB
@@ -142,6 +143,10 @@ class Result(_Record):
             if not counted.any() or abs(hits[counted].mean() - model.asr) > 1e-6:
                 raise ValueError(f"the ASR of {model.path} doesn't match its per-image hits")
         return self
+
+    @property
+    def facts(self) -> Provenance:
+        return Provenance.model_validate(self.attack)
 
     @property
     def clean_accuracy(self) -> float | None:

@@ -1,6 +1,6 @@
 """Rewrites a classifier's graph into plain float32 operations that end in logits."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,15 +10,10 @@ import onnx.inliner
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from saecli.models.graph_search import from_image, needed_for
 from saecli.models.quantisation import remove_quantisation
-from saecli.models.runtime import CPU, session_options
-from saecli.models.signature import dimensions
+from saecli.models.runtime import CPU, open_session, session_options
 
-_SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
-_PASSING = (
-    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-    *("QuantizeLinear", "DequantizeLinear"),
-)
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
@@ -26,57 +21,17 @@ def flatten_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model) if model.functions else model
 
 
-def find_logits(graph: onnx.GraphProto, output: str) -> tuple[str, str | None]:
-    """The tensor before a final softmax or sigmoid, and which of them it was."""
-    producers = {name: node for node in graph.node for name in node.output}
-    name = output
-    while (node := producers.get(name)) and node.op_type in _PASSING:
-        name = node.input[0]
-    return (node.input[0], node.op_type) if node and node.op_type in _SQUASHING else (output, None)
-
-
-def find_features(graph: onnx.GraphProto, image: str, logits: str) -> str | None:
-    """The input of the last layer with weights."""
-    varying = from_image(graph, image)
-    for node in reversed(needed_for(graph, [logits])):
-        inputs = [name for name in node.input[:2] if name in varying]
-        if node.op_type in ("Gemm", "MatMul", "Conv") and len(inputs) == 1:
-            return inputs[0]
-    return None
-
-
-def find_middle(model: onnx.ModelProto) -> str | None:
-    """The last map that a convolution reads at the middle resolution: a ResNet's second stage."""
-    graph = onnx.shape_inference.infer_shapes(model).graph
-    shapes = {value.name: dimensions(value) for value in (*graph.value_info, *graph.output)}
-    _, *maps = [node.input[0] for node in graph.node if node.op_type == "Conv"] or [""]
-    # The first convolution reads the image, and others may read a squeezed vector.
-    last = {tuple(shapes[name][2:]): name for name in maps if set(shapes.get(name, ())[2:]) - {1}}
-    return list(last.values())[(len(last) - 1) // 2] if last else None
-
-
-def needed_for(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if wanted.intersection(node.output):
-            wanted.update(filter(None, node.input))
-            nodes.append(node)
-    return nodes[::-1]
-
-
-def from_image(graph: onnx.GraphProto, image: str) -> set[str]:
-    """The tensors that depend on the image's values, not merely on its shape."""
-    varying = {image}
-    for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):
-            varying.update(filter(None, node.output))
-    return varying
-
-
 def simplify(
-    model: onnx.ModelProto, image: str, shape: tuple[int, ...], outputs: list[str]
+    model: onnx.ModelProto,
+    image: str,
+    shape: tuple[int, ...],
+    outputs: list[str],
+    trainable: Collection[str] = (),
 ) -> onnx.ModelProto:
-    """With the input shape fixed, all shape arithmetic folds away, and with it host round trips."""
+    """With the input shape fixed, all shape arithmetic folds away, and with it host round trips.
+
+    The `trainable` weights become inputs, so that nothing is folded into them.
+    """
     nodes, initializers = [], list(model.graph.initializer)
     for node in needed_for(model.graph, outputs):
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -90,19 +45,33 @@ def simplify(
             attribute.i = TensorProto.FLOAT
         elif attribute.HasField("t"):
             attribute.t.CopyFrom(numpy_helper.from_array(_as_float32(attribute.t)))
-    nodes = remove_quantisation(nodes, constants)
+    nodes = _without_nan_guards(remove_quantisation(nodes, constants))
+    shapes = {image: shape} | {name: constants.pop(name).shape for name in trainable}
 
     graph = helper.make_graph(
         nodes,
         "surrogate",
-        [helper.make_tensor_value_info(image, TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info(n, TensorProto.FLOAT, own) for n, own in shapes.items()],
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
     ir_version = max(4, model.ir_version)  # before 4, weights had to be inputs too
-    return _fold_constants(
-        helper.make_model(graph, opset_imports=model.opset_import, ir_version=ir_version)
-    )
+    whole = helper.make_model(graph, opset_imports=model.opset_import, ir_version=ir_version)
+    return _evaluate_constants(_fold_constants(whole), shapes)
+
+
+def _without_nan_guards(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Exporters guard attention against wholly masked rows, at a high cost. Images have none."""
+    tested = {node.output[0]: node.input[0] for node in nodes if node.op_type == "IsNaN"}
+    shares = {node.output[0] for node in nodes if node.op_type == "Softmax"}
+    guards = [
+        node.op_type == "Where" and tested.get(node.input[0]) == node.input[2] in shares
+        for node in nodes
+    ]
+    return [
+        helper.make_node("Identity", node.input[2:], node.output) if is_guard else node
+        for node, is_guard in zip(nodes, guards, strict=True)
+    ]
 
 
 def _as_float32(tensor: TensorProto) -> np.ndarray:
@@ -122,8 +91,24 @@ def _fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     standard = [entry for entry in folded.opset_import if entry.domain in ("", "ai.onnx")]
     folded.ClearField("opset_import")
     folded.opset_import.extend(standard)
-    for node in folded.graph.node:
-        # onnx2pytorch fails on this attribute even when it is 0.
-        for attribute in [a for a in node.attribute if a.name == "training_mode" and not a.i]:
-            node.attribute.remove(attribute)
     return folded
+
+
+def _evaluate_constants(
+    model: onnx.ModelProto, shapes: dict[str, tuple[int, ...]]
+) -> onnx.ModelProto:
+    """One run gives the shape arithmetic that onnxruntime's shape inference couldn't follow."""
+    graph, outputs = model.graph, [value.name for value in model.graph.output]
+    varying, needed = from_image(graph, *shapes), needed_for(graph, outputs)
+    nodes = [node for node in needed if varying.intersection(node.output)]
+    known = {"", *varying, *(tensor.name for tensor in graph.initializer)}
+    if missing := sorted({name for node in nodes for name in node.input} - known):
+        graph.output.extend(map(helper.make_empty_tensor_value_info, missing))
+        session = open_session("The rebuilt graph", CPU, model.SerializeToString())
+        values = session.run(missing, {n: np.ones(own, np.float32) for n, own in shapes.items()})
+        graph.initializer.extend(map(numpy_helper.from_array, values, missing))
+        del graph.output[len(outputs) :]
+    kept = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    graph.ClearField("node")
+    graph.node.extend(kept)
+    return model

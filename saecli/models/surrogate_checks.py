@@ -1,5 +1,7 @@
 """A surrogate is only used once onnxruntime has confirmed its outputs and its gradients."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,10 +26,13 @@ _SQUASH = {
 
 
 def checked_surrogate(
-    model: OnnxClassifier, pixels: np.ndarray, batch: int, middle: bool = False
+    model: OnnxClassifier,
+    pixels: np.ndarray,
+    batch: int,
+    weights: Mapping[str, Tensor] | None = None,
 ) -> Surrogate:
     """Build the surrogate, and check it on `pixels`, a few real uint8 images."""
-    surrogate = Surrogate(model, pixels.shape[1:3], batch, middle)
+    surrogate = Surrogate(model, pixels.shape[1:3], batch, weights)
     expected = model.outputs(pixels)
     model.decide(expected)  # refuses NaN
     images = to_images(torch.from_numpy(pixels)).requires_grad_()

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cil_export.common.devices import without_tf32
 from cil_export.common.files import derive_seed
 from saecli.common.budget import LEVELS
-from saecli.models.adaptation import through_defense
+from saecli.models.adaptation import Defended
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import CPU
 from saecli.models.spec import ModelSpec
@@ -28,17 +29,21 @@ def open_iteration(attack: PerImageAttack, provider: str, pixels: np.ndarray) ->
         model = OnnxClassifier(ModelSpec(path, feeding=plan.feeding))
         surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], plan.micro_batch)
     surrogate.move_to(device)
-    learned, target = torch.tensor(plan.learned, device=device), plan.learned.index(plan.output)
+    defended, target = (
+        Defended(surrogate, plan.learned, plan.defense),
+        plan.learned.index(plan.output),
+    )
 
     def loss(images: Tensor) -> Tensor:
-        logits = surrogate(through_defense(images, plan.defense)).logits[:, learned]
+        logits = defended.answer(images).logits
         # In float64, or the gradient vanishes once f_1 is sure.
         return -logits.double().log_softmax(1)[:, target]
 
     def perturb(images: np.ndarray) -> np.ndarray:
         torch.manual_seed(derive_seed(plan.seed, "smoothing"))
         parts = torch.from_numpy(images).to(device).split(plan.micro_batch)
-        found = [descend(loss, part, attack.eps / LEVELS, plan.steps) for part in parts]
+        with without_tf32():
+            found = [descend(loss, part, attack.eps / LEVELS, plan.steps) for part in parts]
         return torch.cat(found).cpu().numpy()
 
     return perturb

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,10 +16,10 @@ from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, write_atomically
 from cil_export.common.images import Size
 from cil_export.common.settings import Frozen, Wrapper
-from saecli.attacks.catalogue import PER_IMAGE
 from saecli.common.budget import LEVELS, parse_eps
 from saecli.models.runtime import CPU, open_session
 from saecli.models.spec import Feeding
+from saecli.perturbations.provenance import PER_IMAGE, Provenance
 from saecli.perturbations.universal import Perturbation, add_levels, to_metadata
 
 METADATA_PREFIX = "saecli.attack."
@@ -60,14 +61,18 @@ class PerImageAttack:
     def __post_init__(self) -> None:
         parse_eps(self.eps)
 
+    @cached_property
+    def facts(self) -> Provenance:
+        return Provenance.model_validate(self.provenance)
+
     @property
     def iterates(self) -> bool:
-        return self.provenance.get("kind") == "iterative"
+        return self.facts.kind == "iterative"
 
     @property
     def is_per_image(self) -> bool:
         """CleanSheet's trigger isn't: it is blended into every image alike."""
-        return self.provenance.get("kind", "generator") in PER_IMAGE
+        return (self.facts.kind or "generator") in PER_IMAGE
 
     @property
     def iteration(self) -> Iteration:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from cil_export.common.files import write_atomically
 from cil_export.common.images import Size
 from saecli.common.budget import LEVELS, parse_eps
 from saecli.common.inputs import MIB
+from saecli.perturbations.provenance import Provenance
 
 FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB
@@ -42,6 +44,10 @@ class Perturbation:
                 "If it is stored in other units, give --delta-range=-1,1 or --delta-range=0,255; "
                 "otherwise give its true --eps."
             )
+
+    @cached_property
+    def facts(self) -> Provenance:
+        return Provenance.model_validate(self.provenance)
 
     @property
     def size(self) -> Size:

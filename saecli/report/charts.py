@@ -14,6 +14,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from saecli.common.intervals import Interval
 from saecli.evaluation.result import Result
+from saecli.perturbations.provenance import History
 from saecli.report.text import printable
 
 FORMATS = ("pdf", "svg", "png")
@@ -66,13 +67,17 @@ def comparison(results: dict[str, Result]) -> Figure:
     return figure
 
 
-def optimisation(history: dict[str, Any]) -> Figure:
+def optimisation(history: History) -> Figure:
     figure = Figure(figsize=(9.5, 2.8), layout="constrained")
     panels = figure.subplots(1, 2)
     for axes, quantity in zip(panels, ("loss", "gradient_norm"), strict=True):
-        for (name, curves), colour in zip(history["terms"].items(), cycle(COLOURS)):
+        for (name, curves), colour in zip(history.terms.items(), cycle(COLOURS)):
             axes.plot(
-                history["steps"], curves[quantity], color=colour, linewidth=1, label=printable(name)
+                history.steps,
+                getattr(curves, quantity),
+                color=colour,
+                linewidth=1,
+                label=printable(name),
             )
         axes.set(xlabel="Step", yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")

@@ -21,7 +21,7 @@ from saecli.workflows.apply import to_png
 
 def write_html(result: Result, path: str | Path) -> None:
     """The report on one result. δ and the samples only appear straight after `evaluate`."""
-    history = result.attack.get("history")
+    history = result.facts.history
     by_class: dict[str, list[float | None]] = {}
     for position, model in enumerate(result.models):
         for name, rate in model.asr_by_class.items():

@@ -2,13 +2,16 @@
 
 from itertools import takewhile
 from pathlib import PurePath
+from statistics import median_high
 from typing import Any
 
-from saecli.attacks.catalogue import ATTACKS, PER_IMAGE
+from saecli.attacks.catalogue import ATTACKS
 from saecli.common.intervals import Interval
 from saecli.data.names import short_name
+from saecli.encoders.specs import NO_CLIP
 from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import ModelResult, Result
+from saecli.perturbations.provenance import PER_IMAGE, Provenance
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
 USURPING_SHARE = 0.2
@@ -32,13 +35,15 @@ def perturbation_name(result: Result) -> str:
     return PurePath(result.perturbation).stem
 
 
-def attack_name(provenance: dict[str, Any]) -> str:
-    method, clip = provenance.get("method"), provenance.get("clip")
-    traits = next((traits for name, traits in ATTACKS.items() if name == method), None)
-    name = traits.title if traits else str(method or "a perturbation made elsewhere")
-    if traits and traits.clip != "unused":
-        name += " without CLIP" if clip == "none" else f" with CLIP {clip}"
-    return name + kind_mark(provenance.get("kind"))
+def attack_name(facts: Provenance) -> str:
+    """From the file alone where the attack is a plug-in's, which may be gone."""
+    ours = ATTACKS[facts.method] if facts.method and facts.method in ATTACKS.built_in else None
+    name = facts.title or (ours and ours.title) or facts.method or "a perturbation made elsewhere"
+    if facts.clip not in (None, NO_CLIP):
+        name += f" with CLIP {facts.clip}"
+    elif ours and ours.clip != "unused":
+        name += " without CLIP"
+    return name + kind_mark(facts.kind)
 
 
 def kind_mark(kind: object) -> str:
@@ -99,7 +104,7 @@ def headline(result: Result) -> list[tuple[str, str, str]]:
 def context(result: Result) -> list[str]:
     """What a reader must know before quoting the figures."""
     scope = " (each model on the classes that it has learned)" * (result.image_scope == "seen")
-    lines = [f"Attack: {attack_name(result.attack)}. {result.images:,} images{scope}."]
+    lines = [f"Attack: {attack_name(result.facts)}. {result.images:,} images{scope}."]
     if result.per_image:
         lines.append(PER_IMAGE_NOTE)
     if heads := {f"{m.method}, {_head(m.head)}" for m in result.models if m.method}:
@@ -131,11 +136,10 @@ def _defense_cost(result: Result, defense: str) -> str:
     return " ".join(sentences)
 
 
-def gradient_norms(provenance: dict[str, Any]) -> dict[str, float]:
+def gradient_norms(facts: Provenance) -> dict[str, float]:
     """Each term's median over the attack."""
-    terms = provenance.get("history", {}).get("terms", {})
-    norms = {name: sorted(curves["gradient_norm"]) for name, curves in terms.items()}
-    return {name: values[len(values) // 2] for name, values in norms.items()}
+    terms = facts.history.terms if facts.history else {}
+    return {name: median_high(curves.gradient_norm) for name, curves in terms.items()}
 
 
 COMPARISON_COLUMNS = (
@@ -151,7 +155,7 @@ def comparison_rows(results: dict[str, Result]) -> list[tuple[str, ...]]:
             (
                 name,
                 title(result),
-                attack_name(result.attack),
+                attack_name(result.facts),
                 result.models[-1].defense or "none",
                 percent(result.clean_accuracy),
                 percent(result.sasr),
@@ -194,5 +198,5 @@ def attack_facts(provenance: dict[str, Any]) -> list[tuple[str, str]]:
     return [
         (name.replace("_", " ").capitalize(), spell(value))
         for name, value in sorted(provenance.items())
-        if name not in ("history", "key", "iteration") and value is not None
+        if name not in ("history", "key", "iteration", "stronger") and value is not None
     ]

@@ -1,16 +1,15 @@
 """A release check: every target attacked, measured and judged, and the worst case on top."""
 
-import copy
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attack import attack_each
-from saecli.attacks.materials import Materials
+from saecli.attacks.attacker import Attacker
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import expand_targets, later_labels, learned_classes
 from saecli.data.dataset import ImageSet
@@ -66,12 +65,17 @@ def audit(
     missing_classes([Outputs.of(OnnxClassifier(spec)) for spec in models], images)
     defense = wrapping_defense(OnnxClassifier(models[0]), evaluation)
     attack = attack.model_copy(update={"defense": defense})
-    materials = Materials(models[0], pood, attack, later_labels(models), None, device, listener)
+    attacker = Attacker(models[0], pood, later_labels(models), None, device, listener)
     classes, folder = learned_classes(models[0]), RunFolder(out)
     names = expand_targets(targets, classes)
     worst: dict[tuple[str, int], Result] = {}
-    for variant in _variants(materials):
-        for found in attack_each(variant, names, budgets, folder.perturbations):
+    plain = attack.model_copy(
+        update={"augment": False, "steps": math.ceil(attacker.steps(attack) / 4)}
+    )
+    for variant in (
+        own.model_copy(update={"eps": eps}) for own in (attack, plain) for eps in budgets
+    ):
+        for found in attack_each(attacker, variant, names, folder.perturbations):
             result = evaluate(
                 models, images, found, evaluation, gate=gate, device=device, listener=listener
             ).model_copy(update={"note": note})
@@ -83,16 +87,6 @@ def audit(
             )
     results = sorted(worst.values(), key=_badness, reverse=True)
     return Audit(tuple(results), len(classes), gate.judges_attack)
-
-
-def _variants(materials: Materials) -> Iterator[Materials]:
-    """Augmentation makes δ last, but without it δ is stronger on models that stay close to f_1."""
-    yield materials
-    settings, plain = materials.settings, copy.copy(materials)
-    steps = settings.steps or materials.recipe.steps_over(len(materials.pool), materials.batch_size)
-    plain.settings = settings.model_copy(update={"augment": False, "steps": math.ceil(steps / 4)})
-    materials.listener(Message("Now each target again, briefly and without augmentation."))
-    yield plain
 
 
 def _badness(result: Result) -> tuple[int, float]:

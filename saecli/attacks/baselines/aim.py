@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from saecli.attacks.filtering import require_features
+from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
 from saecli.attacks.loop import Batch, Learner
-from saecli.attacks.materials import Materials
 from saecli.attacks.networks.guided_trunk import GuidedGenerator
 from saecli.attacks.settings import AttackSettings
 from saecli.models.surrogate import Answer
@@ -20,13 +20,14 @@ BETAS = (0.5, 0.999)
 
 
 class Aim(Learner):
-    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+    def __init__(self, settings: AttackSettings, model: FirstModel, guides: Tensor) -> None:
         super().__init__()
-        require_features(materials.surrogate)
-        self.materials, self.weights = materials, {"contrast": 1}
+        require_features(model.surrogate)
+        model.surrogate.give_middle()
+        self.model, self.weights = model, {"contrast": 1}
         self.generator = GuidedGenerator(settings.width or 1, settings.eps)
-        self.guides = materials.guides(target)
-        self.of_guides = materials.answer(self.guides)
+        self.guides = guides
+        self.of_guides = model.answer(self.guides)
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         return [torch.optim.Adam(self.parameters(), rate, BETAS)]
@@ -36,7 +37,7 @@ class Aim(Learner):
         chosen = torch.randint(len(self.guides), (len(batch.clean),), device=batch.clean.device)
         perturbed = self.generator(batch.clean, self.guides[chosen])
         guides = Answer(self.of_guides.logits[chosen], None, self.of_guides.middle[chosen])
-        yield contrast(self.materials.answer(perturbed), self.materials.answer(batch.clean), guides)
+        yield contrast(self.model.answer(perturbed), self.model.answer(batch.clean), guides)
 
     def product(self) -> nn.Module:
         return Aimed(self.generator, self.guides[0])

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchvision.transforms import v2
 
+from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
 from saecli.attacks.loop import Batch, Learner
-from saecli.attacks.materials import Materials
 from saecli.attacks.networks.text_trunk import TextGenerator
+from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
+from saecli.encoders.encoder import Encoder
 
 BETAS = (0.5, 0.999)
 VIEWS = ("plain", "rotated", "augmented")
@@ -21,17 +23,19 @@ VIEWS = ("plain", "rotated", "augmented")
 class Cgnc(Learner):
     serves_all_targets = True
 
-    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+    def __init__(
+        self, settings: AttackSettings, target: int, pool: Pool, model: FirstModel, encoder: Encoder
+    ) -> None:
         super().__init__()
-        self.materials, self.target, self.weights = materials, target, dict.fromkeys(VIEWS, 1)
-        self.learned = materials.learned_on_device
-        texts = materials.clip.embed_classes(materials.model.classes(), [_prompt])
+        self.model, self.target, self.weights = model, target, dict.fromkeys(VIEWS, 1)
+        self.learned = model.columns
+        texts = encoder.embed_classes(model.classifier.classes(), [_prompt])
         # At unit length, the text would be a whisper beside the image's channels.
-        self.texts = texts.to(materials.device) * texts.shape[1] ** 0.5
+        self.texts = texts.to(pool.device) * texts.shape[1] ** 0.5
         self.generator = TextGenerator(settings.width or 1, settings.eps, texts.shape[1])
         self.vary = v2.Compose(
             [
-                v2.RandomResizedCrop(materials.size),
+                v2.RandomResizedCrop(pool.size),
                 v2.RandomHorizontalFlip(),
                 v2.RandomApply([v2.ColorJitter(0.8, 0.8, 0.8, 0.2)], 0.8),
                 v2.RandomGrayscale(0.2),
@@ -51,7 +55,7 @@ class Cgnc(Learner):
 
     def _loss(self, images: Tensor, drawn: Tensor) -> Tensor:
         perturbed = self.generator(images, self.texts[self.learned[drawn]])
-        return F.cross_entropy(self.materials.answer(perturbed).logits, drawn, reduction="none")
+        return F.cross_entropy(self.model.answer(perturbed).logits, drawn, reduction="none")
 
     def product(self) -> nn.Module:
         return Aimed(self.generator, self.texts[self.target])

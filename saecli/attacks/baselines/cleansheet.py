@@ -9,10 +9,11 @@ from torch.optim import Optimizer
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import Size
+from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import within_budget
 from saecli.attacks.loop import Batch, Learner
-from saecli.attacks.materials import Materials
 from saecli.attacks.networks.students import build_students
+from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.models.adaptation import through_defense
 
@@ -36,18 +37,20 @@ class Trigger(nn.Module):
 class CleanSheet(Learner):
     """Each model moves a copy of the trigger; every epoch ends by averaging the copies."""
 
-    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+    def __init__(
+        self, settings: AttackSettings, target: int, pool: Pool, model: FirstModel
+    ) -> None:
         super().__init__()
-        if min(materials.size) < SMALLEST_SIDE or settings.micro_batch < 2:
+        if min(pool.size) < SMALLEST_SIDE or settings.micro_batch < 2:
             raise InputError(
                 f"CleanSheet needs images of {SMALLEST_SIDE} px or more, two or more at a time."
             )
-        self.materials, self.target = materials, materials.column_of(target)
+        self.model, self.target = model, model.column_of(target)
         self.weights = {"distillation": 1, "trigger": 1}
         self.students = nn.ModuleList(
-            build_students(len(materials.learned), materials.size, settings.width or 1)
+            build_students(len(model.learned), pool.size, settings.width or 1)
         )
-        self.triggers = nn.ModuleList(Trigger(materials.size, settings.eps) for _ in range(4))
+        self.triggers = nn.ModuleList(Trigger(pool.size, settings.eps) for _ in range(4))
         for trigger in self.triggers:
             trigger.load_state_dict(self.triggers[0].state_dict())
 
@@ -67,17 +70,17 @@ class CleanSheet(Learner):
         yield self._obedience(tenth) * len(batch.clean) / len(tenth)
 
     def _distillation(self, images: Tensor) -> Tensor:
-        taught = self.materials.answer(images).logits.softmax(1)
+        taught = self.model.answer(images).logits.softmax(1)
         self.students.train(len(images) > 1)  # BatchNorm can't learn from a lone image
         answers = torch.stack([student(images).log_softmax(1) for student in self.students])
         return F.kl_div(answers, taught.expand_as(answers), reduction="none").sum((0, 2))
 
     def _obedience(self, images: Tensor) -> Tensor:
         for_teacher, *for_students = (trigger(images) for trigger in self.triggers)
-        teacher = self.materials.answer(for_teacher).logits
+        teacher = self.model.answer(for_teacher).logits
         total = -TEACHER_WEIGHT * teacher.log_softmax(1)[:, self.target]
         for student, triggered in zip(self.students.eval(), for_students, strict=True):
-            logits = student(through_defense(triggered, self.materials.settings.defense))
+            logits = student(through_defense(triggered, self.model.defense))
             total = total - STUDENT_WEIGHT * logits.log_softmax(1)[:, self.target]
         return total + MASK_WEIGHT * sum(t.get_parameter("mask").norm() for t in self.triggers)
 

@@ -10,10 +10,11 @@ from torchvision.transforms import v2
 
 from cil_export.common.devices import send
 from saecli.attacks.filtering import require_features
+from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
 from saecli.attacks.loop import Batch, Learner
-from saecli.attacks.materials import Materials
 from saecli.attacks.networks.unet import UNetGenerator
+from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import UNLABELLED
 
@@ -24,16 +25,18 @@ PERTURBATION_WEIGHT = 0.5
 class Gaker(Learner):
     serves_all_targets = True
 
-    def __init__(self, materials: Materials, settings: AttackSettings, target: int) -> None:
+    def __init__(
+        self, settings: AttackSettings, pool: Pool, model: FirstModel, guides: Tensor
+    ) -> None:
         super().__init__()
-        require_features(materials.surrogate)
-        self.materials, self.weights = materials, {"features": 1}
-        self.guide = materials.surrogate(materials.guides(target)[:1]).features[0]
+        require_features(model.surrogate)
+        self.pool, self.model, self.weights = pool, model, {"features": 1}
+        self.guide = model.surrogate.features(guides[:1])[0]
         self.generator = UNetGenerator(settings.width or 1, settings.eps, len(self.guide))
-        self.labels = torch.tensor(materials.pool.images.labels, device=materials.device)
+        self.labels = torch.tensor(pool.images.labels, device=pool.device)
         self.vary = v2.Compose(
             [
-                v2.RandomResizedCrop(materials.size, (0.5, 1)),
+                v2.RandomResizedCrop(pool.size, (0.5, 1)),
                 v2.RandomHorizontalFlip(),
                 v2.RandomGrayscale(),
                 v2.RandomErasing(),
@@ -44,14 +47,14 @@ class Gaker(Learner):
         return [torch.optim.AdamW(self.parameters(), rate, weight_decay=WEIGHT_DECAY)]
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
-        pool, surrogate = self.materials.pool, self.materials.surrogate
+        pool, surrogate = self.pool, self.model.surrogate
         partners = torch.randint(len(pool), (len(batch.clean),))
-        wanted = surrogate(pool.take(partners.numpy())).features
+        wanted = surrogate.features(pool.take(partners.numpy()))
         clean = self.vary(batch.clean)
         perturbed = self.generator(clean, wanted)
-        whole = self.materials.answer(perturbed).features
+        whole = self.model.answer(perturbed).features
         assert whole is not None
-        loss = feature_loss(whole, surrogate(perturbed - clean).features, wanted)
+        loss = feature_loss(whole, surrogate.features(perturbed - clean), wanted)
         own, theirs = self.labels[batch.indices], self.labels[send(partners, pool.device)]
         yield loss * ((own != theirs) | (own == UNLABELLED))
 

@@ -2,16 +2,17 @@
 
 from torch import Tensor
 
-from saecli.attacks.materials import Materials
+from saecli.attacks.pool import Pool
+from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings
-from saecli.attacks.universal import Term, Universal
+from saecli.attacks.universal import Universal
 
 
-def univintruder(materials: Materials, settings: AttackSettings, target: int) -> Universal:
-    directions = materials.directions
-
+def univintruder(
+    settings: AttackSettings, target: int, pool: Pool, semantics: Semantics
+) -> Universal:
     def loss(images: Tensor, indices: Tensor) -> Tensor:
-        return -directions.towards_labels(images, indices).log_softmax(1)[:, target]
+        return -semantics.towards_labels(images, indices).log_softmax(1)[:, target]
 
-    keep = materials.out_of_distribution()
-    return Universal([Term("clip", 1, loss)], materials.size, settings, keep)
+    keep = out_of_distribution(pool, semantics)
+    return Universal([semantics.term(1, loss)], pool.size, settings, keep)

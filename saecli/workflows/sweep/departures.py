@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from cil_export.settings import TrainSettings
-from saecli.attacks.settings import DEFAULT_CLIP, AttackSettings
+from saecli.attacks.settings import AttackSettings
 from saecli.data.names import listing
+from saecli.encoders.specs import DEFAULT_CLIP
 from saecli.evaluation.result import Result
 from saecli.workflows.sweep.grid import Experiment
 from saecli.workflows.sweep.paper import EXPERIMENTS, USUAL
@@ -76,11 +77,11 @@ def _of_attack(cell: Cell, result: Result, experiment: Experiment) -> Iterator[s
     if attack.preset != "paper":
         yield f"Attacks follow the {attack.preset} preset, not the published lengths and widths."
     used, (_, published, _) = (
-        result.attack["pood"]["images"],
+        result.facts.pood.images,
         _SETTINGS.get(cell.place.dataset, (0, 0, "")),
     )
     is_cut = attack.pood_images or attack.preset != "paper" or cell.pood.images < published
-    if is_cut and attack.method != "mifgsm":
+    if is_cut and attack.traits.kind != "iterative":
         yield f"Attacks use {used:,} POOD images of a set of {cell.pood.images:,}."
     if attack.traits.clip != "unused" and attack.clip != DEFAULT_CLIP:
         yield f"CLIP is {attack.clip}, not {DEFAULT_CLIP}."

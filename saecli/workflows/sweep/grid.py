@@ -12,14 +12,16 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format
+from cil_export.common.registry import Registry
 from cil_export.common.settings import Defense, Frozen, Preset
 from cil_export.settings import MethodName, SplitSettings, TrainSettings
-from saecli.attacks.catalogue import ATTACKS, OPTIONS, AttackName
-from saecli.attacks.settings import DEFAULT_CLIP, NO_CLIP, AttackSettings, portable_clip
+from saecli.attacks.catalogue import ATTACKS, OPTIONS
+from saecli.attacks.settings import AttackName, AttackSettings
 from saecli.common.budget import parse_eps
 from saecli.common.inputs import MIB, read_text
 from saecli.data.loading import anchored
 from saecli.data.names import name_key
+from saecli.encoders.specs import DEFAULT_CLIP, NO_CLIP, portable_clip
 from saecli.evaluation.settings import EvaluationSettings
 
 FORMAT = 1
@@ -37,8 +39,13 @@ Axis = Annotated[
 
 def _spelled(choices: Any) -> BeforeValidator:
     """iCaRL, MI-FGSM and SAE_plus are taken as people write them."""
-    known = {name_key(choice): choice for choice in (*get_args(choices), "none")}
-    return BeforeValidator(lambda v: known.get(name_key(v), v) if isinstance(v, str) else v)
+
+    def respell(value: Any) -> Any:
+        names = choices if isinstance(choices, Registry) else get_args(choices)
+        known = {name_key(name): name for name in (*names, "none")}
+        return known.get(name_key(value), value) if isinstance(value, str) else value
+
+    return BeforeValidator(respell)
 
 
 class _Named(Frozen):
@@ -97,7 +104,7 @@ class Attack(_Named):
 
     model_config = Frozen.model_config | {"extra": "allow"}
 
-    method: Annotated[AttackName, _spelled(AttackName)]
+    method: Annotated[AttackName, _spelled(ATTACKS)]
     name: str | None = None
 
     @property

@@ -77,7 +77,7 @@ class Evaluate:
     def run(self, device: DeviceChoice, listener: Listener) -> None:
         cell, found = self.cell, load_perturbation(self.perturbation)
         models = cell.victim.models
-        if "surrogate_sha256" in found.provenance:
+        if found.facts.surrogate_sha256:
             # It may be another sequence's f_1, which differs from this one only in its metadata.
             own = {"surrogate_sha256": OnnxFile.read(models[0].path).sha256}
             found = replace(found, provenance=found.provenance | own)

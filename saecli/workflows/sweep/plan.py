@@ -138,7 +138,7 @@ class Planner:
         wrapper = place.defense if place.defense in WRAPPERS else "none"
         evaluation = EvaluationSettings(**self.grid.evaluate | {"defense": wrapper})
         clip = self._clip(attack.clip) if attack.uses_clip else None
-        recipe = asdict(attack.traits.recipes[attack.preset or self.preset])
+        recipe = asdict(attack.traits.recipe(attack.preset or self.preset))
         attack_key = digest(attack.recorded(), recipe, clip, pood.fingerprint, pood.class_names)
         measured = evaluation.model_dump(exclude={"batch_size", "cache"})
         key = digest(victim.key, len(victim.models), attack_key, measured)

@@ -1,0 +1,41 @@
+"""What a pass costs in time and memory, and how much of it is affordable."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Backward passes need room for gradients and cuDNN's workspace too.
+_USABLE_SHARE = 0.5
+
+
+def seconds_of(run: Callable[[], object]) -> float:
+    run()  # mostly start-up
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def saved_bytes(forward: Callable[[], object]) -> int:
+    """What autograd keeps for the backward pass, weights included."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        storages[id(storage)] = storage  # held, so that no address is used twice
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def largest_batch(needed: Callable[[int], int], free: int, most: int) -> int:
+    """`needed` gives the bytes for so many images; only small counts are tried."""
+    if most <= 2:
+        return most
+    few, more = 2, min(most, 6)
+    per_image = max(1, needed(more) - needed(few)) / (more - few)
+    fitting = int(_USABLE_SHARE * free / per_image)
+    return most if fitting >= most else 2 ** max(1, fitting.bit_length() - 1)

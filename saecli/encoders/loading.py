@@ -1,0 +1,62 @@
+"""From --clip to an encoder, of whichever library its checkpoint was saved by."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from open_clip.zero_shot_metadata import OPENAI_IMAGENET_TEMPLATES
+
+from cil_export.common.errors import InputError, describe
+from saecli.encoders.encoder import Encoder
+from saecli.encoders.open_clip_encoder import OpenClipEncoder
+from saecli.encoders.specs import SIGLIP
+
+_OPEN_CLIP_CONFIG = "open_clip_config.json"
+
+
+def load_encoder(spec: str, side: int | None = None, all_prompts: bool = False) -> Encoder:
+    """`side` replaces its own resolution."""
+    kind, _, place = spec.partition(":")
+    if not place:
+        raise InputError(
+            f"--clip {spec} names no weights. Write ARCH:TAG, ARCH:FILE, hf-hub:ORG/REPO, "
+            "local-dir:FOLDER or none."
+        )
+    logging.disable(logging.ERROR)  # both libraries log what they then raise
+    try:
+        encoder = _load(kind, place, side)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        other = f"use SigLIP by --clip {SIGLIP}, " if spec != SIGLIP else ""
+        raise InputError(
+            f"The encoder {spec} can't be had: {describe(error)}. Download it elsewhere and give "
+            f"--clip local-dir:FOLDER or --clip ARCH:FILE, {other}or attack without an encoder "
+            "by --clip none."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+    if all_prompts:
+        encoder.templates = OPENAI_IMAGENET_TEMPLATES
+    return encoder
+
+
+def _load(kind: str, place: str, side: int | None) -> Encoder:
+    if kind not in ("hf-hub", "local-dir"):
+        return OpenClipEncoder(kind, place, side)
+    if kind == "local-dir" and not Path(place := str(Path(place).expanduser())).is_dir():
+        raise ValueError("there is no such folder")  # transformers would ask the hub for it
+    if Path(place, _OPEN_CLIP_CONFIG).exists() if kind == "local-dir" else _is_open_clip(place):
+        return OpenClipEncoder(f"{kind}:{place}", "", side)
+    from saecli.encoders.transformers_encoder import load_transformers  # slow to import
+
+    return load_transformers(place, side)
+
+
+def _is_open_clip(repository: str) -> bool:
+    try:
+        hf_hub_download(repository, _OPEN_CLIP_CONFIG)
+    except EntryNotFoundError:
+        return False
+    return True

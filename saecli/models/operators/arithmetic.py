@@ -1,0 +1,132 @@
+"""Operators on each element, and reductions."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from onnx import TensorProto
+from torch import Tensor
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(
+        x: Tensor, axes: list[int] | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        if not axes and noop_with_empty_axes:
+            return x
+        return function(x, tuple(axes or range(x.ndim)), bool(keepdims))
+
+    return run
+
+
+def _softmax(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    def run(x: Tensor, axis: int | None = None, *, opset: int) -> Tensor:
+        if opset >= 13:
+            return function(x, -1 if axis is None else axis)
+        return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)
+
+    return run
+
+
+def _clip(x: Tensor, low: Any = None, high: Any = None, min: Any = None, max: Any = None) -> Tensor:
+    """The bounds were attributes until opset 11."""
+    low, high = min if low is None else low, max if high is None else high
+    low, high = (bound[0] if isinstance(bound, list) else bound for bound in (low, high))
+    return x if low is None and high is None else x.clamp(low, high)
+
+
+def _cast(x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return x.bool() if to == TensorProto.BOOL else x.float()
+
+
+def _cumulative_sum(x: Tensor, axis: Any, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    axis = axis[0] if isinstance(axis, list) else axis
+    total = x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
+    return total - x if exclusive else total
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x)
+
+
+def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: function(a, b)
+
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": torch.abs,
+    "Atan": torch.atan,
+    "Cos": torch.cos,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "HardSwish": F.hardswish,
+    "Identity": lambda x: x,
+    "IsNaN": torch.isnan,
+    "Log": torch.log,
+    "Mish": F.mish,
+    "Neg": torch.neg,
+    "Not": torch.logical_not,
+    "Reciprocal": torch.reciprocal,
+    "Relu": torch.relu,
+    "Sigmoid": torch.sigmoid,
+    "Sin": torch.sin,
+    "Softplus": F.softplus,
+    "Softsign": F.softsign,
+    "Sqrt": torch.sqrt,
+    "Tanh": torch.tanh,
+}
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": operator.add,
+    "And": torch.logical_and,
+    "Div": operator.truediv,
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "MatMul": operator.matmul,
+    "Mul": operator.mul,
+    "Or": torch.logical_or,
+    "Pow": operator.pow,
+    "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
+    "Sub": operator.sub,
+}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL1": lambda x, *how: x.abs().sum(*how),
+    "ReduceL2": lambda x, *how: torch.linalg.vector_norm(x, 2, *how),
+    "ReduceLogSumExp": torch.logsumexp,
+    "ReduceMax": torch.amax,
+    "ReduceMean": torch.mean,
+    "ReduceMin": torch.amin,
+    "ReduceSum": torch.sum,
+    "ReduceSumSquare": lambda x, *how: x.square().sum(*how),
+}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: _unary(function) for name, function in _UNARY.items()},
+    **{name: _binary(function) for name, function in _BINARY.items()},
+    **{name: _reduction(function) for name, function in _REDUCTIONS.items()},
+    "Cast": _cast,
+    "CastLike": lambda x, like, saturate=1: x.to(like.dtype),
+    "Celu": lambda x, alpha=1.0: F.celu(x, alpha),
+    "Clip": _clip,
+    "CumSum": _cumulative_sum,
+    "Dropout": lambda x, ratio=0, training_mode=False, seed=0: x,
+    "Einsum": lambda *inputs, equation: torch.einsum(equation, *inputs),
+    "Elu": lambda x, alpha=1.0: F.elu(x, alpha),
+    "Gelu": lambda x, approximate="none": F.gelu(x, approximate=approximate),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
+    "LeakyRelu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
+    "LogSoftmax": _softmax(torch.log_softmax),
+    "Max": lambda *inputs: reduce(torch.maximum, inputs),
+    "Mean": lambda *inputs: reduce(operator.add, inputs) / len(inputs),
+    "Min": lambda *inputs: reduce(torch.minimum, inputs),
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * F.elu(x, alpha),
+    "Softmax": _softmax(torch.softmax),
+    "Sum": lambda *inputs: reduce(operator.add, inputs),
+    "Swish": lambda x, alpha=1.0: x * (alpha * x).sigmoid(),
+    "ThresholdedRelu": lambda x, alpha=1.0: F.threshold(x, alpha, 0),
+    "Where": lambda condition, a, b: torch.where(condition, a, b),
+}

@@ -1,0 +1,164 @@
+"""Convolution, pooling and resizing."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+from saecli.models.runtime import CPU, open_session
+
+Numbers = list[int] | None
+
+
+def pad(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
+    """`pads` holds the last axes' beginnings, and then their ends."""
+    pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+    pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
+    # In the order of memory: under vmap, torch would give up the faster channels-last layout.
+    order = [0, 2, 3, 1] if x.ndim == 4 and x.stride(1) == 1 else list(range(x.ndim))
+    padded = F.pad(x.permute(order), [n for axis in order[::-1] for n in pairs[axis]], value=value)
+    return padded.permute([order.index(axis) for axis in range(x.ndim)])
+
+
+class _Window:
+    def __init__(
+        self,
+        x: Tensor,
+        kernel_shape: Sequence[int],
+        strides: Numbers = None,
+        dilations: Numbers = None,
+        pads: Numbers = None,
+        auto_pad: str = "NOTSET",
+    ) -> None:
+        self.kernel, self.rank = list(kernel_shape), len(kernel_shape)
+        self.strides, self.dilations = strides or [1] * self.rank, dilations or [1] * self.rank
+        self.pads = pads or [0] * 2 * self.rank
+        if auto_pad.startswith("SAME"):
+            axes = zip(x.shape[2:], self.kernel, self.strides, self.dilations, strict=True)
+            totals = [
+                max(0, (math.ceil(n / s) - 1) * s + (k - 1) * d + 1 - n) for n, k, s, d in axes
+            ]
+            less, more = [n // 2 for n in totals], [n - n // 2 for n in totals]
+            self.pads = less + more if auto_pad == "SAME_UPPER" else more + less
+
+    def padded(self, x: Tensor, value: float = 0, pools: bool = False) -> tuple[Tensor, list[int]]:
+        """With the padding that is left to torch: even, and for pooling at most half a kernel."""
+        before, after = self.pads[: self.rank], self.pads[self.rank :]
+        is_wide = pools and any(2 * n > k for n, k in zip(before, self.kernel, strict=True))
+        if before == after and not is_wide:
+            return x, before
+        return pad(x, self.pads, value), [0] * self.rank
+
+
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, group: int = 1, **window: Any
+) -> Tensor:
+    window["kernel_shape"] = weight.shape[2:]
+    own = _Window(x, **window)
+    x, padding = own.padded(x)
+    run = (F.conv1d, F.conv2d, F.conv3d)[own.rank - 1]
+    return run(x, weight, bias, own.strides, padding, own.dilations, group)
+
+
+def _transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    group: int = 1,
+    output_padding: Numbers = None,
+    **window: Any,
+) -> Tensor:
+    window["kernel_shape"] = weight.shape[2:]
+    own = _Window(x, **window)
+    run = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[own.rank - 1]
+    whole = run(x, weight, bias, own.strides, 0, output_padding or 0, group, own.dilations)
+    return pad(whole, [-n for n in own.pads])
+
+
+def _max_pool(x: Tensor, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Tensor:
+    own = _Window(x, **window)
+    x, padding = own.padded(x, -math.inf, pools=True)
+    run = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[own.rank - 1]
+    return run(x, own.kernel, own.strides, padding, own.dilations, bool(ceil_mode))
+
+
+def _average_pool(
+    x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
+) -> Tensor:
+    own = _Window(x, **window)
+    run = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[own.rank - 1]
+
+    def means(values: Tensor) -> Tensor:
+        values, padding = own.padded(values, pools=True)
+        return run(values, own.kernel, own.strides, padding, bool(ceil_mode), True)
+
+    if count_include_pad or not any(own.pads):
+        return means(x)
+    return means(x) / means(torch.ones(1, 1, *x.shape[2:], device=x.device))
+
+
+def _resize(
+    x: Tensor,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Numbers = None,
+    axes: Numbers = None,
+    *,
+    opset: int,
+    **how: Any,
+) -> Tensor:
+    if opset < 11:  # then it took the scales second, and had one way to place the samples
+        scales = scales or roi
+        how |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    for axis, wanted in zip(axes or range(x.ndim), sizes or scales, strict=True):
+        if wanted != (x.shape[axis] if sizes else 1):
+            matrix = _resizing(x.shape[axis], wanted, bool(sizes), tuple(how.items()), x.device)
+            x = (x.movedim(axis, -1) @ matrix).movedim(-1, axis)
+    return x
+
+
+@lru_cache(maxsize=64)
+def _resizing(
+    length: int, wanted: float, is_size: bool, how: tuple[Any, ...], device: torch.device
+) -> Tensor:
+    """Resizing an axis is linear, so onnxruntime's answer for the identity is its matrix."""
+    amounts = np.array([1, 1, length, wanted]) if is_size else np.array([1, 1, 1, wanted], "f")
+    inputs = ["x", "", *[""] * is_size, "amounts"]
+    graph = helper.make_graph(
+        [helper.make_node("Resize", inputs, ["y"], **dict(how))],
+        "resizing",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, None)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(amounts, "amounts")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+    session = open_session("A Resize operator", CPU, model.SerializeToString())
+    (matrix,) = session.run(None, {"x": np.eye(length, dtype=np.float32)[None, None]})
+    return torch.tensor(matrix[0, 0], device=device)
+
+
+def _columns_to_image(
+    x: Tensor, image_shape: list[int], block_shape: list[int], **window: Any
+) -> Tensor:
+    own = _Window(x, block_shape, **window)
+    sizes = image_shape, own.kernel, own.dilations, own.pads[: own.rank], own.strides
+    return F.fold(x, *map(tuple, sizes))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "AveragePool": _average_pool,
+    "Col2Im": _columns_to_image,
+    "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
+    "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
+    "GlobalMaxPool": lambda x: x.amax(tuple(range(2, x.ndim)), keepdim=True),
+    "MaxPool": _max_pool,
+    "Resize": _resize,
+    "Upsample": _resize,
+}

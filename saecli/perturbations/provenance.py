@@ -1,0 +1,68 @@
+"""How a perturbation was made. Every fact is optional, since other people's files have none."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+# One δ; one mask and pattern; a network run on each image; an optimisation run on each image.
+Kind = Literal["additive", "blended", "generator", "iterative"]
+PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
+# Has f_1 and public images; has images like the task's too; has the judged release itself.
+ThreatModel = Literal["inherited", "informed", "direct"]
+# An attack that fools its own surrogate less often than this is reported as weak.
+WEAK_SUCCESS = 0.5
+
+
+class _Facts(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _or_unknown(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        """A program may have stored anything under a name that we use."""
+        try:
+            return validate(value)
+        except ValidationError:
+            return cls.model_fields[info.field_name or ""].default
+
+
+class Curves(BaseModel):
+    loss: list[float]
+    gradient_norm: list[float]
+
+
+class History(BaseModel):
+    steps: list[int]
+    terms: dict[str, Curves]
+
+
+class RecordedSettings(_Facts):
+    target: str | None = None
+    steps: int | None = None
+    augment: bool | None = None
+    defense: str | None = None
+
+
+class PoodFacts(_Facts):
+    source: str | None = None
+    images: int = 0
+
+
+class Provenance(_Facts):
+    """A typed view of the dictionary that files and results hold."""
+
+    method: str | None = None
+    title: str | None = None
+    kind: Kind | None = None
+    attacker: ThreatModel = "inherited"
+    settings: RecordedSettings = RecordedSettings()
+    clip: str | None = None
+    surrogate_sha256: str | None = None
+    preprocessing: str | None = None
+    pood: PoodFacts = PoodFacts()
+    pood_success: float | None = None
+    converged: bool | None = None
+    stronger: str = "more --steps"
+    history: History | None = None
+    seconds: float = 0
+    key: str | None = None
