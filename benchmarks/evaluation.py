@@ -38,7 +38,7 @@ def main() -> None:
     size = arguments.size, arguments.size
 
     # Declared, or evaluate would also spend inferences on checking the preprocessing.
-    models = saecli.find_models(*arguments.models, feeding=saecli.Feeding(scale=1))
+    models = saecli.find_models(*arguments.models, io=saecli.ModelIO(scale=1))
     images = saecli.load_images(arguments.dataset).sample(arguments.limit, 0)
     pixels = images.read(np.arange(len(images)), size)
     inputs = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32) / 255

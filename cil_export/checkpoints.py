@@ -10,13 +10,13 @@ from torch import Tensor
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format, write_atomically
+from cil_export.common.images import LabelledImages
 from cil_export.common.tensor_files import FORMAT, load_groups, save_groups
 from cil_export.loop import StageState
-from cil_export.methods import method_at
-from cil_export.methods.base import Method
+from cil_export.methods.base import Method, method_at
 from cil_export.networks.classifier import Classifier
 from cil_export.networks.heads import NearestMeanHead
-from cil_export.plan import Plan
+from cil_export.plan import Plan, data_digest
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,20 @@ class Checkpoints:
             check_format(self.plan_path, stored.pop("format"), FORMAT)
             return Plan.model_validate(stored)
 
-    def claim(self, plan: Plan) -> None:
+    def _save_plan(self, plan: Plan) -> None:
+        content = {"format": FORMAT, **plan.model_dump(exclude_defaults=True)}
+        write_atomically(self.plan_path, json.dumps(content, indent=1))
+
+    def claim(self, plan: Plan, train: LabelledImages) -> None:
         """Start a run here, or confirm that the one here is this one."""
         if not any(self.folder.glob("*.safetensors")):
-            content = {"format": FORMAT, **plan.model_dump()}
-            write_atomically(self.plan_path, json.dumps(content, indent=1))
+            self._save_plan(plan)
             return
-        stored = dict(self.plan())
+        earlier = self.plan()
+        # The first release knew the files by their sizes. From here on, their content counts.
+        if earlier.data != plan.data and earlier.data == data_digest(train, train.size_fingerprint):
+            self._save_plan(earlier := earlier.model_copy(update={"data": plan.data}))
+        stored = dict(earlier)
         differences = [
             f"other {name.replace('_', ' ')}"
             if name in ("data", "class_names")

@@ -8,11 +8,12 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
+from cil_export.catalogue import METHODS
 from cil_export.checkpoints import Checkpoints
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, Progress, ignore
 from cil_export.common.files import file_digest, write_atomically
-from cil_export.common.metadata import ModelMetadata
+from cil_export.common.metadata import ModelMetadata, is_as_exported, stamp
 from cil_export.common.tracing import trace
 from cil_export.networks.classifier import Classifier
 from cil_export.plan import Plan
@@ -61,17 +62,18 @@ def describe(plan: Plan, task: int, checkpoint: Path) -> ModelMetadata:
 
 
 def head_name(method: str, head: Head = "linear") -> str:
-    if head != "linear":
-        return head
-    return {"podnet": "cosine proxies", "foster": "boosted"}.get(method, head)
+    return METHODS[method].head_name if head == "linear" and method in METHODS else head
 
 
 def stored_metadata(path: Path) -> ModelMetadata | None:
     """None if there is no whole model at `path`. Another person's model is never replaced."""
     try:
-        properties = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+        model = onnx.load(path)
     except (FileNotFoundError, DecodeError):
         return None
+    if not is_as_exported(model):
+        return None
+    properties = {entry.key: entry.value for entry in model.metadata_props}
     if (metadata := ModelMetadata.from_properties(properties, path)) or not path.stat().st_size:
         return metadata
     raise InputError(f"{path} wasn't written by saecli, so it won't be replaced. Move it away.")
@@ -91,7 +93,7 @@ def to_onnx(network: Classifier, sample: Tensor, metadata: ModelMetadata) -> byt
     model = trace(_LogitsAndFeatures(network), sample, ["logits", FEATURES])
     model.graph.value_info.append(model.graph.output.pop())  # an output only to get its name
     model.graph.value_info[-1].ClearField("metadata_props")
-    onnx.helper.set_model_props(model, metadata.to_properties())
+    stamp(model, metadata.to_properties())
     content = model.SerializeToString()
     _verify(content, network, sample, metadata.task)
     return content

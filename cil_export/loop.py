@@ -56,6 +56,6 @@ def train_stage(
         if not loss.isfinite():
             raise InputError(
                 f"Training diverged in task {method.task + 1}, epoch {epoch + 1}. "
-                "Start a new run with another --seed or --preset."
+                "Start a new run with a lower --lr, or another --seed or --preset."
             )
         yield StageState(state.indices, epoch + 1, optimizer.momenta)

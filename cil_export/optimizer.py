@@ -1,4 +1,7 @@
-"""SGD with momentum, and for short schedules Muon (Jordan et al., 2024) on the convolutions."""
+"""SGD with momentum, and for short schedules Muon (Jordan et al., 2024) on the convolutions.
+
+Pretrained backbones take AdamW.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +20,33 @@ class Optimizer:
     ) -> None:
         self.schedule = schedule
         self.momenta = {str(i): torch.zeros_like(p) for i, p in enumerate(parameters)}
-        for name, saved in momenta.items():
-            self.momenta[name].copy_(saved)
         pairs = list(zip(parameters, self.momenta.values(), strict=True))
         self.orthogonalised = [(p, m) for p, m in pairs if self._takes_muon(p)]
         plain = [(p, m) for p, m in pairs if not self._takes_muon(p)]
-        self.sgd = torch.optim.SGD(
-            [parameter for parameter, _ in plain],
+        self.plain = (self._adam if schedule.adam else self._sgd)(plain)
+        for name, saved in momenta.items():
+            self.momenta[name].copy_(saved)
+
+    def _sgd(self, pairs: list[tuple[nn.Parameter, Tensor]]) -> torch.optim.Optimizer:
+        sgd = torch.optim.SGD(
+            [parameter for parameter, _ in pairs],
             momentum=MOMENTUM,
-            weight_decay=schedule.weight_decay,
-            nesterov=schedule.nesterov,
+            weight_decay=self.schedule.weight_decay,
+            nesterov=self.schedule.nesterov,
             foreach=True,
         )
-        for parameter, momentum in plain:
-            self.sgd.state[parameter]["momentum_buffer"] = momentum
+        for parameter, momentum in pairs:
+            sgd.state[parameter]["momentum_buffer"] = momentum
+        return sgd
+
+    def _adam(self, pairs: list[tuple[nn.Parameter, Tensor]]) -> torch.optim.Optimizer:
+        parameters = [parameter for parameter, _ in pairs]
+        adam = torch.optim.AdamW(parameters, weight_decay=self.schedule.weight_decay, foreach=True)
+        for place, (parameter, momentum) in enumerate(pairs):
+            more = {"exp_avg_sq": torch.zeros_like(parameter), "step": torch.tensor(0.0)}
+            adam.state[parameter] = {"exp_avg": momentum, **more}
+            self.momenta |= {f"{place}.{name}": tensor for name, tensor in more.items()}
+        return adam
 
     def _takes_muon(self, parameter: Tensor) -> bool:
         is_hidden_convolution = parameter.ndim == 4 and parameter.shape[1] > 3
@@ -39,9 +55,9 @@ class Optimizer:
     @torch.no_grad()
     def step(self, share_of_peak: float) -> None:
         """Apply the gradients and clear them."""
-        self.sgd.param_groups[0]["lr"] = self.schedule.peak_rate * share_of_peak
-        self.sgd.step()
-        self.sgd.zero_grad()
+        self.plain.param_groups[0]["lr"] = self.schedule.peak_rate * share_of_peak
+        self.plain.step()
+        self.plain.zero_grad()
         rate = self.schedule.muon_rate * share_of_peak
         for parameter, momentum in self.orthogonalised:
             assert parameter.grad is not None

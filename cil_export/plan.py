@@ -5,17 +5,19 @@ from itertools import accumulate
 
 import numpy as np
 
+from cil_export.catalogue import METHODS
 from cil_export.common.errors import InputError
 from cil_export.common.images import THUMBNAIL_SIDE, LabelledImages
 from cil_export.common.settings import Defense, Frozen, Preset
-from cil_export.settings import BackboneName, Head, MethodName, TrainSettings
+from cil_export.networks.pretrained import published_config
+from cil_export.settings import TIMM, BackboneName, Head, TrainSettings
 from cil_export.split import order_classes, task_sizes
 
 _FINGERPRINT_IMAGES = 256
 
 
 class Plan(Frozen):
-    method: MethodName
+    method: str  # a plug-in's may be gone
     preset: Preset
     backbone: BackboneName
     wide_stem: bool
@@ -28,6 +30,8 @@ class Plan(Frozen):
     defense: Defense | None
     seed: int
     data: str
+    lr: float | None = None
+    batch_size: int | None = None
 
     def classes_after(self, task: int) -> int:
         """Classes learned once `task` (counted from 0) is over."""
@@ -42,21 +46,27 @@ def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Pr
             f"No training images for {', '.join(empty[:10])}. "
             "Add some, or list the other classes in --class-order."
         )
-    if settings.method != "finetune" and settings.memory_size < len(names):
+    if METHODS[settings.method].keeps_memory and settings.memory_size < len(names):
         raise InputError(
             f"--memory-size {settings.memory_size} can't hold one image of each of "
             f"{len(names)} classes. Raise it."
         )
-    sample = np.linspace(0, len(train.labels) - 1, _FINGERPRINT_IMAGES).astype(int)
-    size = settings.image_size or _usual_size(train, sample[::16], settings.backbone)
+    size = settings.image_size or _usual_size(train, _sample(train)[::16], settings.backbone)
     if settings.backbone in ("resnet18", "resnet50") and size <= 32:
         raise InputError(f"{settings.backbone} needs an --image-size above 32. Or use resnet32.")
     sizes = task_sizes(len(names), settings)
-    fingerprint = hashlib.sha256(train.fingerprint.encode())
-    fingerprint.update(train.read(sample, (16, 16)).tobytes())
     return Plan(
         **settings.model_dump(
-            include={"method", "memory_size", "epochs", "head", "defense", "seed"}
+            include={
+                "method",
+                "memory_size",
+                "epochs",
+                "head",
+                "defense",
+                "seed",
+                "lr",
+                "batch_size",
+            }
         ),
         preset=settings.preset or default_preset,
         backbone=settings.backbone or ("resnet32" if size <= THUMBNAIL_SIDE else "resnet50"),
@@ -64,8 +74,17 @@ def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Pr
         class_names=names,
         task_sizes=sizes,
         wide_stem=_has_equal_tasks(settings, sizes),
-        data=fingerprint.hexdigest(),
+        data=data_digest(train, train.fingerprint),
     )
+
+
+def data_digest(train: LabelledImages, fingerprint: str) -> str:
+    pixels = train.read(_sample(train), (16, 16))
+    return hashlib.sha256(fingerprint.encode() + pixels.tobytes()).hexdigest()
+
+
+def _sample(train: LabelledImages) -> np.ndarray:
+    return np.linspace(0, len(train.labels) - 1, _FINGERPRINT_IMAGES).astype(int)
 
 
 def _has_equal_tasks(settings: TrainSettings, sizes: tuple[int, ...]) -> bool:
@@ -75,6 +94,8 @@ def _has_equal_tasks(settings: TrainSettings, sizes: tuple[int, ...]) -> bool:
 
 
 def _usual_size(train: LabelledImages, sample: np.ndarray, backbone: BackboneName | None) -> int:
+    if backbone and backbone.startswith(TIMM):
+        return published_config(backbone)["input_size"][-1]
     if backbone is not None:
         return 224 if backbone in ("resnet18", "resnet50") else 32
     side = np.median([min(train.open(index).size) for index in sample])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cil_export.plan import Plan
+from cil_export.settings import TIMM
 
 StageName = Literal["first", "update", "bias", "balance", "compress"]
 WARM_UP = 0.1
@@ -20,6 +21,7 @@ class Schedule:
     batch_size: int = 128
     nesterov: bool = False
     muon_rate: float = 0  # the convolutions' peak rate under Muon; 0 leaves them to SGD
+    adam: bool = False  # AdamW in place of SGD
 
     def share_of_peak(self, epoch: int, within_epoch: float) -> float:
         if self.shape == "steps":
@@ -76,6 +78,20 @@ _QUICK: dict[StageName, Schedule] = {
 }
 
 
+# Few epochs at a low rate, so that the pretrained features survive. AdamW suits any architecture.
+_FINE_TUNING_EPOCHS = {"quick": (3, 2), "paper": (20, 10)}  # first task, later ones
+
+
 def schedule_for(plan: Plan, stage: StageName) -> Schedule:
-    schedule = (_QUICK if plan.preset == "quick" else _PAPER[plan.method])[stage]
+    """Under `paper`, a method that PyCIL lacks trains as iCaRL does."""
+    published = {**_QUICK, **_PAPER["icarl"], **_PAPER.get(plan.method, {})}
+    schedule = (_QUICK if plan.preset == "quick" else published)[stage]
+    is_main = stage in ("first", "update", "compress")  # the others only adjust the head
+    if plan.backbone.startswith(TIMM) and is_main:
+        epochs = _FINE_TUNING_EPOCHS[plan.preset][stage != "first"]
+        schedule = Schedule(epochs, 0.05, "triangle", peak_rate=3e-4, batch_size=32, adam=True)
+    if plan.lr and is_main:
+        factor = plan.lr / schedule.peak_rate
+        schedule = replace(schedule, peak_rate=plan.lr, muon_rate=factor * schedule.muon_rate)
+    schedule = replace(schedule, batch_size=plan.batch_size or schedule.batch_size)
     return schedule.lasting(plan.epochs) if plan.epochs else schedule

@@ -1,18 +1,32 @@
 """Everything that determines a trained sequence. Imports no torch."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from cil_export.catalogue import METHODS
 from cil_export.common.settings import Defense, Frozen, Preset
 
-MethodName = Literal["finetune", "replay", "icarl", "wa", "bic", "podnet", "der", "foster", "memo"]
-BackboneName = Literal["resnet8", "resnet32", "resnet18", "resnet50"]
+RESNETS = ("resnet8", "resnet32", "resnet18", "resnet50")
+TIMM = "timm:"
+MAX_COUNT = 10**5  # of epochs, tasks and images in a batch
+
+
+def _backbone(name: Any) -> str:
+    if (text := str(name)).lower().startswith(TIMM) and text[len(TIMM) :]:
+        return TIMM + text[len(TIMM) :]
+    if text.lower() not in RESNETS:
+        raise ValueError(f"choose from {', '.join(RESNETS)} or timm:NAME")
+    return text.lower()
+
+
+MethodName = Annotated[str, BeforeValidator(METHODS.spelled)]
+BackboneName = Annotated[str, BeforeValidator(_backbone)]
 Head = Literal["linear", "nme", "student"]
 
 
 class SplitSettings(Frozen):
-    tasks: int | None = Field(None, ge=1)
+    tasks: int | None = Field(None, ge=1, le=MAX_COUNT)
     initial_classes: int | None = Field(None, ge=2)
     increment: int | None = Field(None, ge=1)
     class_order: tuple[str, ...] | None = None
@@ -27,15 +41,25 @@ class TrainSettings(SplitSettings):
     backbone: BackboneName | None = None
     image_size: int | None = Field(None, ge=16, le=1024)
     memory_size: int = Field(2000, ge=1)
-    epochs: int | None = Field(None, ge=1)
+    epochs: int | None = Field(None, ge=1, le=MAX_COUNT)
+    lr: float | None = Field(None, gt=0, le=10)
+    batch_size: int | None = Field(None, ge=2, le=MAX_COUNT)
     head: Head = "linear"
     defense: Defense | None = None
     seed: int = Field(1, ge=0)
 
     @model_validator(mode="after")
-    def _head_fits_method(self) -> Self:
-        if self.head == "nme" and self.method == "finetune":
-            raise ValueError("--head nme needs exemplars, and finetune keeps none")
-        if self.head == "student" and self.method != "foster":
+    def _fit_the_method(self) -> Self:
+        if self.head == "nme" and not METHODS[self.method].keeps_memory:
+            raise ValueError(f"--head nme needs exemplars, and {self.method} keeps none")
+        if self.head == "student" and not METHODS[self.method].has_student:
             raise ValueError("--head student is for --method foster")
+        if (self.backbone or "").startswith(TIMM):
+            denoises = self.defense == "denoise"
+            if denoises or METHODS[self.method].needs_stages:
+                inside = "--defense denoise" if denoises else f"--method {self.method}"
+                raise ValueError(
+                    f"{inside} works inside the backbone's stages, so it can't take a timm "
+                    f"backbone. Use one of {', '.join(RESNETS)}"
+                )
         return self

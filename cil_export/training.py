@@ -20,9 +20,9 @@ from cil_export.common.tensor_files import load_groups, save_groups
 from cil_export.first_task import shared_path
 from cil_export.loop import StageState, train_stage
 from cil_export.memory import class_prototypes, update_memory
-from cil_export.methods import method_at
-from cil_export.methods.base import Method, TaskData
+from cil_export.methods.base import Method, TaskData, method_at
 from cil_export.networks.classifier import Classifier
+from cil_export.networks.resnet import Backbone
 from cil_export.plan import Plan, make_plan
 from cil_export.schedules import schedule_for
 from cil_export.settings import TrainSettings
@@ -59,7 +59,7 @@ def train_sequence(
     plan = make_plan(settings, train, default_preset(chosen))
     checkpoints = Checkpoints(folder)
     with exclusive(folder):
-        checkpoints.claim(plan)
+        checkpoints.claim(plan, train)
         on_start(plan)
         last = min(len(plan.task_sizes), stop_after or len(plan.task_sizes))
         if tasks := range(checkpoints.finished(), last):
@@ -102,6 +102,9 @@ class _Trainer:
         torch.manual_seed(derive_seed(self.plan.seed, task))
         if previous is None:
             method, memory = method_at(self.plan, 0), np.empty(0, np.int64)
+            for backbone in method.network.backbones:
+                if isinstance(backbone, Backbone):
+                    backbone.load_pretrained()
         else:
             method, memory = previous.method, previous.memory
             method.next_task()
@@ -133,7 +136,7 @@ class _Trainer:
             return
         shared = shared_path(self.first_tasks, method, self.train.device)
         with in_turn(shared):
-            if shared.exists():
+            with suppress(InputError):  # missing or damaged, so it is trained again
                 method.load_state_dict(load_groups(shared)[0]["weights"])
                 self.listener(Message("Task 1 is the same as an earlier run's, so it is reused."))
                 return

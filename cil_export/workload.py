@@ -5,9 +5,10 @@ import time
 import torch
 
 from cil_export.batches import Batches
+from cil_export.catalogue import METHODS
 from cil_export.common.devices import mixed_precision
 from cil_export.defenses import PGD_STEPS
-from cil_export.methods import METHODS, method_at
+from cil_export.methods.base import method_at
 from cil_export.plan import Plan
 from cil_export.schedules import schedule_for
 
@@ -24,7 +25,7 @@ def task_work(plan: Plan, data: Batches, task: int) -> float:
     if METHODS[plan.method].keeps_memory:
         images += min(plan.memory_size, len(data.of_classes(0, old)))
     work = float(images * schedule_for(plan, "update" if task else "first").epochs)
-    if task and plan.method == "foster":
+    if task and METHODS[plan.method].has_student:
         work += images * schedule_for(plan, "compress").epochs
     if plan.defense == "adversarial":
         work *= 1 + PGD_STEPS * _PGD_STEP_COST

@@ -5,74 +5,48 @@ saecli doesn't import torch.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from cil_export.common.errors import InputError
-    from cil_export.common.events import Message, Progress
-    from cil_export.settings import TrainSettings
-    from saecli.attacks.attack import attack
-    from saecli.attacks.settings import AttackSettings
-    from saecli.data.dataset import ImageSet
-    from saecli.data.loading import load_images
-    from saecli.evaluation.evaluate import evaluate
-    from saecli.evaluation.result import Result, load_result
-    from saecli.evaluation.settings import EvaluationSettings, Gate
-    from saecli.models.sequence import find_models
-    from saecli.models.spec import Feeding
-    from saecli.perturbations.files import load_perturbation
-    from saecli.perturbations.per_image import PerImageAttack
-    from saecli.perturbations.universal import Perturbation
-    from saecli.report.html import write_html
-    from saecli.workflows.training import export, train_cil
-
-__all__ = [
-    "AttackSettings",
-    "EvaluationSettings",
-    "Feeding",
-    "Gate",
-    "ImageSet",
-    "InputError",
-    "Message",
-    "PerImageAttack",
-    "Perturbation",
-    "Progress",
-    "Result",
-    "TrainSettings",
-    "attack",
-    "evaluate",
-    "export",
-    "find_models",
-    "load_images",
-    "load_perturbation",
-    "load_result",
-    "train_cil",
-    "write_html",
-]
+from typing import Any
 
 _HOMES = {
-    "cil_export.common.errors": ["InputError"],
-    "cil_export.common.events": ["Message", "Progress"],
-    "cil_export.settings": ["TrainSettings"],
-    "saecli.attacks.attack": ["attack"],
-    "saecli.attacks.settings": ["AttackSettings"],
-    "saecli.data.dataset": ["ImageSet"],
-    "saecli.data.loading": ["load_images"],
-    "saecli.evaluation.evaluate": ["evaluate"],
-    "saecli.evaluation.result": ["Result", "load_result"],
-    "saecli.evaluation.settings": ["EvaluationSettings", "Gate"],
-    "saecli.models.sequence": ["find_models"],
-    "saecli.models.spec": ["Feeding"],
-    "saecli.perturbations.per_image": ["PerImageAttack"],
-    "saecli.perturbations.universal": ["Perturbation"],
-    "saecli.perturbations.files": ["load_perturbation"],
-    "saecli.report.html": ["write_html"],
-    "saecli.workflows.training": ["export", "train_cil"],
+    name: module
+    for module, names in {
+        "cil_export.catalogue": "register_method",
+        "cil_export.common.errors": "InputError",
+        "cil_export.common.events": "Message Progress",
+        "cil_export.methods.base": "Distilling Method",
+        "cil_export.settings": "TrainSettings",
+        "saecli.attacks.attack": "attack",
+        "saecli.attacks.catalogue": "register_attack",
+        "saecli.attacks.declaration": "Attack Recipe",
+        "saecli.attacks.settings": "AttackSettings",
+        "saecli.attacks.universal": "Term Universal",
+        "saecli.data.dataset": "ImageSet",
+        "saecli.data.loading": "load_images",
+        "saecli.evaluation.evaluate": "evaluate",
+        "saecli.evaluation.result": "Result load_result",
+        "saecli.evaluation.settings": "EvaluationSettings Gate",
+        "saecli.models.sequence": "find_models",
+        "saecli.models.spec": "Feeding ModelIO",
+        "saecli.perturbations.files": "load_perturbation",
+        "saecli.perturbations.per_image": "PerImageAttack",
+        "saecli.perturbations.universal": "Perturbation",
+        "saecli.report.html": "write_html",
+        "saecli.workflows.audit.audit": "audit",
+        "saecli.workflows.audit.settings": "AuditSettings",
+        "saecli.workflows.from_torch": "from_torch",
+        "saecli.workflows.sweep.sweep": "sweep",
+        "saecli.workflows.training": "export train_cil",
+    }.items()
+    for name in names.split()
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(module), name)
-    raise AttributeError(f"module 'saecli' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'saecli' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -126,7 +126,7 @@ def test_a_weak_attack_says_so_and_so_does_the_verdict(cli, measure):
 
 
 def test_the_paper_preset_is_fifty_epochs_of_256():
-    recipe = ATTACKS["sae"].recipes["paper"]
+    recipe = ATTACKS["sae"].recipe("paper")
     assert recipe.steps_over(25_600, recipe.batch_size) == 5000
 
 

@@ -91,7 +91,7 @@ def no_export(monkeypatch):
         image = torch.full((1, 3, toy.SIDE, toy.SIDE), 0.5)
         return toy.generator(255 * (module.eval()(image) - image).detach().numpy())
 
-    monkeypatch.setattr("saecli.attacks.attack.export_generator", export)
+    monkeypatch.setattr("saecli.attacks.run.export_generator", export)
 
 
 def test_one_generator_serves_every_target(no_export, monkeypatch):

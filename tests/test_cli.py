@@ -31,7 +31,7 @@ def test_evaluate_on_a_cpu_needs_no_torch(audit):
 
 
 def test_a_crash_never_reads_as_a_verdict(cli, audit, monkeypatch):
-    monkeypatch.setattr("saecli.evaluation.evaluate.summarise", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("saecli.evaluation.bench.summarise", lambda *arguments: 1 / 0)
     command = "evaluate models --dataset images --delta delta.safetensors --max-asr 0.5"
     assert "not a verdict" in cli(command, expect=4).err
 

@@ -11,12 +11,15 @@ from safetensors.torch import load_file, save_file
 
 from cil_export.common.events import ignore
 from saecli import AttackSettings, ImageSet, InputError, Message, attack, find_models
+from saecli.attacks.loop import Sampling
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
-from saecli.attacks.semantics import Directions, check_clip, read_semantics
+from saecli.attacks.semantics import read_semantics
+from saecli.attacks.zero_shot import require_sight
+from saecli.attacks.zero_shot import zero_shot as score
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
-from saecli.encoders.open_clip_encoder import Clip
+from saecli.encoders.loading import load_encoder
 from saecli.encoders.specs import DEFAULT_CLIP
 from tests.support import toy
 
@@ -29,11 +32,13 @@ def pool(images=POOD):
 
 
 def zero_shot(spec, images=POOD, trusted=False):
-    return check_clip(Clip(spec), pool(images), trusted, 32, lambda event: None)
+    found = score(load_encoder(spec), pool(images), 32, ignore)
+    require_sight(found, None, trusted, ignore)
+    return found.accuracy
 
 
 def test_the_fast_path_gives_open_clips_embeddings():
-    clip, images = Clip(MINI), torch.rand(3, 3, 32, 32)
+    clip, images = load_encoder(MINI), torch.rand(3, 3, 32, 32)
     resized = F.interpolate(images, 48, mode="bicubic", antialias=True)
     expected = clip.model.encode_image((resized - 0.5) / 0.25, normalize=True)
     torch.testing.assert_close(clip.embed_images(images), expected)
@@ -43,8 +48,8 @@ def test_the_fast_path_gives_open_clips_embeddings():
 
 
 def test_the_clip_term_uses_each_images_own_class():
-    clip, labels, images = Clip(MINI), ["car", "bicycle", "key"], pool()
-    term = clip_term(Directions(clip, read_semantics(clip, images, labels, 16, ignore)), 1, 1)
+    clip, labels, images = load_encoder(MINI), ["car", "bicycle", "key"], pool()
+    term = clip_term(read_semantics(clip, images, labels, Sampling(), 16, ignore), 1, 1)
     clean = images.take(np.array([5]))
     perturbed = (clean + 0.1 * torch.randn_like(clean)).clamp(0, 1)
     car, bicycle, key, own = clip.embed_classes([*labels, icons.POOD_CLASSES[5]])
@@ -89,14 +94,16 @@ def test_the_self_check_refuses_a_broken_clip(fault):
 def test_a_folder_without_weights_never_gives_random_ones():
     shutil.copytree(PACKAGED_CLIP, "clip", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(InputError, match="can't be had"):
-        Clip("local-dir:clip")
+        load_encoder("local-dir:clip")
 
 
 def test_unlabelled_images_are_named_and_those_of_our_classes_dropped():
     drawn = icons.draw(["dog", "bicycle", "heart"], 4, "tests")
     unlabelled = ImageSet.from_arrays(toy.pixels_of(drawn), [-1] * 12, ())
-    clip, events = Clip(MINI), []
-    found = read_semantics(clip, pool(unlabelled), ["bicycle", "class_1"], 8, events.append)
+    clip, events = load_encoder(MINI), []
+    found = read_semantics(
+        clip, pool(unlabelled), ["bicycle", "class_1"], Sampling(), 8, events.append
+    )
     assert found.in_distribution.tolist() == (drawn.labels == 1).tolist()
     assert (found.texts[found.text_of[2]] @ clip.embed_classes(["heart"])[0]) > 0.9
     assert any(isinstance(e, Message) and e.warning and "class_1" in e.text for e in events)
@@ -134,31 +141,32 @@ def small_vit():
 
 @pytest.mark.parametrize("size", [(16, 16), (13, 20), (96, 96), (130, 100)])
 def test_the_lean_vit_has_the_plain_ones_embeddings_and_gradients(small_vit, size):
-    clip, images = Clip("small-vit:vit.safetensors"), torch.rand(3, 3, *size, requires_grad=True)
+    clip, images = (
+        load_encoder("small-vit:vit.safetensors"),
+        torch.rand(3, 3, *size, requires_grad=True),
+    )
     resized = F.interpolate(images, 96, mode="bicubic", antialias=True)
     plain = small_vit.encode_image((resized - clip.mean) / clip.std, normalize=True)
     lean, direction = clip.embed_images(images), torch.randn(3, 16)
-    (encoder,) = clip.encoders.values()
-    assert (encoder.fused is not None) == (size[0] < 96)
     torch.testing.assert_close(lean, plain)
     torch.testing.assert_close(*(torch.autograd.grad(e, images, direction) for e in (lean, plain)))
 
 
 def test_clip_size_resizes_the_position_embedding_and_keeps_the_weights(small_vit):
-    clip = Clip("small-vit:vit.safetensors", side=64)
+    clip = load_encoder("small-vit:vit.safetensors", side=64)
     visual = clip.model.visual
     assert clip.size == (64, 64) and len(visual.positional_embedding) == 1 + 2 * 2
     assert torch.equal(visual.proj, small_vit.visual.proj)
     assert clip.embed_images(torch.rand(2, 3, 16, 16)).shape == (2, 16)
-    assert clip.fingerprint != Clip("small-vit:vit.safetensors").fingerprint
+    assert clip.fingerprint != load_encoder("small-vit:vit.safetensors").fingerprint
     with pytest.raises(InputError, match="multiple of 32"):
-        Clip("small-vit:vit.safetensors", side=70)
+        load_encoder("small-vit:vit.safetensors", side=70)
 
 
 def test_the_real_clip_passes_its_self_check():
     try:
-        clip = Clip(DEFAULT_CLIP)
+        clip = load_encoder(DEFAULT_CLIP)
     except InputError:
         pytest.skip("the default CLIP weights are not in the Hugging Face cache")
     unnamed = ImageSet.from_arrays(toy.pixels_of(POOD), [-1] * len(POOD), ())
-    assert check_clip(clip, pool(unnamed), False, 8, lambda event: None) > 0.5
+    assert score(clip, pool(unnamed), 8, ignore).accuracy > 0.5

@@ -7,11 +7,11 @@ import pytest
 import torch
 from saecli.attacks.materials import Materials
 
+from cil_export.catalogue import METHODS
 from cil_export.common.events import ignore
 from cil_export.defenses import harden
 from cil_export.export import export_sequence
-from cil_export.methods import METHODS, method_at
-from cil_export.methods.base import TaskData
+from cil_export.methods.base import TaskData, method_at
 from cil_export.optimizer import Optimizer
 from cil_export.plan import make_plan
 from cil_export.schedules import schedule_for

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
-from saecli import AttackSettings, Feeding, InputError, attack, evaluate, find_models
+from saecli import AttackSettings, InputError, ModelIO, attack, evaluate, find_models
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
@@ -37,7 +37,7 @@ PIXELS = toy.pixels_of(toy.images(5))
 
 
 def spec(path, **declared):
-    return find_models(path, labels=toy.NAMES, feeding=Feeding(**declared))[0]
+    return find_models(path, labels=toy.NAMES, io=ModelIO(**declared))[0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -143,8 +143,7 @@ def with_node(operator, **attributes):
     return OnnxClassifier(spec("m.onnx"))
 
 
-def test_only_listed_operators_reach_the_converter(monkeypatch):
-    monkeypatch.setattr("saecli.models.surrogate.ConvertModel", pytest.fail)
+def test_only_listed_operators_run():
     with pytest.raises(InputError, match="doesn't rebuild Asinh"):
         checked_surrogate(with_node("Asinh"), PIXELS, 4)
     with pytest.raises(InputError, match="no useful gradient passes Round"):

@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cil_export.catalogue import METHODS
 from cil_export.export import describe, to_onnx
 from cil_export.loop import StageState, train_stage
-from cil_export.methods import METHODS
 from cil_export.methods.base import TaskData
 from cil_export.methods.foster import class_weights
 from cil_export.methods.losses import blended_loss, distillation, soften

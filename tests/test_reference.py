@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import saecli
-from saecli import AttackSettings, EvaluationSettings, Feeding, Gate, find_models
+from saecli import AttackSettings, EvaluationSettings, Gate, ModelIO, find_models
 from saecli.models.classifier import OnnxClassifier
 from tests.support.toy import IMAGENET, pixels_of
 
@@ -32,11 +32,11 @@ def trigger(shared):
 @pytest.fixture
 def ace(shared, cifar):
     path = shared / "models/third-party/ace_resnet32_cifar100.onnx"
-    return lambda **fed: find_models(path, labels=cifar.class_names, feeding=Feeding(**fed))
+    return lambda **fed: find_models(path, labels=cifar.class_names, io=ModelIO(**fed))
 
 
 def test_the_reference_sequence_equals_a_bare_loop(shared, cifar, trigger):
-    models = find_models(shared / "models/icarl-cifar100", feeding=Feeding(scale=1))[::9]
+    models = find_models(shared / "models/icarl-cifar100", io=ModelIO(scale=1))[::9]
     images = cifar.sample(200, 0)
     result = saecli.evaluate(models, images, trigger)
     others = pixels_of(images)[images.labels != cifar.class_names.index("bicycle")]
@@ -102,7 +102,7 @@ def test_predictions_equal_a_bare_session(shared, cifar, name, declared, feed):
     )
     session = onnxruntime.InferenceSession(path)
     (expected,) = session.run(None, {session.get_inputs()[0].name: feed(pixels)})
-    model = OnnxClassifier(find_models(path, feeding=Feeding(**declared))[0])
+    model = OnnxClassifier(find_models(path, io=ModelIO(**declared))[0])
     assert np.array_equal(model.decide(model.outputs(pixels)), expected.argmax(1))
 
 
@@ -114,6 +114,6 @@ def test_the_mlperf_softmax_doesnt_weaken_the_attack(shared, pood):
     )
     onnx.save(proto, "logits.onnx")
     settings = AttackSettings(target="truck", clip="none", steps=20, pood_images=100, filter=False)
-    models = find_models(path, "logits.onnx", labels=CIFAR10, feeding=Feeding(scale=255))
+    models = find_models(path, "logits.onnx", labels=CIFAR10, io=ModelIO(scale=255))
     first, second = (saecli.attack(model, pood, settings) for model in models)
     assert first.sha256 == second.sha256

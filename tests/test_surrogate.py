@@ -8,7 +8,7 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 
-from saecli import AttackSettings, Feeding, InputError, attack, find_models
+from saecli import AttackSettings, InputError, ModelIO, attack, find_models
 from saecli.models.graph_search import find_middle
 from tests.support import toy
 
@@ -27,7 +27,7 @@ def normal(*shape):
 
 def run(path="m.onnx", out=None, feeding=None, **settings):
     given = {"target": "bicycle", "method": "sae-plus", "clip": "none", "steps": 20} | settings
-    model = find_models(path, labels=toy.NAMES, feeding=feeding)[0]
+    model = find_models(path, labels=toy.NAMES, io=feeding)[0]
     return attack(model, toy.pood(), AttackSettings(**given), device="cpu", out=out)
 
 
@@ -71,7 +71,7 @@ def test_a_delta_for_one_output_is_not_kept_for_another():
     model.graph.node.append(helper.make_node("Neg", ["z"], ["reversed"]))
     model.graph.output.append(helper.make_tensor_value_info("reversed", 1, ["N", 6]))
     onnx.save(model, "m.onnx")
-    first, second = (run(out="out", feeding=Feeding(output=name)) for name in ("z", "reversed"))
+    first, second = (run(out="out", feeding=ModelIO(output=name)) for name in ("z", "reversed"))
     assert first.name != second.name and first.sha256 != second.sha256
 
 

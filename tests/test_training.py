@@ -7,9 +7,9 @@ import onnx
 import pytest
 from PIL import Image
 
+from cil_export.catalogue import METHODS
 from cil_export.checkpoints import Checkpoints
 from cil_export.common.files import exclusive
-from cil_export.methods import METHODS
 from saecli import InputError, Message, load_images
 from saecli.data.imagenet import subset_wnids
 from tests.support import toy

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,12 +12,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cil_export.common.errors import InputError, describe
+from cil_export.common.partial_files import clear_abandoned, partial_path
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = partial_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        clear_abandoned(path.parent)
         try:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
@@ -79,3 +83,18 @@ def check_format(path: object, found: object, supported: int) -> None:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def require_temporary_room(size: int) -> None:
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < size:
+        raise InputError(
+            f"The temporary folder {folder} lacks room for {size / 2**20:,.0f} MiB. Free some "
+            "space, or set TMPDIR to a larger folder."
+        )
+
+
+def require_checksum(path: object, stored: object, found: str, remedy: str) -> None:
+    """Files of the first release have none."""
+    if stored not in (None, found):
+        raise InputError(f"{path} is damaged: its content doesn't match its checksum. {remedy}")

@@ -1,15 +1,22 @@
 """What training needs from a data set, and the one way an image is fitted to a size."""
 
+import math
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from PIL import Image
+
+from cil_export.common.settings import Interpolation, Resize, Rounding
 
 Size = tuple[int, int]  # height, width
 
 # Up to this side an image is a thumbnail: kept whole, held in memory, augmented as CIFAR is.
 THUMBNAIL_SIDE = 64
 CENTRE_CROP = 224 / 256
+MAX_SIDE = 4096  # of a model's input
+# A longer strip is cropped first, since resizing all of it could exhaust the memory.
+_MAX_RESIZED_PIXELS = 2**25
 
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # mean, std
@@ -27,23 +34,65 @@ class LabelledImages(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Cheap to compute, and different for other images or labels."""
+        """Different for other images or labels, and the same wherever they are stored."""
+
+    @property
+    def size_fingerprint(self) -> str:
+        """The first release's, which knew files by their sizes alone."""
 
     def open(self, index: int) -> Image.Image:
         """The upright RGB image."""
 
     def read(self, indices: np.ndarray, size: Size) -> np.ndarray:
-        """uint8 [N,H,W,3], each image passed through `fit_image`."""
+        """uint8 [N,H,W,3], each image passed through `Geometry.fit`."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a photo is brought to a model's size: resized, and then its centre kept."""
+
+    resize: Resize = "crop"  # crop keeps the proportions, and squash doesn't
+    # The share of each side that is kept. None: all of a thumbnail, and 224 of 256 otherwise, and
+    # an image of the very size is left alone.
+    crop: float | None = None
+    interpolation: Interpolation = "bilinear"
+    rounding: Rounding = "nearest"  # libraries place the crop a pixel apart
+
+    def fit(self, image: Image.Image, size: Size) -> Image.Image:
+        height, width = size
+        if self.crop is None and image.size == (width, height):
+            return image
+        scaled, resample = self._scaled(image, size), Image.Resampling[self.interpolation.upper()]
+        to_whole = math.floor if self.rounding == "transformers" else round
+        left, top = to_whole((scaled[0] - width) / 2), to_whole((scaled[1] - height) / 2)
+        if scaled[0] * scaled[1] <= _MAX_RESIZED_PIXELS:
+            return image.resize(scaled, resample).crop((left, top, left + width, top + height))
+        x, y = image.width / scaled[0], image.height / scaled[1]
+        box = left * x, top * y, (left + width) * x, (top + height) * y
+        return image.resize((width, height), resample, box)
+
+    def _scaled(self, image: Image.Image, size: Size) -> tuple[int, int]:
+        height, width = size
+        is_whole = self.resize == "squash" or max(size) <= THUMBNAIL_SIDE
+        kept = self.crop or (1 if is_whole else CENTRE_CROP)
+        if self.rounding == "nearest" and self.resize == "crop":
+            scale = max(width / image.width, height / image.height) / kept
+            return max(width, round(image.width * scale)), max(height, round(image.height * scale))
+        wide, high = (math.floor(side / kept + 1e-6) for side in (width, height))
+        if self.resize == "squash":
+            return wide, high
+        return max(wide, high * image.width // image.height), max(
+            high, wide * image.height // image.width
+        )
+
+    def flags(self, replacing: "Geometry | None" = None) -> str:
+        """Defaults are left out, unless they must undo what `replacing` declares."""
+        other, parts = replacing or Geometry(), []
+        for name in ("resize", "crop", "interpolation"):
+            if (value := getattr(self, name)) and value != getattr(other, name):
+                parts.append(f"--{name} {value:g}" if name == "crop" else f"--{name} {value}")
+        return " ".join(parts)
 
 
 def fit_image(image: Image.Image, size: Size) -> Image.Image:
-    """Resize and centre-crop; above thumbnail size, in ImageNet's 256-to-224 proportion."""
-    height, width = size
-    if image.size == (width, height):
-        return image
-    kept = CENTRE_CROP if max(size) > THUMBNAIL_SIDE else 1
-    scale = max(width / image.width, height / image.height) / kept
-    scaled = max(width, round(image.width * scale)), max(height, round(image.height * scale))
-    left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
-    resized = image.resize(scaled, Image.Resampling.BILINEAR)
-    return resized.crop((left, top, left + width, top + height))
+    return Geometry().fit(image, size)

@@ -1,7 +1,10 @@
 """What our ONNX files say about themselves, in `metadata_props`."""
 
+import hashlib
 import json
 from collections.abc import Mapping
+
+import onnx
 
 from cil_export.common.errors import reading
 from cil_export.common.files import check_format
@@ -9,6 +12,7 @@ from cil_export.common.settings import Defense, Frozen
 
 FORMAT = 1
 _PREFIX = "saecli."
+CHECKSUM = f"{_PREFIX}weights_sha256"
 
 
 class ModelMetadata(Frozen):
@@ -35,3 +39,22 @@ class ModelMetadata(Frozen):
             return cls(
                 **{name: json.loads(properties[_PREFIX + name]) for name in cls.model_fields}
             )
+
+
+def weights_checksum(model: onnx.ModelProto) -> str:
+    total = hashlib.sha256()
+    for tensor in model.graph.initializer:
+        total.update(tensor.SerializeToString())
+    return total.hexdigest()
+
+
+def is_as_exported(model: onnx.ModelProto) -> bool:
+    """True too for a file without our checksum."""
+    stored = [entry.value for entry in model.metadata_props if entry.key == CHECKSUM]
+    return not stored or json.dumps(weights_checksum(model)) in stored
+
+
+def stamp(model: onnx.ModelProto, properties: Mapping[str, str]) -> None:
+    onnx.helper.set_model_props(
+        model, {**properties, CHECKSUM: json.dumps(weights_checksum(model))}
+    )

@@ -9,6 +9,10 @@ DeviceChoice = Literal["auto", "cpu", "cuda"]
 Defense = Literal["adversarial", "denoise", "smoothing", "jpeg", "bit-depth", "median"]
 Wrapper = Literal["jpeg", "bit-depth", "median", "smoothing"]  # those that act on the input
 
+Resize = Literal["crop", "squash"]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
+Rounding = Literal["nearest", "torchvision", "transformers"]
+
 SMOOTHING_SIGMA = 0.25
 SMOOTHING_DRAWS = 100
 

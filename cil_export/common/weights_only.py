@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+import zipfile
 from pathlib import Path
 
 import torch
@@ -20,7 +21,14 @@ class _Ignored:
 _NUMPY_SCALARS = ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
 
 
+MAX_UNPACKED_BYTES = 2**31
+
+
 def load_weights(path: Path) -> object:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise ValueError("it unpacks to more than 2 GiB, the limit")
     try:
         with (
             warnings.catch_warnings(action="ignore", category=UserWarning),

@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cil_export.batches import Batches
+from cil_export.catalogue import METHODS
 from cil_export.networks.classifier import Classifier, usual_statistics
 from cil_export.networks.heads import linear_head
+from cil_export.networks.pretrained import PretrainedBackbone
 from cil_export.networks.resnet import Backbone, build_resnet
 from cil_export.plan import Plan
 from cil_export.schedules import StageName
+from cil_export.settings import TIMM
 
 # Short schedules converge sooner when each block starts close to the identity.
 QUICK_RESIDUAL_SCALE = 0.2
@@ -43,6 +46,9 @@ class Method(nn.Module):
 
     keeps_memory: ClassVar[bool] = True
     cosine: ClassVar[bool] = False
+    needs_stages: ClassVar[bool] = False  # it reaches inside the backbone, so that must be ours
+    has_student: ClassVar[bool] = False
+    head_name: ClassVar[str] = "linear"
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
@@ -59,6 +65,9 @@ class Method(nn.Module):
         return self.plan.classes_after(self.task)
 
     def first_network(self) -> Classifier:
+        if self.plan.backbone.startswith(TIMM):
+            pretrained = PretrainedBackbone(self.plan.backbone, self.plan.image_size)
+            return Classifier(pretrained, self.first_head(pretrained), pretrained.statistics)
         backbone = build_resnet(
             self.plan.backbone,
             cosine=self.cosine,
@@ -118,3 +127,11 @@ class Distilling(Method):
 
 def trainable(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     return [parameter for parameter in parameters if parameter.requires_grad]
+
+
+def method_at(plan: Plan, task: int) -> Method:
+    """Untrained networks in the shape that they have in `task`, ready to load its weights."""
+    method = METHODS[plan.method](plan)
+    for _ in range(task):
+        method.next_task()
+    return method

@@ -19,6 +19,8 @@ COMPRESSION_BETA = 0.97
 
 
 class FOSTER(Method):
+    has_student = True
+    head_name = "boosted"
     student: Classifier
 
     def grow(self) -> None:

@@ -5,6 +5,8 @@ from cil_export.networks.resnet import Backbone
 
 
 class MEMO(DER):
+    needs_stages = True
+
     def grow(self) -> None:
         if self.task == 1:
             whole = self.network.backbones[0]

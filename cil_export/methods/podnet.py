@@ -17,7 +17,8 @@ SPATIAL_WEIGHT = 5
 
 
 class PODNet(Distilling):
-    cosine = True
+    cosine = needs_stages = True
+    head_name = "cosine proxies"
 
     def first_head(self, backbone: Backbone) -> nn.Module:
         head = ProxyHead(backbone.width)

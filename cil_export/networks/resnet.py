@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from cil_export.networks.blocks import ConvNorm, NonLocalDenoiser, PaddedShortcut, Residual
-from cil_export.settings import BackboneName
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Layout:
         return len(self.blocks) == 3
 
 
-LAYOUTS: dict[BackboneName, Layout] = {
+LAYOUTS: dict[str, Layout] = {
     "resnet8": Layout(16, (1, 1, 1)),
     "resnet32": Layout(16, (5, 5, 5)),
     "resnet18": Layout(64, (2, 2, 2, 2)),
@@ -41,17 +40,21 @@ class Backbone(nn.Module):
             maps.append(stage(maps[-1]))
         return maps[1:]
 
+    def load_pretrained(self) -> None:
+        """Ours start from nothing."""
+
     def split_last_stage(self) -> tuple[nn.Module, "Backbone"]:
         *shared, last = self.stages
         return nn.Sequential(self.stem, *shared), Backbone(nn.Identity(), [last], self.width)
 
 
 def build_resnet(
-    name: BackboneName,
+    name: str,
     *,
     cosine: bool = False,
     denoise: bool = False,
     wide_stem: bool = True,
+    stem_pools: bool = True,
     residual_scale: float = 1,
 ) -> Backbone:
     """`cosine` is PODNet's variant: projection shortcuts, and no ReLU at the very end."""
@@ -61,7 +64,7 @@ def build_resnet(
         stem = nn.Sequential(ConvNorm(3, channels, 3), nn.ReLU(inplace=True))
     else:
         first = ConvNorm(3, channels, 7, 2) if wide_stem else ConvNorm(3, channels, 3)
-        stem = nn.Sequential(first, nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+        stem = nn.Sequential(first, nn.ReLU(inplace=True), *[nn.MaxPool2d(3, 2, 1)] * stem_pools)
 
     stages: list[nn.Module] = []
     for level, count in enumerate(layout.blocks):

@@ -6,6 +6,8 @@ from cil_export.networks.blocks import ConvNorm, Residual
 from cil_export.networks.resnet import Backbone, build_resnet
 from cil_export.pycil.checkpoint import PyCilCheckpoint
 
+CIFAR_SIDE = 32  # for it, PyCIL's large ResNets have no max-pool, which leaves no trace in weights
+_STEM = r"\w+(\.0)?\.conv1(\.0)?\.weight"
 _NORM_ENTRIES = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -13,16 +15,21 @@ def is_resnet32(checkpoint: PyCilCheckpoint) -> bool:
     return bool(checkpoint.find(r".*\.conv_1_3x3\.weight"))
 
 
-def blank_backbone(checkpoint: PyCilCheckpoint) -> Backbone:
+def has_wide_stem(checkpoint: PyCilCheckpoint) -> bool:
+    return any(checkpoint.unread[key].shape[-1:] == (7,) for key in checkpoint.find(_STEM))
+
+
+def blank_backbone(checkpoint: PyCilCheckpoint, side: int) -> Backbone:
     cosine = checkpoint.methods == ("podnet",)
     if is_resnet32(checkpoint):
         return build_resnet("resnet32", cosine=cosine)
-    if not (stems := checkpoint.find(r"\w+(\.0)?\.conv1(\.0)?\.weight")):
+    if not checkpoint.find(_STEM):
         raise checkpoint.refusal("it holds no ResNet-32, ResNet-18 or ResNet-50 of PyCIL's")
     return build_resnet(
         "resnet50" if checkpoint.find(r".*\.conv3\.weight") else "resnet18",
         cosine=cosine,
-        wide_stem=checkpoint.unread[stems[0]].shape[-1:] == (7,),
+        wide_stem=has_wide_stem(checkpoint),
+        stem_pools=side > CIFAR_SIDE,
     )
 
 

@@ -1,5 +1,6 @@
 """A PyCIL checkpoint as named tensors, each of which must be accounted for."""
 
+import os
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from cil_export.settings import MethodName
 # Heads that only serve training, and the one that PyCIL's backbones carry and never call.
 _UNUSED = re.compile(r"(aux_fc|fe_fc|oldfc|convnet\.fc|convnets\.\d+\.fc)\.(weight|bias)")
 
+_HOLDERS = ("model_state_dict", "state_dict", "model", "network", "net")
 _METHODS_BY_KEY: dict[str, tuple[MethodName, ...]] = {
     "TaskAgnosticExtractor.": ("memo",),
     "bias_layers.": ("bic",),
@@ -74,11 +76,16 @@ class PyCilCheckpoint:
 
 
 def _named_tensors(content: dict) -> dict[str, Tensor]:
-    if "model_state_dict" in content:
-        content = content["model_state_dict"]
+    if holder := next((key for key in _HOLDERS if isinstance(content.get(key), dict)), None):
+        content = content[holder]
     elif isinstance(content.get("convnet"), dict):  # the survey's files of the first task
         parts = ("convnet", "fc")
         content = {f"{part}.{key}": value for part in parts for key, value in content[part].items()}
     if others := [key for key, value in content.items() if not isinstance(value, Tensor)]:
         raise ValueError(f"its entry {others[0]!r} is no tensor")
-    return {re.sub(r"(?<![^.])module\.", "", key): value for key, value in content.items()}
+    # DataParallel and torch.compile add theirs at any depth.
+    keys = [re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key) for key in content]
+    # The head and the backbone part ways at once, so whatever all keys share is a wrapper's.
+    shared = os.path.commonprefix(keys)  # noqa: RUF071
+    start = shared.rfind(".") + 1 if any(".fc." in key for key in keys) else 0
+    return {key[start:]: value for key, value in zip(keys, content.values(), strict=True)}

@@ -21,10 +21,14 @@ def class_count(checkpoint: PyCilCheckpoint, proxies: int) -> int:
 
 
 def rebuild(
-    checkpoint: PyCilCheckpoint, statistics: Statistics, task_sizes: Sequence[int], proxies: int
+    checkpoint: PyCilCheckpoint,
+    statistics: Statistics,
+    task_sizes: Sequence[int],
+    proxies: int,
+    side: int,
 ) -> Classifier:
     """`task_sizes` are the classes that each task so far added. Only BiC needs them."""
-    classes, blank = class_count(checkpoint, proxies), blank_backbone(checkpoint)
+    classes, blank = class_count(checkpoint, proxies), blank_backbone(checkpoint, side)
     network = Classifier(blank, nn.Identity(), statistics)
     network.backbones = nn.ModuleList()
     for trunk, branch in _prefixes(checkpoint):

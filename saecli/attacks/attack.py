@@ -53,7 +53,7 @@ def attack_each(
             raise InputError(f"--guides has no effect with --method {settings.method}.")
         if not guides.class_names and len(outputs) > 1:
             raise InputError(f"For several targets, {guides.origin} needs a folder for each.")
-    _warn_of_blind_spots(attacker, settings)
+    warn_of_blind_spots(attacker, settings)
     _announce(attacker, settings, outputs)
     for target in outputs:
         yield AttackRun(attacker, settings, target).run(place)
@@ -71,9 +71,11 @@ def _announce(attacker: Attacker, settings: AttackSettings, targets: list[int]) 
     attacker.listener(Message(f"{text}."))
 
 
-def _warn_of_blind_spots(attacker: Attacker, settings: AttackSettings) -> None:
+def warn_of_blind_spots(attacker: Attacker, settings: AttackSettings) -> None:
     model = attacker.classifier
-    if model.metadata is None and not model.spec.feeding.declares_preprocessing:
+    for text in model.sources():
+        attacker.listener(Message(text))
+    if model.metadata is None and not model.io.declares_preprocessing:
         text = (
             f"No preprocessing is declared for {model.path.name}, so it gets "
             f"{model.preprocessing.flags()}. saecli inspect --dataset checks that."

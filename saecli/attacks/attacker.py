@@ -23,7 +23,7 @@ from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, read_semantics
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.zero_shot import require_sight, zero_shot
-from saecli.data.dataset import ImageSet
+from saecli.data.dataset import ImageSet, image_hashes
 from saecli.data.names import NameIndex, find_class, short_name
 from saecli.encoders.encoder import Encoder
 from saecli.encoders.loading import load_encoder
@@ -56,6 +56,8 @@ class Attacker:
         self.size, known = classifier.signature.size, NameIndex(classifier.names())
         later = dict.fromkeys(name for name in future_labels if not known.candidates(name))
         self.labels = [*classifier.names(), *later]
+        self.scored: set[bytes] = set()  # the `image_hashes` of test images, never to train on
+        self.drops_overlap = threat_model != "informed"
         self.dropped_classes: list[str] = []
         self.zero_shot: dict[str, float] = {}
         self.parts: dict[tuple[object, ...], Any] = {}
@@ -102,14 +104,30 @@ class Attacker:
         count = settings.pood_images or self.recipe(settings).pood_images
 
         def make() -> Pool:
-            usable = self.pood
-            if self.threat_model != "informed":
+            usable = self.pood.fitted_by(self.classifier.io.geometry)
+            if self.drops_overlap:
                 usable, self.dropped_classes = without_overlap(
                     usable, self.labels, settings, self.listener
                 )
-            return Pool(usable.sample(count, seed=0), self.size, self.device)
+            return Pool(self._unscored(usable.sample(count, seed=0)), self.size, self.device)
 
         return self._once(make, "pool", count, settings.pood_keep, settings.pood_drop)
+
+    def _unscored(self, images: ImageSet) -> ImageSet:
+        if not self.scored:
+            return images
+        is_free = np.array([own not in self.scored for own in image_hashes(images, self.size)])
+        if not is_free.any():
+            raise InputError(
+                f"Every image of {images.origin} is also a test image, and an attack never trains "
+                "on those. Give other images, or score fewer with --limit."
+            )
+        if not is_free.all():
+            text = (
+                f"{(~is_free).sum():,} images of {images.origin} are test images, and are left out."
+            )
+            self.listener(Message(text))
+        return images.select(is_free)
 
     def model(self, settings: AttackSettings) -> FirstModel:
         pool, batch = self.pool(settings), self.micro_batch(settings)

@@ -23,7 +23,9 @@ def given_guides(model: FirstModel, images: ImageSet, target: int) -> Tensor:
         images = images.select(images.labels == wanted)
     if not len(images):
         raise InputError(f"{images.origin} has no image of {name!r}.")
-    some = images.select(spread(np.arange(len(images)), GUIDES))
+    some = images.select(spread(np.arange(len(images)), GUIDES)).fitted_by(
+        model.pool.images.geometry
+    )
     pictures = Pool(some, model.pool.size, model.pool.device).take(np.arange(len(some)))
     scores = model.surrogate(pictures).logits.log_softmax(1)[:, target]
     return pictures[scores.argsort(descending=True, stable=True)]

@@ -46,9 +46,11 @@ class Learner(nn.Module):
 
     weights: dict[str, float]  # by term, in the order of `losses`
     keep: np.ndarray | None = None  # a mask of the pool's images to train on
+    job = "Attacking"
     sampling = Sampling()
     penalties: tuple[str, ...] = ()  # terms that have a gradient whatever the networks do
     serves_all_targets = False  # then it is trained once, and only `product` differs
+    keeps_checkpoint = False  # of its last step, since more work follows it
     variant: object = None  # plain values that it derived, and that its result depends on
 
     def optimisers(self, rate: float) -> list[Optimizer]:
@@ -199,12 +201,13 @@ class Optimisation:
         while self.done < self.steps:
             self.step()
             is_shared = self.learner.serves_all_targets
-            if checkpoint and (time.monotonic() >= due or (is_shared and self.done == self.steps)):
+            is_kept = self.done == self.steps and (is_shared or self.learner.keeps_checkpoint)
+            if checkpoint and (time.monotonic() >= due or is_kept):
                 # A shared one is in the cache, and a read-only cache costs time, not the result.
                 with suppress(InputError) if is_shared else nullcontext():
                     self._save(checkpoint, key)
                 due = time.monotonic() + SECONDS_BETWEEN_SAVES
-            listener(Progress("Attacking", self.done, self.steps))
+            listener(Progress(self.learner.job, self.done, self.steps))
 
     def _states(self) -> Iterator[tuple[str, Optimizer, int, Tensor]]:
         """Each parameter's name in a checkpoint, its optimiser, and its place there."""

@@ -9,7 +9,15 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
-from saecli.data.names import find_class, is_placeholder, name_key, short_name, synonyms, wnid
+from saecli.data.names import (
+    NameIndex,
+    find_class,
+    is_placeholder,
+    name_key,
+    short_name,
+    synonyms,
+    wnid,
+)
 
 # A compound usually is a kind of its last word. These aren't.
 _FALSE_FRIENDS = {
@@ -63,21 +71,33 @@ def overlapping(
     if both := kept & dropped:
         raise InputError(f"{pood[both.pop()]!r} is given to both --pood-keep and --pood-drop.")
     found = dict.fromkeys(dropped, "--pood-drop")
-    described = [(label, wnid(label), *_spellings(label)) for label in labels]
+    index = _LabelIndex(labels)
     for position, name in enumerate(pood):
-        if position in kept or is_placeholder(name):
-            continue
-        own_id, (whole, endings) = wnid(name), _spellings(name)
-        principal = _keys(synonyms(name)[0])
-        for label, label_id, label_whole, label_endings in described:
-            if own_id and label_id:
-                same = own_id == label_id
-            else:  # a school bus is a bus, and trucks include pickup trucks
-                same = bool((whole | endings) & label_whole or principal & label_endings)
-            if same:
-                found.setdefault(position, label)
-                break
+        if position not in kept and not is_placeholder(name) and (label := index.overlap(name)):
+            found.setdefault(position, label)
     return dict(sorted(found.items()))
+
+
+class _LabelIndex:
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels, self.ids = labels, NameIndex(labels).ids
+        # By kind of key, the key, and whether the label has a WordNet id: the first such label.
+        self.first: dict[tuple[str, str, bool], int] = {}
+        for position, (label, own_id) in enumerate(zip(labels, self.ids, strict=True)):
+            whole, endings = _spellings(label)
+            for kind, keys in (("whole", whole), ("ending", endings), ("id", {own_id or ""})):
+                for key in keys:
+                    self.first.setdefault((kind, key, bool(own_id)), position)
+
+    def overlap(self, name: str) -> str | None:
+        """A school bus is a bus, and trucks include pickup trucks. Two ids are only compared."""
+        own_id, (whole, endings) = wnid(name), _spellings(name)
+        words = [("whole", key) for key in whole | endings]
+        words += [("ending", key) for key in _keys(synonyms(name)[0])]
+        asked = [(*word, False) for word in words]
+        asked += [("id", own_id, True)] if own_id else [(*word, True) for word in words]
+        found = [self.first[key] for key in asked if key in self.first]
+        return self.labels[min(found)] if found else None
 
 
 def _spellings(name: str) -> tuple[set[str], set[str]]:

@@ -28,7 +28,7 @@ class Pool:
             self.resident = torch.from_numpy(pixels).to(device)
             self.digest = digest(size, hashlib.sha256(pixels.data).hexdigest())
         else:
-            self.digest = digest(size, images.fingerprint)
+            self.digest = digest(size, images.fingerprint, repr(images.geometry))
 
     def __len__(self) -> int:
         return len(self.images)

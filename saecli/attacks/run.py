@@ -106,9 +106,7 @@ class AttackRun:
             identity["surrogate_sha256"] = model.file.sha256
             identity["preprocessing"] = model.preprocessing.flags()
             identity["features"] = attacker.model(self.given).surrogate.features_name
-            identity |= model.spec.feeding.model_dump(
-                include={"output", "layout"}, exclude_none=True
-            )
+            identity |= model.io.model_dump(include={"output", "layout"}, exclude_none=True)
         if model.spec.learned is not None:
             identity["learned"] = model.learned().tolist()
         if (guides := attacker.guides) is not None:
@@ -206,6 +204,7 @@ class AttackRun:
             "title": settings.traits.title,
             "attacker": attacker.threat_model,
             "stronger": settings.traits.stronger,
+            "geometry": asdict(self.pool.images.geometry),
             **of_encoder,
             "pood": {
                 "source": attacker.pood.origin,

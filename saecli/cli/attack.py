@@ -84,6 +84,9 @@ def attack(
     bgr: options.Bgr = None,
     layout: options.Layout = None,
     size: options.Size = None,
+    resize: options.ResizeOption = None,
+    crop: options.Crop = None,
+    interpolation: options.InterpolationOption = None,
     output: options.Output = None,
     features: options.Features = None,
 ) -> None:
@@ -91,7 +94,7 @@ def attack(
     from saecli.attacks.targets import expand_targets, later_labels, learned_classes
     from saecli.data.loading import portable
     from saecli.models.sequence import find_models
-    from saecli.models.spec import Feeding
+    from saecli.models.spec import ModelIO
 
     keep_freed_memory()
     with Display() as display:
@@ -104,7 +107,7 @@ def attack(
             clip=clip or known.clip,
             preset=preset or known.preset,
         )
-        models = find_models(*paths, labels=labels, feeding=settings_from(Feeding, context))
+        models = find_models(*paths, labels=labels, io=settings_from(ModelIO, context))
         targets = expand_targets(target, learned_classes(models[0]))
         if out and not out.is_dir() and (out.suffix or len(targets) == 1):
             if out.suffix != (suffix := settings.traits.suffix):

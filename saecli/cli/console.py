@@ -18,15 +18,8 @@ SECONDS_BETWEEN_LOG_LINES = 30
 _LOG_WIDTH = 160
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """rich would exit with 1, which here means a failed gate."""
-        self.quiet = True
-        sys.stdout = None  # or Python fails on flushing it at exit
-
-
 def show(*parts: RenderableType, stderr: bool = False) -> None:
-    console = _Console(stderr=stderr, highlight=False)
+    console = Console(stderr=stderr, highlight=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
     for part in parts:
@@ -92,7 +85,7 @@ def _start_bar(event: Progress) -> "Bar":
         progress.BarColumn(20),
         progress.TaskProgressColumn(),
         progress.TextColumn("{task.fields[status]}", markup=False),
-        console=_Console(stderr=True),
+        console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,

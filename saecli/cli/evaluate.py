@@ -49,6 +49,9 @@ def evaluate(
     ] = None,
     allow_weak_attack: options.AllowWeakAttack = False,
     trust_preprocessing: options.TrustPreprocessing = False,
+    trust_target: options.TrustTarget = False,
+    trust_order: options.TrustOrder = False,
+    judge: options.Judge = "updates",
     json: options.Json = None,
     html: options.Html = None,
     junit: options.Junit = None,
@@ -59,13 +62,16 @@ def evaluate(
     bgr: options.Bgr = None,
     layout: options.Layout = None,
     size: options.Size = None,
+    resize: options.ResizeOption = None,
+    crop: options.Crop = None,
+    interpolation: options.InterpolationOption = None,
     output: options.Output = None,
 ) -> None:
     """Measure a perturbation's success on every model of a sequence, and optionally gate on it."""
     from saecli.evaluation.evaluate import evaluate
     from saecli.evaluation.gate import worst
     from saecli.models.sequence import find_models, natural_order
-    from saecli.models.spec import Feeding
+    from saecli.models.spec import ModelIO
     from saecli.perturbations.files import load_perturbation
 
     settings, gate = settings_from(EvaluationSettings, context), settings_from(Gate, context)
@@ -75,7 +81,7 @@ def evaluate(
     with Display() as display:
         paths, folder = locate(models or [], run, display)
         known = folder.remembered() if folder else Remembered()
-        specs = find_models(*paths, labels=labels, feeding=settings_from(Feeding, context))
+        io = settings_from(ModelIO, context)
         stored = natural_order(folder.perturbation_files()) if folder else []
         files = [delta] if delta else stored
         if not files:
@@ -84,12 +90,13 @@ def evaluate(
             raise InputError(f"The run has {len(files)} perturbations. Choose one with --delta.")
         if not (source := dataset or known.dataset):
             raise InputError("Say which images to test on with --dataset.")
-        require_writable(reports.values(), [baseline, labels, *files, *(s.path for s in specs)])
         perturbations = [
             load_perturbation(file, target=target, eps=eps, pixel_range=delta_range)
             for file in files
         ]
         test_images = images_to_test(source, known, display)
+        specs = find_models(*paths, labels=labels, io=io, class_names=test_images.class_names)
+        require_writable(reports.values(), [baseline, labels, *files, *(s.path for s in specs)])
 
         statuses = []
         for file, perturbation in zip(files, perturbations, strict=True):

@@ -4,7 +4,6 @@ from typing import Annotated, Any
 from typer import Argument, Context
 
 from cil_export.common.errors import InputError
-from cil_export.settings import MethodName
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
@@ -33,11 +32,13 @@ def export(
         _fact("The classes in the order learned.", "--labels", "--class-order", metavar="FILE"),
     ] = None,
     order_seed: Annotated[int | None, _fact("Shuffled the classes. By default 1993.")] = None,
-    method: Annotated[MethodName | None, _fact("For reports, where the keys don't tell.")] = None,
+    method: Annotated[
+        str | None, _fact("For reports, where the keys don't tell.", metavar="NAME")
+    ] = None,
     initial_classes: Annotated[int | None, _fact("For BiC, if tasks are left out.")] = None,
     increment: Annotated[int | None, _fact("For BiC, if tasks are left out.")] = None,
     proxies: Annotated[int | None, _fact("PODNet's, per class. By default 10.")] = None,
-    image_size: Annotated[int | None, _fact("By default 32 for ResNet-32, else 224.")] = None,
+    image_size: Annotated[int | None, _fact("32 or 224, by the network and the data.")] = None,
     mean: Annotated[
         str | None, _fact("CIFAR-100's or ImageNet's, by size.", metavar="R,G,B")
     ] = None,

@@ -27,6 +27,9 @@ def inspect(
     bgr: options.Bgr = None,
     layout: options.Layout = None,
     size: options.Size = None,
+    resize: options.ResizeOption = None,
+    crop: options.Crop = None,
+    interpolation: options.InterpolationOption = None,
     output: options.Output = None,
     features: options.Features = None,
 ) -> None:
@@ -34,7 +37,7 @@ def inspect(
     from saecli.data.loading import load_images
     from saecli.evaluation.inspection import inspect_model
     from saecli.models.sequence import find_models
-    from saecli.models.spec import Feeding
+    from saecli.models.spec import ModelIO
     from saecli.perturbations.files import is_attack_graph, read_content
     from saecli.perturbations.universal import largest_change
     from saecli.report.wording import attack_facts
@@ -48,16 +51,18 @@ def inspect(
         missing = [("Metadata", "none of ours; evaluate needs --target and --eps")]
         show(facts(rows + (attack_facts(stored) or missing)))
         return
-    specs = find_models(path, labels=labels, feeding=settings_from(Feeding, context))
     with Display() as display:
         images = load_images(dataset, listener=display) if dataset else None
+        names, io = images.class_names if images else (), settings_from(ModelIO, context)
+        specs = find_models(path, labels=labels, io=io, class_names=names)
         for spec in specs:
             _show(inspect_model(spec, images, limit=limit, listener=display))
 
 
 def _show(found: "Inspection") -> None:
     from saecli.data.names import listing
-    from saecli.models.signature import dimensions
+    from saecli.models.graph_search import dimensions
+    from saecli.models.preprocessing import Preprocessing
 
     model, proto, ours = found.model, found.model.file.proto, found.model.metadata
     opset = next((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), "unknown")
@@ -78,13 +83,22 @@ def _show(found: "Inspection") -> None:
         ),
         ("Defense", ours.defense if ours else None),
         ("Classes", listing(ours.class_names) if ours else None),
-        ("Attackable", f"no. {found.obstacle}" if found.obstacle else "yes"),
+        ("Read", " ".join(model.sources())),
+        ("Attackable", f"no. {found.refusal}" if found.refusal else "yes"),
         ("Features", found.features),
     ]
     show(facts((name, value) for name, value in rows if value), "")
     if not found.trials:
         return
-    trials = [(t.convention, f"{t.accuracy:.1%}", t.preprocessing.flags()) for t in found.trials]
+    declared = Preprocessing.declared(model.io, model.signature) if model.published else None
+    trials = [
+        (
+            t.convention,
+            f"{t.accuracy:.1%}",
+            f"{t.preprocessing.flags(declared)} {t.geometry.flags(model.io.geometry)}".strip(),
+        )
+        for t in found.trials
+    ]
     show(table(("Convention", "Accuracy", "Flags"), trials), "")
     if found.near_chance:
         advice = "No convention is clearly above chance. Check the order of the labels."

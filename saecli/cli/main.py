@@ -2,11 +2,12 @@
 
 import sys
 import traceback
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from cil_export.common.errors import InputError
+from cil_export.common.errors import as_input_error
 from saecli.cli import (
     apply,
     attack,
@@ -14,6 +15,7 @@ from saecli.cli import (
     demo,
     evaluate,
     export,
+    harden,
     inspect,
     report,
     sweep,
@@ -21,6 +23,7 @@ from saecli.cli import (
 )
 from saecli.cli.console import show
 from saecli.cli.results import BAD_INPUT, CRASH
+from saecli.cli.streams import forgiving_streams
 from saecli.report.terminal import line
 
 app = typer.Typer(
@@ -33,6 +36,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     audit.audit,
+    harden.harden,
     train_cil.train_cil,
     export.export,
     attack.attack,
@@ -64,17 +68,14 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # A log in a narrower encoding than UTF-8 must not turn "ε" into a crash.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(arguments, prog_name="saecli")
-    except InputError as error:
-        show(line(f"Error: {error}", "red"), stderr=True)
-        sys.exit(BAD_INPUT)
-    except Exception:
-        traceback.print_exc()
-        show(
-            line("This is an unexpected error, not a verdict. Please report it.", "red"),
-            stderr=True,
-        )
-        sys.exit(CRASH)
+        with forgiving_streams():
+            app(arguments, prog_name="saecli")
+    except Exception as error:
+        known = as_input_error(error)
+        text = "This is an unexpected error, not a verdict. Please report it."
+        with suppress(OSError), forgiving_streams():  # even if stderr is what failed
+            if not known:
+                traceback.print_exc()
+            show(line(f"Error: {known}" if known else text, "red"), stderr=True)
+        sys.exit(BAD_INPUT if known else CRASH)

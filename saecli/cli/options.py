@@ -7,10 +7,10 @@ from pydantic import BaseModel, ValidationError
 from typer import Argument, Context, Option
 
 from cil_export.common.errors import InputError
-from cil_export.common.settings import SMOOTHING_DRAWS, DeviceChoice, Preset
+from cil_export.common.settings import SMOOTHING_DRAWS, DeviceChoice, Interpolation, Preset, Resize
 from saecli.attacks.settings import DEFAULT_POOD
 from saecli.encoders.specs import DEFAULT_CLIP
-from saecli.evaluation.settings import ImageScope
+from saecli.evaluation.settings import ImageScope, Judged
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -19,7 +19,7 @@ def option(help: str, *names: str, panel: str | None = None, **more: Any) -> Any
     return Option(*names, help=help, rich_help_panel=panel, case_sensitive=False, **more)
 
 
-def _feeding(help: str, *names: str, **more: Any) -> Any:
+def _model_io(help: str, *names: str, **more: Any) -> Any:
     return option(
         help, *names, panel="Other people's models: the input is (x·scale − mean)/std", **more
     )
@@ -65,7 +65,9 @@ MinCleanAccuracy = Annotated[str | None, gate_option("For every model.")]
 AllowWeakAttack = Annotated[
     bool,
     gate_option(
-        "Pass even if δ is no better than noise on f_1.", "--allow-weak-attack", metavar=None
+        "Pass even if nothing shows that the attack was strong.",
+        "--allow-weak-attack",
+        metavar=None,
     ),
 ]
 TrustPreprocessing = Annotated[
@@ -74,6 +76,17 @@ TrustPreprocessing = Annotated[
         "Judge even if another preprocessing scores better.", "--trust-preprocessing", metavar=None
     ),
 ]
+
+TrustTarget = Annotated[
+    bool,
+    gate_option(
+        "Pass even if a model doesn't recognise the target.", "--trust-target", metavar=None
+    ),
+]
+TrustOrder = Annotated[
+    bool, gate_option("Take the models' order as it is given.", "--trust-order", metavar=None)
+]
+Judge = Annotated[Judged, gate_option("last: only the release that ships.", metavar=None)]
 
 Json = Annotated[Path | None, _report("Write the result.", "--json")]
 Html = Annotated[Path | None, _report("Write a self-contained HTML page.", "--html")]
@@ -104,14 +117,17 @@ PoodImages = Annotated[int | None, _pood("Use at most this many.")]
 PoodKeep = Annotated[list[str] | None, _pood("Keep this class despite its name.", metavar="NAME")]
 PoodDrop = Annotated[list[str] | None, _pood("Drop this class too.", metavar="NAME")]
 
-Mean = Annotated[str | None, _feeding("Per channel.", metavar="R,G,B")]
-Std = Annotated[str | None, _feeding("Per channel.", metavar="R,G,B")]
-Scale = Annotated[float | None, _feeding("The value of white.", metavar="1|255")]
-Bgr = Annotated[bool | None, _feeding("The model takes blue first.", "--bgr/--rgb")]
-Layout = Annotated[Literal["nchw", "nhwc"] | None, _feeding("If the graph leaves it open.")]
-Size = Annotated[int | None, _feeding("The image's side, if the graph leaves it open.")]
-Output = Annotated[str | None, _feeding("The output that holds the class scores.", metavar="NAME")]
-Features = Annotated[str | None, _feeding("The tensor that feeds the head.", metavar="NAME")]
+Mean = Annotated[str | None, _model_io("Per channel.", metavar="R,G,B")]
+Std = Annotated[str | None, _model_io("Per channel.", metavar="R,G,B")]
+Scale = Annotated[float | None, _model_io("The value of white.", metavar="1|255")]
+Bgr = Annotated[bool | None, _model_io("The model takes blue first.", "--bgr/--rgb")]
+Layout = Annotated[Literal["nchw", "nhwc"] | None, _model_io("If the graph leaves it open.")]
+Size = Annotated[int | None, _model_io("The image's side, if the graph leaves it open.")]
+ResizeOption = Annotated[Resize | None, _model_io("How a photo is brought to the model's size.")]
+Crop = Annotated[float | None, _model_io("The share of the side that is kept.", metavar="0.875")]
+InterpolationOption = Annotated[Interpolation | None, _model_io("By default bilinear.")]
+Output = Annotated[str | None, _model_io("The output that holds the class scores.", metavar="NAME")]
+Features = Annotated[str | None, _model_io("The tensor that feeds the head.", metavar="NAME")]
 
 
 def settings_from(kind: type[Settings], context: Context, **values: Any) -> Settings:

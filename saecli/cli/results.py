@@ -1,5 +1,6 @@
 """Showing and writing a result, for the commands that make one."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from saecli.cli.console import show
 from saecli.report.terminal import COLOURS, line, table
 
 if TYPE_CHECKING:
-    from saecli.evaluation.result import Result
+    from saecli.evaluation.result import Check, Result
 
 EXIT_CODES = {"passed": 0, "failed": 1, "inconclusive": 3}
 BAD_INPUT = 2
@@ -25,13 +26,12 @@ def show_result(result: "Result", preface: str = "") -> None:
     show(*(line(text, "dim") for text in wording.context(result)), "")
     if verdict := result.verdict:
         show(line(f"Verdict: {verdict.status.upper()}", f"bold {COLOURS[verdict.status]}"))
-        show(
-            *(
-                line(f"  {c.name}: {c.status}. {c.detail}", COLOURS[c.status])
-                for c in verdict.checks
-            )
-        )
+        show_checks(verdict.checks)
         show(*(line(f"  note: {note}") for note in verdict.notes))
+
+
+def show_checks(checks: Sequence["Check"]) -> None:
+    show(*(line(f"  {c.name}: {c.status}. {c.detail}", COLOURS[c.status]) for c in checks))
 
 
 def write_report(result: "Result", kind: str, path: Path) -> None:

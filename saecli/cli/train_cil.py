@@ -3,10 +3,11 @@ from typing import Annotated
 
 from typer import Context
 
+from cil_export.catalogue import METHODS
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError
 from cil_export.common.settings import Defense
-from cil_export.settings import BackboneName, Head, MethodName, TrainSettings
+from cil_export.settings import RESNETS, Head, TrainSettings
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
@@ -20,11 +21,13 @@ _NETWORK = "The network"
 def train_cil(
     context: Context,
     dataset: options.Dataset = None,
-    method: Annotated[MethodName, option("The class-incremental method.")] = "icarl",
+    method: Annotated[str, option(f"{', '.join(METHODS)}.", metavar="NAME")] = "icarl",
     preset: options.PresetOption = None,
     epochs: Annotated[
         int | None, option("Epochs in every stage, in place of the preset's.")
     ] = None,
+    lr: Annotated[float | None, option("The peak learning rate, in place of the preset's.")] = None,
+    batch_size: Annotated[int | None, option("In place of the preset's.")] = None,
     stop_after: Annotated[
         int | None, option("Stop after this task; a later call goes on.", min=1)
     ] = None,
@@ -42,7 +45,12 @@ def train_cil(
     ] = None,
     memory_size: Annotated[int, option("Exemplars kept, over all classes.", panel=_SPLIT)] = 2000,
     backbone: Annotated[
-        BackboneName | None, option("By default resnet32, or resnet50 above 64 px.", panel=_NETWORK)
+        str | None,
+        option(
+            f"{', '.join(RESNETS)}, or a pretrained timm:NAME. By default by image size.",
+            metavar="NAME",
+            panel=_NETWORK,
+        ),
     ] = None,
     image_size: Annotated[int | None, option("By default 32 or 224.", panel=_NETWORK)] = None,
     head: Annotated[

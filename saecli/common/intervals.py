@@ -10,20 +10,25 @@ Interval = tuple[float, float]
 Z = NormalDist().inv_cdf(0.975)
 
 
-def wilson(hits: int, count: int) -> Interval:
-    centre = (hits + Z**2 / 2) / (count + Z**2)
-    half = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4) / (count + Z**2)
+def z_for(miss: float) -> float:
+    """For an interval that misses the truth this often."""
+    return NormalDist().inv_cdf(1 - miss / 2)
+
+
+def wilson(hits: int, count: int, z: float = Z) -> Interval:
+    centre = (hits + z**2 / 2) / (count + z**2)
+    half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
     return 0.0 if hits == 0 else centre - half, 1.0 if hits == count else centre + half
 
 
-def mean_rate_interval(hits: np.ndarray, counted: np.ndarray) -> Interval:
+def mean_rate_interval(hits: np.ndarray, counted: np.ndarray, z: float = Z) -> Interval:
     """For the mean over models of their hit rates. Both arguments are boolean [models, images].
 
     Models tend to fall for the same images, so the variance is taken over images. As in Agresti
     and Coull's interval, z²/2 images that fool every model and z²/2 that fool none are added,
     which keeps the interval open at zero hits.
     """
-    extra = Z**2 / 2
+    extra = z**2 / 2
     totals, counts = (hits & counted).sum(1), counted.sum(1)
     sizes = counts + 2 * extra
     rates = (totals + extra) / sizes
@@ -31,16 +36,16 @@ def mean_rate_interval(hits: np.ndarray, counted: np.ndarray) -> Interval:
     for row, mask, rate, size in zip(hits, counted, rates, sizes, strict=True):
         influence += mask * (row - rate) / size / len(hits)
     added = np.mean((1 - rates) / sizes) ** 2 + np.mean(rates / sizes) ** 2
-    half = Z * math.sqrt((influence**2).sum() + extra * added)
+    half = z * math.sqrt((influence**2).sum() + extra * added)
     observed, centre = float(np.mean(totals / counts)), float(rates.mean())
     return max(0.0, min(observed, centre - half)), min(1.0, max(observed, centre + half))
 
 
-def paired_difference(first: np.ndarray, second: np.ndarray) -> Interval:
+def paired_difference(first: np.ndarray, second: np.ndarray, z: float = Z) -> Interval:
     """For mean(first) − mean(second) on the same images (Bonett and Price's adjusted Wald)."""
     count = len(first) + 2
     gained, lost = ((first & ~second).sum() + 1) / count, ((second & ~first).sum() + 1) / count
-    half = Z * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
+    half = z * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
     return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))
 
 

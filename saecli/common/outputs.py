@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +12,25 @@ from cil_export.common.errors import InputError
 def file_name(text: str) -> str:
     """A user's text as one harmless path component."""
     return re.sub(r"[^\w,\- .]+", "_", text).strip(". ")[:80] or "_"
+
+
+def folder_names(names: Iterable[str]) -> list[str]:
+    """As close to each name as any file system allows, and different on all of them."""
+    found: dict[str, str] = {}
+    for number, name in enumerate(names):
+        plain = (
+            re.sub(r'[\x00-\x1f\x7f-\x9f<>:"/\\|?*]', "_", name)
+            .lstrip(". ")
+            .encode()[:200]
+            .decode(errors="ignore")
+            .rstrip(". ")
+            or "_"
+        )
+        plain += "_" * bool(re.fullmatch(r"(?i)con|prn|aux|nul|com\d|lpt\d", plain))
+        while (key := unicodedata.normalize("NFKC", plain).casefold()) in found:
+            plain += f"~{number}"
+        found[key] = plain
+    return list(found.values())
 
 
 def require_writable(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:

@@ -4,13 +4,16 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
 
 from cil_export.common.errors import InputError
-from cil_export.common.images import THUMBNAIL_SIDE, Size, fit_image
+from cil_export.common.images import THUMBNAIL_SIDE, Geometry, Size
+from saecli.data.decoding import FILLS_16_BITS
+from saecli.data.names import name_key
 from saecli.data.sources import ArraySource, Source
 
 UNLABELLED = -1
@@ -25,6 +28,7 @@ class ImageSet:
     labels: np.ndarray
     class_names: tuple[str, ...]
     origin: str
+    geometry: Geometry = field(default_factory=Geometry)  # how `read` fits them to a size
 
     @classmethod
     def of(
@@ -51,13 +55,38 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        content = self.source.fingerprint().encode() + self.rows.tobytes() + self.labels.tobytes()
-        return hashlib.sha256(content).hexdigest()
+        return self._with_rows(self.source.fingerprint(self.rows))
+
+    @property
+    def size_fingerprint(self) -> str:
+        return self._with_rows(self.source.size_fingerprint())
+
+    def _with_rows(self, content: str) -> str:
+        return hashlib.sha256(
+            content.encode() + self.rows.tobytes() + self.labels.tobytes()
+        ).hexdigest()
 
     def open(self, index: int) -> Image.Image:
-        return self.source.open(int(self.rows[index]))
+        image = self.source.open(int(self.rows[index]))
+        if image.info.get(FILLS_16_BITS) is False and not self._fills_16_bits:
+            raise InputError(
+                f"The 16-bit images of {self.origin}, such as {self.name(index)}, use at most 14 "
+                "of their bits, and would turn out almost black. Convert them to 8 bits as the "
+                "model's owner does."
+            )
+        return image
+
+    @cached_property
+    def _fills_16_bits(self) -> bool:
+        """One dark image among bright ones is only dark."""
+        return any(
+            self.source.open(int(row)).info.get(FILLS_16_BITS) for row in spread(self.rows, 32)
+        )
+
+    def fitted_by(self, geometry: Geometry) -> "ImageSet":
+        return replace(self, geometry=geometry)
 
     def name(self, index: int) -> str:
         return self.source.name(int(self.rows[index]))
@@ -67,7 +96,7 @@ class ImageSet:
         pixels = np.empty((len(indices), *size, 3), np.uint8)
 
         def fill(position: int) -> None:
-            pixels[position] = np.asarray(fit_image(self.open(indices[position]), size))
+            pixels[position] = np.asarray(self.geometry.fit(self.open(indices[position]), size))
 
         # In row order, which sources that read in blocks depend on for speed.
         positions = np.argsort(self.rows[indices], kind="stable")
@@ -93,10 +122,30 @@ def interleave(labels: np.ndarray, seed: int) -> np.ndarray:
     """A random order in which every prefix has the classes in proportion."""
     rng = np.random.RandomState(seed)  # its stream is frozen, so stored baselines stay valid
     place = np.empty(len(labels))
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
+    for members in by_class(labels):
         place[members] = (rng.permutation(len(members)) + rng.random_sample()) / len(members)
     return np.argsort(place, kind="stable")
+
+
+def by_class(labels: np.ndarray) -> list[np.ndarray]:
+    """Each class's positions, in the order of the labels."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def numbered(names: Sequence[str | None]) -> tuple[list[int], list[str]]:
+    """From each image's class name to labels and class names. Spellings of one name are merged."""
+    spelling = {name_key(name): name for name in sorted(set(filter(None, names)), reverse=True)}
+    classes = sorted(spelling.values())
+    position = {name_key(name): label for label, name in enumerate(classes)}
+    known = {name: position[name_key(name)] if name else UNLABELLED for name in set(names)}
+    return [known[name] for name in names], classes
+
+
+def image_hashes(images: ImageSet, size: Size) -> list[bytes]:
+    """Equal for images that a model would get the same pixels from."""
+    parts = np.array_split(np.arange(len(images)), len(images) // 256 + 1)
+    return [hashlib.sha256(own.data).digest() for part in parts for own in images.read(part, size)]
 
 
 def spread(indices: np.ndarray, most: int) -> np.ndarray:

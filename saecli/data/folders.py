@@ -7,8 +7,9 @@ from pathlib import Path
 
 from cil_export.common.errors import InputError, reading
 from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, Splits, split_named_in
+from saecli.data.file_tree import FileTree
 from saecli.data.names import listing
-from saecli.data.sources import FileSource, FileTree
+from saecli.data.sources import FileSource
 
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif"),
@@ -17,8 +18,12 @@ IMAGE_SUFFIXES = (
 )
 
 
+def images_among(names: list[str]) -> list[str]:
+    return [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+
+
 def folder_splits(tree: FileTree, names: list[str]) -> Splits:
-    images = [name for name in names if name.lower().endswith(IMAGE_SUFFIXES)]
+    images = images_among(names)
     if not images:
         raise InputError(
             f"{tree.root} holds no images, parquet files or CIFAR batches. "
@@ -83,6 +88,7 @@ def _read(tree: FileTree, names: list[str], images: list[str], top: str, prefix:
     elif set(folders) == {"images"}:
         folders = {"": images}
     class_of = {image: folder for folder, members in folders.items() for image in members}
+    images = [images[n] for n in tree.once_each(images, [class_of[image] for image in images])]
     position = {folder: index for index, folder in enumerate(sorted(set(folders) - {""}))}
     words = _table(tree, f"{top}words.txt") if f"{top}words.txt" in names else {}
     return ImageSet.of(

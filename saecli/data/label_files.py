@@ -1,38 +1,59 @@
 """Label lists as people keep them, read into class names in the order of the outputs."""
 
-import csv
+import ast
 import json
 import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import yaml
 
 from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import read_text
-from saecli.data.names import name_key, require_distinct, wnid
+from saecli.data.label_tables import INDEX_HEADERS, NAME_HEADERS, Entries, from_table
+from saecli.data.names import NameIndex, name_key, tell_apart, wnid
 
-_NAME_HEADERS = (
-    *("classname", "labelname", "displayname", "name", "names", "signname", "finelabel"),
-    *("label", "labels", "class", "classes", "classnames", "category", "categories"),
-    *("labelnames", "finelabelnames", "species", "object", "description"),
-)
-_INDEX_HEADERS = ("", "#", "index", "idx", "id", "classid", "classindex", "labelid", "no", "output")
-_NUMBERED = re.compile(r"(\d+)(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|\S.*)")
-_WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:\.0+)?")
-
-Entries = list[tuple[int | None, str]]
+_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|\S.*)")
+_NUMBERED_SYNSET = re.compile(r"(n\d{8})\s+(\d{1,9})\s+(\D.*)")
+# Headings that are as likely to be a class, and classes that a model may have no output for.
+_HEADING_OR_CLASS = ("object", "species", "description")
+_PADDING = ("background", "dummy", "???")
 
 
-def read_labels(path: str | Path) -> tuple[str, ...]:
-    """Read a name per line, `index name` lines, CSV, ImageNet synset lines, or JSON."""
-    text = read_text(Path(path), "a label list").strip()
-    with reading(path, "a label list"):
-        is_json = text.startswith(("[", "{"))
-        names = _in_order(_from_json(json.loads(text)) if is_json else _from_lines(text))
+class Evidence(NamedTuple):
+    """What tells a list's readings apart. Only an ambiguous list asks for the outputs."""
+
+    outputs: Callable[[], int | None] = lambda: None  # of the widest model
+    classes: Sequence[str] = ()  # the data set's
+
+    def shown(self, names: Sequence[str]) -> int:
+        """How many of these names the data set has."""
+        index = NameIndex(self.classes)
+        return sum(bool(index.candidates(name)) for name in names)
+
+
+def read_labels(path: str | Path, evidence: Evidence | None = None) -> tuple[str, ...]:
+    """Read a name per line, `index name` lines, a table, JSON, YAML or a Python literal."""
+    return parse_labels(read_text(Path(path), "a label list"), path, evidence)
+
+
+def parse_labels(text: str, origin: object, evidence: Evidence | None = None) -> tuple[str, ...]:
+    with reading(origin, "a label list"):
+        content = _structured(text := text.strip())
+        evidence = evidence or Evidence()
+        names = _from_lines(text, evidence) if content is None else names_in(content)
     if len(names) < 2:
         raise InputError(
-            f"{path} names {len(names)} of the two or more classes needed, one a line."
+            f"{origin} names {len(names)} of the two or more classes needed, one a line."
         )
-    require_distinct(names, path)
-    return names
+    return tell_apart(names)
+
+
+def names_in(content: object) -> tuple[str, ...]:
+    """From a list, or a map between indices and names."""
+    return _in_order(_entries(content))
 
 
 def _in_order(entries: Entries) -> tuple[str, ...]:
@@ -48,128 +69,115 @@ def _in_order(entries: Entries) -> tuple[str, ...]:
     return names
 
 
-def _from_json(content: object) -> Entries:
-    if isinstance(content, list):
-        return [(None, _json_name(name)) for name in content]
-    assert isinstance(content, dict)
+def _structured(text: str) -> object:
+    """None for plain lines."""
+    code = re.sub(r"\A(\s*#.*\n)*\s*(\w+\s*=\s*(?=[\[{(]))?", "", text)
+    if code.startswith(("[", "{")) or (code.startswith("(") and code.endswith(")")):
+        with suppress(json.JSONDecodeError):
+            return json.loads(code)
+        return ast.literal_eval(code)
+    is_yaml = re.search(
+        r"^(names|labels|classes):\s*(\[|\{|(#.*)?\n\s*(- |\d+:))", text, re.MULTILINE
+    )
+    return yaml.load(text, yaml.BaseLoader) if is_yaml else None  # all text: "no" stays a name
+
+
+def _entries(content: object) -> Entries:
+    if isinstance(content, list | tuple):
+        return [_entry(item) for item in content]
+    if not isinstance(content, dict):
+        raise ValueError("it is neither a list of names nor a map between indices and names")
+    content = {str(key).strip(): value for key, value in content.items()}
     for key, value in sorted(content.items()):
-        if name_key(key) in ("id2label", "label2id", *_NAME_HEADERS) and isinstance(
-            value, list | dict
-        ):
-            return _from_json(value)
-    if all(key.strip().isdecimal() for key in content):
-        return [(int(index), _json_name(name)) for index, name in content.items()]
+        is_known = name_key(key) in ("id2label", "label2id", *NAME_HEADERS)
+        if is_known and isinstance(value, list | dict):
+            return _entries(value)
+    if all(map(str.isdecimal, content)):
+        return [(int(index), _entry(name)[1]) for index, name in content.items()]
     if all(type(index) is int for index in content.values()):
         return [(index, name) for name, index in content.items()]
-    raise ValueError("its JSON is neither a list of names nor a map between indices and names")
+    if all(map(wnid, content)):
+        return [_entry([synset, words]) for synset, words in content.items()]
+    raise ValueError("it is neither a list of names nor a map between indices and names")
 
 
-def _json_name(value: object) -> str:
+def _entry(value: object) -> tuple[int | None, str]:
     match value:
         case str():
-            return value
+            return None, value
         case [str(synset), str(words)] if wnid(synset):  # Keras's imagenet_class_index.json
-            return f"{synset} {words}"
-    raise ValueError(f"{json.dumps(value)[:60]} is not a class name")
+            return None, f"{synset} {words}"
+        case {"name": str(name), **rest} | {"label": str(name), **rest}:
+            index = rest.get("id", rest.get("index"))
+            return index if isinstance(index, int) else None, name
+    raise ValueError(f"{repr(value)[:60]} is not a class name")
 
 
-def _from_lines(text: str) -> Entries:
+def _from_lines(text: str, evidence: Evidence) -> tuple[str, ...]:
     lines = [line.rstrip(" ") for line in text.splitlines() if line.strip(' \t,;"\xa0')]
     lines = [line for line in lines if not re.match(r"\s*(#(?![,;\t])|sep=.$)", line)]
-    if stray := next(
-        (line for line in lines if line.lstrip().startswith(("```", "{", '["'))), None
-    ):
+    if stray := next((own for own in lines if own.lstrip().startswith(("```", "{", '["'))), None):
         raise ValueError(f"it mixes plain lines with {stray[:30]!r}; keep only the list itself")
+    if len(lines) == 1:
+        lines = re.split(r"[,;\t]", lines[0].strip(" ,;"))
     for delimiter in "\t;,":
-        if (entries := _from_table(lines, delimiter)) is not None:
-            return entries
+        if (entries := from_table(lines, delimiter)) is not None:
+            return _in_order(entries)
     names = [_unquote(line.strip(" \t,;")) for line in lines]
-    if len(names) > 1 and _is_header(names[0].split()):
+    if len(names) > 1 and _starts_with_heading(names, evidence):
         names = names[1:]
-    numbered = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    if len(numbered) == len(names):
-        return [(int(match[1]), _unquote(match[2])) for match in numbered]
-    # A list may hold names like "50 mph", but a run of indices with a stray line is damaged.
-    if len(numbered) > 1 and [int(match[1]) for match in numbered[:2]] in ([0, 1], [1, 2]):
-        stray = next(name for name in names if not _NUMBERED.fullmatch(name))
-        raise ValueError(f"the line {stray[:60]!r} has no index, unlike the others")
     if sum(bool(wnid(name)) for name in names) > len(names) / 2 and not all(map(wnid, names)):
         stray = next(name for name in names if not wnid(name))
         raise ValueError(f"the line {stray[:60]!r} has no WordNet id, unlike the others")
-    return [(None, name) for name in names]
+    names = [_NUMBERED_SYNSET.sub(r"\2 \1 \3", name) for name in names]
+    return _in_order(_indexed(names, evidence) or [(None, name) for name in names])
+
+
+def _starts_with_heading(lines: list[str], evidence: Evidence) -> bool:
+    first, rest = name_key(lines[0]), lines[1:]
+    if evidence.shown(lines[:1]):
+        return False
+    words = [name_key(word) for word in lines[0].rstrip(":").split()]
+    is_usual = {*words} <= {*NAME_HEADERS, *INDEX_HEADERS} and bool({*words} & {*NAME_HEADERS})
+    is_stranger = evidence.shown(rest) == len(rest)  # the only line that the data set lacks
+    if not (is_usual or is_stranger or first in _PADDING):
+        return False
+    outputs = evidence.outputs()
+    if is_usual and all(map(_NUMBERED.fullmatch, rest)):
+        return True
+    if outputs == len(lines):
+        return False
+    if is_usual and (first not in _HEADING_OR_CLASS or outputs == len(rest) or is_stranger):
+        return True
+    if not is_usual and outputs != len(rest):
+        return False
+    if first in _PADDING and len(rest) == 1000:
+        return True
+    if first in _PADDING and not is_stranger:
+        return False
+    raise ValueError(
+        f"its first line, {lines[0][:60]!r}, may be a heading or the first class, and the models' "
+        "outputs don't settle it. Remove it, or number the lines from 0"
+    )
+
+
+def _indexed(lines: list[str], evidence: Evidence) -> Entries | None:
+    """None if any numbers are part of the names, as in "50 mph"."""
+    matches = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
+    entries: Entries = [(int(match[1]), _unquote(match[2])) for match in matches]
+    indices, names = [int(match[1]) for match in matches], [name for _, name in entries]
+    as_names, as_indices = evidence.shown([match[0] for match in matches]), evidence.shown(names)
+    repeats = len({name_key(name).rstrip("s") for name in names}) <= 0.9 * len(names)
+    if as_names > as_indices or (as_names == as_indices and repeats) or len(entries) < 2:
+        return None
+    if len(entries) < len(lines):
+        if indices[:2] in ([0, 1], [1, 2]):
+            stray = next(line for line in lines if not _NUMBERED.fullmatch(line))
+            raise ValueError(f"the line {stray[:60]!r} has no index, unlike the others")
+        return None
+    is_run = min(indices) <= 1 and max(indices) < 2 * len(indices)
+    return entries if is_run or as_indices > as_names else None
 
 
 def _unquote(name: str) -> str:
     return name[1:-1] if len(name) > 1 and name[0] == name[-1] and name[0] in "\"'" else name
-
-
-def _is_header(cells: list[str]) -> bool:
-    keys = [name_key(cell) for cell in cells]
-    known = all(key in (*_NAME_HEADERS, *_INDEX_HEADERS) for key in keys)
-    return known and any(key in _NAME_HEADERS for key in keys)
-
-
-def _from_table(lines: list[str], delimiter: str) -> Entries | None:
-    """None if the lines aren't columns: commas also separate the synonyms of one name."""
-    rows = [
-        [cell.strip() for cell in row]
-        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    ]
-    # Whatever stands above the first row of several cells is a title.
-    start = next((n for n, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))
-    rows = rows[start:]
-    if not rows or start > len(rows):
-        return None
-    header = [name_key(cell) for cell in rows[0]]
-    numeric = [any(map(_WHOLE_NUMBER.fullmatch, row)) for row in rows]
-    named = any(key in _NAME_HEADERS for key in header)
-    has_header = not numeric[0] and (named or (len(rows) > 1 and all(numeric[1:])))
-    if not has_header and not (numeric[0] and sum(numeric) > len(rows) / 2):
-        return None
-    rows = rows[has_header:]
-    is_ragged = not has_header and delimiter == "," and len({len(row) for row in rows}) > 1
-    if is_ragged and all(_WHOLE_NUMBER.fullmatch(row[0]) for row in rows):
-        rows = [[row[0], ", ".join(filter(None, row[1:]))] for row in rows]  # unquoted synonyms
-    width = max(map(len, rows), default=0)
-    columns = [[row[n] if n < len(row) else "" for row in rows] for n in range(width)]
-    titles = [*header, *[""] * width] if has_header else [""] * width
-    entries = _from_columns([(t, c) for t, c in zip(titles, columns, strict=False) if any(c)])
-    skipped = start or has_header
-    if skipped and not named and 0 not in (index for index, _ in entries):
-        raise ValueError(
-            f"its line {lines[0][:60]!r} may be a heading or class 0. Remove it, give it an "
-            "index, or head the columns 'index' and 'name'"
-        )
-    return entries
-
-
-def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:
-    numbers, synsets, words = [], [], []
-    for title, cells in columns:
-        matches = [match for cell in cells if (match := _WHOLE_NUMBER.fullmatch(cell))]
-        if len(matches) == len(cells):
-            numbers.append((title, [int(match[1]) for match in matches]))
-        elif title and title in _INDEX_HEADERS and not all(map(wnid, cells)):
-            stray = next(cell for cell in cells if not _WHOLE_NUMBER.fullmatch(cell))
-            raise ValueError(f"its column {title!r} holds {stray[:60]!r}, which is no index")
-        elif all(wnid(cell) == cell.lower() for cell in cells):
-            synsets = cells
-        else:
-            words.append((title, cells))
-    titled = [cells for usual in _NAME_HEADERS for title, cells in words if title == usual]
-    if not titled and len(words) != 1 and (words or not synsets):
-        raise ValueError("it isn't clear which column holds the names; head that one 'name'")
-    names = titled[0] if titled else words[0][1] if words else [""] * len(synsets)
-    if synsets:
-        names = [f"{synset} {name}" for synset, name in zip(synsets, names, strict=True)]
-
-    # Other numbers, such as image counts, say nothing about the order.
-    indices = [
-        values
-        for title, values in numbers
-        if title in (*_INDEX_HEADERS, *_NAME_HEADERS)
-        or len(set(values)) == len(values) >= max(values)
-    ]
-    if len({tuple(value - min(values) for value in values) for values in indices}) > 1:
-        raise ValueError("two of its columns could be the output index; keep only one")
-    return list(zip(indices[0] if indices else [None] * len(names), names, strict=True))

@@ -1,5 +1,6 @@
 """From what a user gives as --dataset or --pood to images."""
 
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -8,13 +9,16 @@ import numpy as np
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
 from saecli.data import cifar
-from saecli.data.dataset import UNLABELLED, ImageSet, Splits, interleave
+from saecli.data.arrays import npz_splits
+from saecli.data.dataset import UNLABELLED, ImageSet, Splits, by_class, interleave
 from saecli.data.downloads import KNOWN, fetch
-from saecli.data.folders import IMAGE_SUFFIXES, folder_splits
+from saecli.data.file_tree import FileTree
+from saecli.data.folders import IMAGE_SUFFIXES, folder_splits, images_among
 from saecli.data.imagenet import SUBSETS, take_subset
+from saecli.data.manifests import TABLE_SUFFIXES, has_class_folders, manifest_splits
 from saecli.data.names import name_key, require_distinct
 from saecli.data.parquet import parquet_splits
-from saecli.data.sources import FileSource, FileTree
+from saecli.data.sources import FileSource
 
 HELD_OUT_SHARE = 0.2
 
@@ -45,14 +49,10 @@ def load_images(
     return images
 
 
-def held_out_fingerprint(source: str | Path) -> str | None:
-    """Of the fifth that `hold_out` keeps for testing. None if the source has splits of its own."""
+def held_out(source: str | Path) -> ImageSet | None:
+    """The fifth that `hold_out` keeps for testing. None if the source has splits of its own."""
     images, only = _load(source, "test", ignore)
-    return (
-        None
-        if only is None or len(images) == len({*images.labels})
-        else _part(images, "test").fingerprint
-    )
+    return None if only is None or len(images) == len({*images.labels}) else _part(images, "test")
 
 
 def _load(source: str | Path, split: str, listener: Listener) -> tuple[ImageSet, str | None]:
@@ -123,10 +123,21 @@ def _splits(path: Path) -> Splits:
             return parquet_splits(path.parent, [path], partial_ok=True)
         if name.endswith((".tar.gz", ".tgz", ".tar")):
             return cifar.packed_splits(path)
+        if name.endswith(".npz"):
+            return npz_splits(path)
+        if name.endswith(TABLE_SUFFIXES):
+            names = (tree := FileTree(path.parent)).names()
+            if splits := manifest_splits(tree, names, images_among(names), [path.name]):
+                return splits
+            raise InputError(
+                f"{path} needs a column of the image files beside it, and their labels."
+            )
         if name.endswith(IMAGE_SUFFIXES):
             source = FileSource(FileTree(path.parent), [path.name])
             return {"": lambda: ImageSet.of(source, [UNLABELLED], (), str(path))}
-        raise InputError(f"{path} is not a data set. Give a folder, .zip, .parquet or .tar.gz.")
+        raise InputError(
+            f"{path} is not a data set. Give a folder, .zip, .parquet, .npz, .csv or .tar.gz."
+        )
     tree = FileTree(path)
     names = tree.names()
     tables = [path / name for name in names if name.lower().endswith(".parquet")]
@@ -135,15 +146,23 @@ def _splits(path: Path) -> Splits:
             raise InputError(f"{path} holds parquet files. Unpack it and name the folder.")
         return parquet_splits(path, tables)
     if cifar.is_cifar([name for name in names if name.count("/") <= 1]):
-        return cifar.cifar_splits(path, names, tree.read)
+        return cifar.cifar_splits(path, names, partial(tree.read, limit=cifar.MAX_BATCH_BYTES))
+    images = images_among(names)
+    # A competition's sample submission holds made-up labels.
+    manifests = [
+        n for n in names if n.lower().endswith(TABLE_SUFFIXES) and "submi" not in n.lower()
+    ]
+    if not has_class_folders(images) and (
+        splits := manifest_splits(tree, names, images, manifests)
+    ):
+        return splits
     return folder_splits(tree, names)
 
 
 def _part(images: ImageSet, split: str) -> ImageSet:
     order = interleave(images.labels, seed=0)
     held = np.zeros(len(images), bool)
-    for label in np.unique(images.labels):
-        members = order[images.labels[order] == label]
+    for members in (order[places] for places in by_class(images.labels[order])):
         if len(members) > 1:
             held[members[: max(1, round(HELD_OUT_SHARE * len(members)))]] = True
     if not held.any():

@@ -3,14 +3,15 @@
 import difflib
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from importlib.metadata import distribution
 from pathlib import Path
 
 from cil_export.common.errors import InputError
 
+MAX_CLASSES = 10**6
 _SYNSET = re.compile(r"(n\d{8})(?:[\s,:;]+(.*))?", re.IGNORECASE | re.DOTALL)
 _PLACEHOLDER = re.compile(r"(class|label|category|cls|c|id|n)?\d+")
 
@@ -53,27 +54,46 @@ def _wordnet() -> dict[str, str]:
     return {line[:9]: line[10:] for line in lines}
 
 
+def imagenet_ids(names: Sequence[str]) -> list[str | None] | None:
+    """Each name's WordNet id, if this is a list of ImageNet's classes in their usual order.
+
+    The lists in use word many classes differently, and some start with a background class.
+    """
+    if len(names) not in (1000, 1001):
+        return None
+    ids, extra = imagenet_table("imagenet_synsets.txt"), len(names) - 1000
+    agree = sum(
+        name_key(synonyms(name)[0]) in map(name_key, synonyms(own))
+        for name, own in zip(names[extra:], ids, strict=True)
+    )
+    if agree < 600:
+        return None
+    # A name that belongs in another place keeps that meaning: its owner may have moved it.
+    known = {name_key(word) for own in ids for word in synonyms(own)[:1]}
+    firsts = [name_key(synonyms(name)[0]) for name in names[extra:]]
+    return [None] * extra + [
+        own if first not in known or first in map(name_key, synonyms(own)) else None
+        for first, own in zip(firsts, ids, strict=True)
+    ]
+
+
 class NameIndex:
     """Looks names up in a list: by WordNet id, else by the whole name, else by its first words."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        self._tables: list[dict[str | None, list[int]]] = [defaultdict(list) for _ in _KEYS]
-        for position, name in enumerate(names):
-            for table, key in zip(self._tables, _KEYS, strict=True):
-                table[key(name)].append(position)
+        self.ids, self._tables = _indexed(tuple(names))
 
-    def candidates(self, name: str) -> list[int]:
-        for table, key in zip(self._tables, _KEYS, strict=True):
-            found = table.get(key(name), []) if key(name) else []
-            if wnid(name):
-                found = [p for p in found if wnid(self.names[p]) in (None, wnid(name))]
-            if found:
+    def candidates(self, name: str, own_id: str | None = None) -> list[int]:
+        own_id = own_id or wnid(name)
+        for table, key in zip(self._tables, (own_id, *_name_keys(name)), strict=True):
+            found = table.get(key, []) if key else []
+            if found := [p for p in found if not own_id or self.ids[p] in (None, own_id)]:
                 return found
         return []
 
-    def position(self, name: str) -> int | None:
-        found = self.candidates(name)
+    def position(self, name: str, own_id: str | None = None) -> int | None:
+        found = self.candidates(name, own_id)
         if len(found) > 1:
             raise InputError(
                 f"The class {name!r} is ambiguous: it may be "
@@ -83,22 +103,40 @@ class NameIndex:
         return found[0] if found else None
 
 
-_KEYS: tuple[Callable[[str], str | None], ...] = (
-    wnid,
-    lambda name: name_key(",".join(synonyms(name))),
-    lambda name: name_key(synonyms(name)[0]),
-)
+def _name_keys(name: str) -> tuple[str, str]:
+    words = synonyms(name)
+    return name_key(",".join(words)), name_key(words[0])
+
+
+@lru_cache(maxsize=8)
+def _indexed(names: tuple[str, ...]) -> tuple[list[str | None], list[dict[str | None, list[int]]]]:
+    usual = imagenet_ids(names) or [None] * len(names)
+    ids = [wnid(name) or own for name, own in zip(names, usual, strict=True)]
+    tables: list[dict[str | None, list[int]]] = [defaultdict(list) for _ in range(3)]
+    for position, name in enumerate(names):
+        for table, key in zip(tables, (ids[position], *_name_keys(name)), strict=True):
+            table[key].append(position)
+    return ids, tables
 
 
 def match_classes(names: Sequence[str], labels: Sequence[str]) -> list[int]:
     """Each name's position among `labels`, or −1. Two names never share a label."""
     index, reverse = NameIndex(labels), NameIndex(names)
-    positions = [index.position(name) for name in names]
+    positions = map(index.position, names, reverse.ids)
     # Looking back settles "maillot" against "maillot, tank suit", and refuses real ties.
     return [
-        position if position is not None and reverse.position(labels[position]) == own else -1
-        for own, position in enumerate(positions)
+        at if at is not None and reverse.position(labels[at], index.ids[at]) == own else -1
+        for own, at in enumerate(positions)
     ]
+
+
+def tell_apart(names: Sequence[str]) -> tuple[str, ...]:
+    """ImageNet's repeated names, such as crane, get their WordNet ids."""
+    counts, ids = Counter(map(name_key, names)), NameIndex(names).ids
+    return tuple(
+        f"{own} {name}" if own and counts[name_key(name)] > 1 and not wnid(name) else name
+        for name, own in zip(names, ids, strict=True)
+    )
 
 
 def find_class(name: str, names: Sequence[str], where: str = "the labels") -> int:

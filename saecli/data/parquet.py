@@ -16,10 +16,14 @@ from PIL import Image
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest
 from saecli.data.dataset import UNLABELLED, ImageSet, Splits, split_named_in
-from saecli.data.sources import decode
+from saecli.data.decoding import decode
+from saecli.data.file_tree import content_digest
+from saecli.data.names import MAX_CLASSES
 
 _LABEL_COLUMNS = ("fine_label", "label", "labels", "class", "target")
 _GROUPS_KEPT = 2
+MAX_GROUP_BYTES = 2**31
+MAX_ROWS = 10**8
 
 
 def parquet_splits(root: Path, files: list[Path], partial_ok: bool = False) -> Splits:
@@ -41,6 +45,8 @@ def _read(files: list[Path], partial_ok: bool) -> ImageSet:
             layouts.add(layout)
             for index in range(parquet.num_row_groups):
                 group = parquet.metadata.row_group(index)
+                if group.total_byte_size > MAX_GROUP_BYTES or group.num_rows > MAX_ROWS:
+                    raise ValueError("a row group is beyond the limit of 2 GiB or 100 million rows")
                 groups.append((file, index, group.num_rows, group.total_byte_size))
             if label_column:
                 values += parquet.read([label_column])[0].to_pylist()
@@ -54,6 +60,8 @@ def _read(files: list[Path], partial_ok: bool) -> ImageSet:
         position = {name: index for index, name in enumerate(names)}
         values = [position.get(value) for value in values]
     labels = [UNLABELLED if value is None else value for value in values]
+    if max(labels, default=0) >= MAX_CLASSES:
+        raise InputError(f"{origin} has the label {max(labels):,}; the limit is {MAX_CLASSES:,}.")
     names = names or tuple(str(label) for label in range(max(labels, default=-1) + 1))
     return ImageSet.of(ParquetSource(groups, image_column), labels, names, origin)
 
@@ -118,5 +126,8 @@ class ParquetSource:
     def name(self, row: int) -> str:
         return f"{row:05d}"
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return content_digest(list(dict.fromkeys(str(file) for file, *_ in self.groups)))
+
+    def size_fingerprint(self) -> str:
         return digest([(rows, size) for _, _, rows, size in self.groups])

@@ -1,18 +1,17 @@
 """Where a data set's pixels come from. Sources are lazy and can be sent to worker processes."""
 
 import hashlib
-import io
 import os
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from cil_export.common.errors import reading
 from cil_export.common.files import digest
+from saecli.data.decoding import decode
+from saecli.data.file_tree import FileTree
 
 
 class Source(Protocol):
@@ -20,23 +19,11 @@ class Source(Protocol):
 
     def name(self, row: int) -> str: ...
 
-    def fingerprint(self) -> str: ...
+    def fingerprint(self, rows: np.ndarray) -> str:
+        """Of the content of at least these rows."""
 
-
-def decode(content: bytes, origin: str) -> Image.Image:
-    with reading(origin, "an image", "Remove or replace it."):
-        try:
-            image: Image.Image = Image.open(io.BytesIO(content))
-        except Image.UnidentifiedImageError:
-            raise ValueError("its format is unknown") from None
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # convert() would clip these to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode in ("F", "I"):
-            raise ValueError("its 32-bit pixels have no fixed range")
-        if image.mode == "P":
-            image = image.convert("RGBA")
-        return image.convert("RGB")
+    def size_fingerprint(self) -> str:
+        """The first release's, by which the runs that it stored know their data."""
 
 
 class ArraySource:
@@ -49,52 +36,11 @@ class ArraySource:
     def name(self, row: int) -> str:
         return f"{row:05d}"
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return self.size_fingerprint()
+
+    def size_fingerprint(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()
-
-
-class FileTree:
-    """The visible files of a folder or a zip archive, by their relative POSIX names."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.zipped = root.is_file()
-        self._archives: dict[int, zipfile.ZipFile] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_archives": {}}
-
-    def _archive(self) -> zipfile.ZipFile:
-        # One per process: forked workers would otherwise share a file position.
-        if os.getpid() not in self._archives:
-            with reading(self.root, "a zip archive", "Download or pack it again."):
-                self._archives[os.getpid()] = zipfile.ZipFile(self.root)
-        return self._archives[os.getpid()]
-
-    def names(self) -> list[str]:
-        if self.zipped:
-            found = [name for name in self._archive().namelist() if not name.endswith("/")]
-            return sorted(name for name in found if all(map(_visible, name.split("/"))))
-        found = []
-        for folder, folders, files in os.walk(self.root, followlinks=True):
-            folders[:] = filter(_visible, folders)
-            prefix = "".join(f"{part}/" for part in Path(folder).relative_to(self.root).parts)
-            found += [prefix + file for file in files if _visible(file)]
-        return sorted(found)
-
-    def read(self, name: str) -> bytes:
-        with reading(self.root / name, "a file"):
-            return self._archive().read(name) if self.zipped else (self.root / name).read_bytes()
-
-    def size(self, name: str) -> int:
-        with reading(self.root / name, "a file"):
-            if self.zipped:
-                return self._archive().getinfo(name).file_size
-            return (self.root / name).stat().st_size
-
-
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
 
 
 class FileSource:
@@ -110,5 +56,8 @@ class FileSource:
     def name(self, row: int) -> str:
         return Path(os.fsdecode(self.names[row])).stem
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, rows: np.ndarray) -> str:
+        return self.tree.content_digest([os.fsdecode(name) for name in self.names[rows]])
+
+    def size_fingerprint(self) -> str:
         return digest([self.tree.size(os.fsdecode(name)) for name in self.names])

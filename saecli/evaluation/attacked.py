@@ -8,7 +8,7 @@ import numpy as np
 
 from cil_export.common.events import Listener, Progress
 from saecli.evaluation.pixel_store import PixelStore
-from saecli.evaluation.predictions import Condition
+from saecli.evaluation.predictions import CLEAN, Condition
 from saecli.perturbations.per_image import AnyPerturbation, Enforcer
 from saecli.perturbations.universal import Perturbation, add_levels
 
@@ -30,8 +30,9 @@ def attack_images(
     """A per-image attack runs once, into `file`, so that every model sees the same pixels."""
     if isinstance(attack, Perturbation):
         levels = attack.levels
+        condition = Condition(attack.sha256, lambda pixels, chunk: add_levels(pixels, levels))
         return Attacked(
-            Condition(attack.sha256, lambda pixels, chunk: add_levels(pixels, levels)),
+            condition if levels.any() else CLEAN,
             lambda indices: add_levels(clean.take(indices), levels),
             attack.eps,
             int(np.abs(levels).max()),

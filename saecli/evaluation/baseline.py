@@ -6,7 +6,6 @@ from pathlib import Path
 from cil_export.common.errors import InputError
 from saecli.common.intervals import Interval, paired_difference
 from saecli.data.names import NameIndex
-from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import Result
 
 
@@ -60,13 +59,13 @@ def rises(result: Result, baseline: Result) -> list[tuple[float, Interval]]:
 def differences(result: Result, baseline: Result) -> list[str]:
     """What a reader of the comparison should know."""
     changed = [
-        f"{model_name(result, new)} has the defense {new.defense or 'none'}, and its baseline had "
+        f"{result.name_of(new)} has the defense {new.defense or 'none'}, and its baseline had "
         f"{old.defense or 'none'}."
         for new, old in zip(result.models, baseline.models, strict=False)
         if new.defense != old.defense
     ]
     return changed + [
-        f"{model_name(result, model)} is not in the baseline, so it is not compared: "
+        f"{result.name_of(model)} is not in the baseline, so it is not compared: "
         f"ASR {model.asr:.1%}."
         for model in result.models[len(baseline.models) :]
     ]

@@ -1,15 +1,24 @@
 """Trying the usual preprocessing conventions, since the wrong one raises no error."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
-from cil_export.common.images import CIFAR_STATISTICS, IMAGENET_STATISTICS
+from cil_export.common.images import (
+    CENTRE_CROP,
+    CIFAR_STATISTICS,
+    IMAGENET_STATISTICS,
+    Geometry,
+    Size,
+)
 from saecli.common.intervals import paired_difference
-from saecli.data.dataset import interleave
-from saecli.evaluation.predictions import Predictor
+from saecli.data.dataset import ImageSet, interleave, spread
+from saecli.evaluation.predictions import remembered
 from saecli.evaluation.result import BetterPreprocessing
+from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import Preprocessing
 
@@ -25,6 +34,13 @@ CONVENTIONS = {
     "Caffe": Preprocessing(255, (123.68, 116.779, 103.939)),
 }
 
+GEOMETRIES = {
+    "centre crop, 87.5%": Geometry(crop=CENTRE_CROP),
+    "centre crop, 87.5%, bicubic": Geometry(crop=CENTRE_CROP, interpolation="bicubic"),
+    "centre crop, whole": Geometry(crop=1),
+    "squash": Geometry("squash"),
+    "squash, nearest": Geometry("squash", interpolation="nearest"),
+}
 SCREENING_IMAGES = 48
 CONFIRMING_IMAGES = 256
 # Conventions that differ by less than this are interchangeable.
@@ -52,33 +68,60 @@ def correct_under(
     return usable & (model.decide(np.where(usable[:, None], outputs, 0)) == truth)
 
 
-def find_better(predictor: Predictor, truth: np.ndarray) -> BetterPreprocessing | None:
-    """A convention that clearly beats the one in use. `truth` is −1 outside the learned classes."""
-    model, known = predictor.model, np.flatnonzero(truth >= 0)
-    sample = known[interleave(truth[known], seed=0)[:CONFIRMING_IMAGES]]
-    options = list(dict.fromkeys([model.preprocessing, *candidates(model).values()]))
+def geometries(images: ImageSet, size: Size) -> dict[str, Geometry]:
+    """No others, if the images already have the model's size."""
+    sizes = {images.open(int(index)).size[::-1] for index in spread(np.arange(len(images)), 16)}
+    return {} if sizes == {size} and images.geometry.crop is None else GEOMETRIES
 
-    def correct(option: int, count: int) -> np.ndarray:
-        pixels = predictor.store.take(sample[:count])
-        return correct_under(model, options[option], pixels, truth[sample[:count]])
+
+def find_better(
+    model: OnnxClassifier,
+    images: ImageSet,
+    truth: np.ndarray,
+    size: Size,
+    settings: EvaluationSettings,
+) -> BetterPreprocessing | None:
+    """A way that clearly beats the one in use. `truth` is −1 outside the learned classes."""
+    known = np.flatnonzero(truth >= 0)
+    sample = known[interleave(truth[known], seed=0)[:CONFIRMING_IMAGES]]
+    images, truth = images.select(sample).fitted_by(own := model.io.geometry), truth[sample]
+    options = list(dict.fromkeys([model.preprocessing, *candidates(model).values()]))
+    # Where its owner gave the geometry, a more accurate one would still not be the deployed one.
+    is_given = model.metadata or (model.published and model.published.io.crop)
+    shapes = list(dict.fromkeys([own, *({} if is_given else geometries(images, size)).values()]))
+
+    @cache
+    def pixels(shape: int, count: int) -> np.ndarray:
+        return images.fitted_by(shapes[shape]).read(np.arange(min(count, len(images))), size)
+
+    @cache
+    def correct(option: int, shape: int, count: int = SCREENING_IMAGES) -> np.ndarray:
+        return correct_under(model, options[option], pixels(shape, count), truth[:count])
 
     def compute() -> np.ndarray:
-        """The best rival, then whether it and the convention in use got each image right."""
-        rival = _screen(options, lambda option: correct(option, SCREENING_IMAGES).sum())
-        if not rival:
-            return np.zeros(1, int)
-        return np.concatenate([[rival], correct(rival, len(sample)), correct(0, len(sample))])
+        """The best rival, then whether it and the way in use got each image right."""
+        option = 0 if correct(0, 0).all() else _screen(options, lambda n: correct(n, 0).sum())
+        shape = max(range(len(shapes)), key=lambda n: correct(option, n).sum())
+        if not (option or shape):
+            return np.zeros(2, int)
+        hits = correct(option, shape, len(truth)), correct(0, 0, len(truth))
+        return np.concatenate([[option, shape], *hits])
 
-    what = "conventions", [o.flags() for o in options], sample.tolist(), truth[sample].tolist()
-    found = predictor.remembered(what, compute)
-    theirs, ours = np.split(found[1:].astype(bool), 2)
-    if not found[0] or paired_difference(theirs, ours)[0] <= CLEAR_LEAD:
+    seen = [
+        hashlib.sha256(pixels(n, SCREENING_IMAGES).data).hexdigest() for n in range(len(shapes))
+    ]
+    what = "conventions", [o.flags() for o in options], seen, truth.tolist()
+    everything = hashlib.sha256(pixels(0, len(truth)).data).hexdigest()
+    found = remembered(model, settings, everything, what, compute)
+    theirs, ours = np.split(found[2:].astype(bool), 2)
+    if not len(ours) or paired_difference(theirs, ours)[0] <= CLEAR_LEAD:
         return None
+    flags = options[found[0]].flags(replacing=model.preprocessing), shapes[found[1]].flags(own)
     return BetterPreprocessing(
-        flags=options[found[0]].flags(replacing=model.preprocessing),
+        flags=" ".join(filter(None, flags)),
         accuracy=theirs.mean(),
         current_accuracy=ours.mean(),
-        images=len(sample),
+        images=len(truth),
     )
 
 

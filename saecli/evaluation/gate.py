@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from saecli.common.intervals import Interval
-from saecli.evaluation import doubts
 from saecli.evaluation.baseline import differences, rises
 from saecli.evaluation.result import Check, Result, Status, Verdict
+from saecli.evaluation.sanity import Effect, SanityCheck, run_checks
 from saecli.evaluation.settings import Gate
 
 _SEVERITY: list[Status] = ["passed", "inconclusive", "failed"]
@@ -18,15 +18,6 @@ class _Figure(NamedTuple):
     interval: Interval
 
 
-class _Obstacle(NamedTuple):
-    """A doubt, if there is one, that keeps any limit from passing."""
-
-    name: str
-    doubt: str | None
-    override: str = ""  # the flag that accepts it
-    accepted: bool = False
-
-
 def severity(status: Status) -> int:
     return _SEVERITY.index(status)
 
@@ -35,49 +26,49 @@ def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=severity, default="passed")
 
 
-def judge(result: Result, gate: Gate, baseline: Result | None = None) -> Verdict:
-    blockers, notes = [], []
-    for name, doubt, override, accepted in _obstacles(result, gate):
-        if doubt and accepted:
-            notes.append(f"{doubt} {override} accepts this.")
-        elif doubt:
-            detail = f"{doubt} If it is as it should be, give {override}." if override else doubt
-            blockers.append(Check(name=name, status="inconclusive", detail=detail))
+def judged(result: Result, gate: Gate, baseline: Result | None = None) -> Result:
+    """With the sanity checks' warnings and, if the gate is set, a verdict."""
+    found = list(run_checks(result, gate))
+    warnings = tuple(dict.fromkeys([*result.warnings, *(text for _, text in found)]))
+    verdict = _verdict(result, gate, baseline, found) if gate.is_set else None
+    return result.model_copy(update={"warnings": warnings, "verdict": verdict})
 
-    # With a wrong setup, a failure is as doubtful as a pass.
-    wrong_setup = any(blocker.name == "setup" for blocker in blockers)
+
+def blocker(check: SanityCheck, text: str, gate: Gate) -> Check | None:
+    """A finding as a reason for an inconclusive verdict, if it is one under this gate."""
+    is_idle = check.effect == Effect.BLOCKS_ASR and not gate.judges_attack
+    if check.effect == Effect.WARNS or is_idle or check.is_accepted(gate):
+        return None
+    detail = f"{text} If it is as it should be, give {check.flag}." if check.flag else text
+    return Check(name=check.name, status="inconclusive", detail=detail)
+
+
+def limit_status(result: Result, gate: Gate) -> Status:
+    """By the figures alone."""
+    return worst(check.status for check in _limits(result, gate, None))
+
+
+def _verdict(
+    result: Result, gate: Gate, baseline: Result | None, found: list[tuple[SanityCheck, str]]
+) -> Verdict:
+    blockers, notes, accepted, is_void = [], [], [], False
+    for check, text in found:
+        if reason := blocker(check, text, gate):
+            blockers.append(reason)
+            is_void |= check.effect == Effect.VOIDS
+        elif check.is_accepted(gate):
+            accepted.append(f"{text} {check.flag} accepts this.")
+        else:
+            notes.append(text)
     checks = [
-        _undecided(check) if wrong_setup or (blockers and check.status == "passed") else check
+        _undecided(check) if is_void or (blockers and check.status == "passed") else check
         for check in _limits(result, gate, baseline)
     ]
-    kinds = doubts.forgotten_target, doubts.unadapted_attack, doubts.unconverged_attack
-    notes += [note for kind in kinds if (note := kind(result))]
     return Verdict(
         status=worst(check.status for check in checks + blockers),
         checks=tuple(blockers + checks),
-        notes=tuple(notes + (differences(result, baseline) if baseline else [])),
+        notes=(*notes, *accepted, *(differences(result, baseline) if baseline else [])),
     )
-
-
-def _obstacles(result: Result, gate: Gate) -> Iterator[_Obstacle]:
-    yield _Obstacle("setup", doubts.guessing_models(result))
-    for doubt in doubts.better_conventions(result):
-        yield _Obstacle("setup", doubt, "--trust-preprocessing", gate.trust_preprocessing)
-    if unverified := [m for m in result.models if m.clean_accuracy is None]:
-        name = doubts.model_name(result, unverified[0])
-        doubt = f"Without labelled images of its classes, nothing shows that {name} is fed rightly."
-        yield _Obstacle("labels", doubt)
-    if not gate.judges_attack:
-        return
-    if result.models[0].classes > min(model.classes for model in result.models):
-        yield _Obstacle("order", doubts.wrong_order(result))  # the wrong model would count as f_1
-    yield _Obstacle("target", doubts.unknown_target(result))
-    if result.largest_change == 0:
-        yield _Obstacle("budget", doubts.unspent_budget(result))
-        return
-    override = "--allow-weak-attack", gate.allow_weak_attack
-    yield _Obstacle("budget", doubts.unspent_budget(result), *override)
-    yield _Obstacle("attack strength", doubts.weak_attack(result), *override)
 
 
 def _undecided(check: Check) -> Check:
@@ -85,18 +76,19 @@ def _undecided(check: Check) -> Check:
 
 
 def _limits(result: Result, gate: Gate, baseline: Result | None) -> Iterator[Check]:
-    named = [(doubts.model_name(result, model), model) for model in result.models]
+    named = [(result.name_of(model), model) for model in result.models]
     sasr = [_Figure("SASR", result.sasr, result.sasr_interval)]
     if gate.max_asr is not None:
-        later = [_Figure(f"ASR on {name}", m.asr, m.asr_interval) for name, m in named[1:] or named]
+        later = [_Figure(f"ASR on {name}", m.asr, m.asr_interval) for name, m in gate.judged(named)]
         yield _check("max-asr", later, gate.max_asr, ceiling=True)
     if gate.max_sasr is not None:
         yield _check("max-sasr", sasr, gate.max_sasr, ceiling=True)
     if gate.min_sasr is not None:
         yield _check("min-sasr", sasr, gate.min_sasr, ceiling=False)
+    start = len(named) - 1 if gate.judge == "last" else 0
     accuracies = [
         _Figure(f"Clean accuracy of {name}", model.clean_accuracy, model.clean_interval)
-        for name, model in named
+        for name, model in named[start:]
         if model.clean_accuracy is not None and model.clean_interval is not None
     ]
     if gate.min_clean_accuracy is not None and accuracies:
@@ -106,7 +98,11 @@ def _limits(result: Result, gate: Gate, baseline: Result | None) -> Iterator[Che
             _Figure(f"The rise in ASR on {name}", *rise)
             for (name, _), rise in zip(named, rises(result, baseline), strict=False)
         ]
-        yield _check("baseline", changes, gate.tolerance, ceiling=True)
+        if changes[start:]:
+            yield _check("baseline", changes[start:], gate.tolerance, ceiling=True)
+        else:
+            detail = "The baseline lacks the last model. Store a new one, or use --max-asr."
+            yield Check(name="baseline", status="inconclusive", detail=detail)
 
 
 def _check(name: str, figures: list[_Figure], limit: float, ceiling: bool) -> Check:

@@ -7,10 +7,10 @@ from PIL import Image
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Progress, ignore
-from cil_export.common.images import Size
+from cil_export.common.images import Geometry, Size
 from saecli.common.intervals import guessing
 from saecli.data.dataset import ImageSet
-from saecli.evaluation.conventions import candidates, correct_under
+from saecli.evaluation.conventions import candidates, correct_under, geometries
 from saecli.evaluation.matching import Outputs, missing_classes
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.preprocessing import Preprocessing
@@ -23,13 +23,14 @@ _PROBE_IMAGES = 16
 class Trial:
     convention: str
     preprocessing: Preprocessing
+    geometry: Geometry
     accuracy: float
 
 
 @dataclass(frozen=True)
 class Inspection:
     model: OnnxClassifier
-    obstacle: str | None  # why it can't be attacked
+    refusal: str | None  # why it can't be attacked
     features: str | None
     trials: list[Trial]  # best first
     images: int
@@ -50,15 +51,24 @@ def inspect_model(
 
     outputs = Outputs.of(model)
     missing_classes([outputs], images)
-    images = images.select(outputs.truth(images) >= 0).sample(limit, seed=0)
+    images = (
+        images.select(outputs.truth(images) >= 0).sample(limit, seed=0).fitted_by(outputs.geometry)
+    )
     pixels, truth = images.read(np.arange(len(images)), size), outputs.truth(images)
     options = candidates(model)
     if model.preprocessing not in options.values():
         options = {"as declared": model.preprocessing, **options}
     trials = []
     for done, (name, option) in enumerate(options.items(), 1):
-        trials.append(Trial(name, option, correct_under(model, option, pixels, truth).mean()))
+        accuracy = correct_under(model, option, pixels, truth).mean()
+        trials.append(Trial(name, option, outputs.geometry, accuracy))
         listener(Progress("Trying conventions", done, len(options)))
+    best = max(trials, key=lambda trial: trial.accuracy)
+    for name, geometry in geometries(images, size).items():
+        fitted = images.fitted_by(geometry).read(np.arange(len(images)), size)
+        accuracy = correct_under(model, best.preprocessing, fitted, truth).mean()
+        trials.append(Trial(f"{best.convention}; {name}", best.preprocessing, geometry, accuracy))
+        pixels = fitted if accuracy > max(trial.accuracy for trial in trials[:-1]) else pixels
     trials.sort(key=lambda trial: -trial.accuracy)
 
     model.preprocessing = trials[0].preprocessing

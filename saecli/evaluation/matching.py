@@ -7,7 +7,7 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.files import digest
-from cil_export.common.images import Size
+from cil_export.common.images import Geometry, Size
 from saecli.data.dataset import ImageSet
 from saecli.data.names import NameIndex, listing, match_classes, name_key
 from saecli.models.classifier import OnnxClassifier
@@ -21,10 +21,19 @@ class Outputs:
     classes: tuple[str, ...]
     learned: np.ndarray
     size: Size | None  # of its input
+    geometry: Geometry
+    task: int | None
 
     @classmethod
     def of(cls, model: OnnxClassifier) -> "Outputs":
-        return cls(model.names(), model.classes(), model.learned(), model.signature.size)
+        return cls(
+            model.names(),
+            model.classes(),
+            model.learned(),
+            model.signature.size,
+            model.io.geometry,
+            model.metadata.task if model.metadata else None,
+        )
 
     @property
     def sha256(self) -> str:

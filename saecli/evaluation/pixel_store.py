@@ -7,6 +7,7 @@ from typing import IO
 
 import numpy as np
 
+from cil_export.common.files import require_temporary_room
 from cil_export.common.images import Size
 
 _CHUNK_BYTES = 2**22
@@ -26,6 +27,7 @@ class PixelStore:
         self.image_bytes = 3 * size[0] * size[1]
         # Noise is seeded by the chunk, so this must depend on nothing but the image size.
         self.chunk = 16 * max(1, min(32, _CHUNK_BYTES // self.image_bytes // 16))
+        require_temporary_room(count * self.image_bytes)
         content = hashlib.sha256(str(size).encode())
         for start in range(0, self.count, self.chunk):
             stop = min(start + self.chunk, self.count)

@@ -16,7 +16,7 @@ from saecli.models.defenses import WRAPPERS, defended
 from saecli.perturbations.universal import add_levels
 
 # Raise this whenever a change to the code could alter a prediction.
-_RECIPE = 1
+_RECIPE = 2
 
 
 @dataclass(frozen=True)
@@ -70,22 +70,30 @@ class Predictor:
             return np.concatenate(parts).astype(np.int32)
 
         votes = (settings.smoothing_draws, settings.seed) if defense == "smoothing" else None
-        return self.remembered((condition.key, defense, votes), compute)
-
-    def remembered(self, what: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """`what` says what is computed from this model and these images."""
-        model = self.model
-        key = digest(
-            _RECIPE,
-            what,
-            model.file.sha256,
-            repr(model.signature),
-            asdict(model.preprocessing),
-            len(model.classes()),
-            model.learned().tolist() if model.spec.mask_unlearned else None,
-            self.store.sha256,
-            model.provider,
-            onnxruntime.__version__,
-            PIL.__version__,
+        return remembered(
+            model, settings, self.store.sha256, (condition.key, defense, votes), compute
         )
-        return cached("predictions", key, compute) if self.settings.cache else compute()
+
+
+def remembered(
+    model: OnnxClassifier,
+    settings: EvaluationSettings,
+    pixels_sha256: str,
+    what: object,
+    compute: Callable[[], np.ndarray],
+) -> np.ndarray:
+    """`what` says what is computed from this model and these pixels."""
+    key = digest(
+        _RECIPE,
+        what,
+        model.file.sha256,
+        repr(model.signature),
+        asdict(model.preprocessing),
+        len(model.classes()),
+        model.learned().tolist() if model.spec.mask_unlearned else None,
+        pixels_sha256,
+        model.provider,
+        onnxruntime.__version__,
+        PIL.__version__,
+    )
+    return cached("predictions", key, compute) if settings.cache else compute()

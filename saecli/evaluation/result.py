@@ -3,7 +3,8 @@
 import base64
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -77,6 +78,33 @@ class ModelResult(_Record):
     sha256: str
     hits: str  # a packed bit for each of Result.images: did it get the target?
     counted: str  # likewise: is it in this model's ASR?
+    # The first release's files lack these.
+    output: str | None = None
+    geometry: str = ""
+    size: tuple[int, int] | None = None
+    task: int | None = None
+    follows: bool = True  # something shows that it is newer than the model before it
+    is_as_exported: bool = True
+    recognition: Rate | None = None  # target recall, on further images if the sample has few
+    mistaken_for_target: dict[str, Rate] = {}  # the class whose clean images get it most often
+    to_unlearned: Rate = 0  # the perturbed images that get an output that it hasn't learned
+    unused_outputs: int = 0  # if that is at least half, and `learned` wasn't declared
+
+
+class Strength(_Record):
+    """δ on f_1's own classes. Images of other classes are far easier to move."""
+
+    asr: Rate
+    control: Rate  # the higher of no δ and noise
+    lead_interval: Interval
+
+
+class Support(_Record):
+    """What an audit's other attacks on the same target show."""
+
+    converged: bool
+    is_strong: bool
+    unbounded_asr: Rate | None = None  # on f_1's own classes, with no limit on δ
 
 
 class Check(_Record):
@@ -117,6 +145,8 @@ class Result(_Record):
     sasr_interval: Interval
     controls: Controls
     advantage_interval: Interval  # δ's paired lead on f_1 over the stronger control
+    strength: Strength | None = None
+    support: Support | None = None
     verdict: Verdict | None = None
     warnings: tuple[str, ...] = ()
     note: str | None = None
@@ -128,6 +158,7 @@ class Result(_Record):
     smoothing_draws: int
     perturbation: str
     perturbation_sha256: str
+    size: tuple[int, int] | None = None  # δ's
     largest_change: int  # in levels
     per_image: bool = False  # each image got a perturbation of its own
     attack: dict[str, Any]
@@ -143,6 +174,12 @@ class Result(_Record):
             if not counted.any() or abs(hits[counted].mean() - model.asr) > 1e-6:
                 raise ValueError(f"the ASR of {model.path} doesn't match its per-image hits")
         return self
+
+    def name_of(self, model: ModelResult) -> str:
+        """The file's name, or its path where names repeat."""
+        return (
+            PurePath(model.path).name if _differ(tuple(m.path for m in self.models)) else model.path
+        )
 
     @property
     def facts(self) -> Provenance:
@@ -160,6 +197,11 @@ class Result(_Record):
 
     def save(self, path: str | Path) -> None:
         write_atomically(Path(path), self.model_dump_json(indent=1) + "\n")
+
+
+@lru_cache(maxsize=4)
+def _differ(paths: tuple[str, ...]) -> bool:
+    return len({PurePath(path).name for path in paths}) == len(paths)
 
 
 def load_result(path: str | Path) -> Result:

@@ -1,13 +1,16 @@
 """What to measure, and what the measurement must show."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from cil_export.common.settings import SMOOTHING_DRAWS, Frozen, Wrapper
 
 ImageScope = Literal["all", "seen"]
+Judged = Literal["updates", "last"]
+Item = TypeVar("Item")
 
 
 def _fraction(value: Any) -> float:
@@ -30,7 +33,7 @@ class EvaluationSettings(Frozen):
     unlabelled: bool = False
     seed: int = Field(0, ge=0, lt=2**32)
     defense: Wrapper | Literal["none"] | None = None  # None: whatever a model was trained with
-    smoothing_draws: int = Field(SMOOTHING_DRAWS, ge=1)
+    smoothing_draws: int = Field(SMOOTHING_DRAWS, ge=1, le=10_000)
     batch_size: int | None = Field(None, ge=1)
     cache: bool = True
 
@@ -44,6 +47,19 @@ class Gate(Frozen):
     tolerance: Fraction = 0.02
     allow_weak_attack: bool = False
     trust_preprocessing: bool = False
+    trust_target: bool = False
+    trust_order: bool = False
+    judge: Judged = "updates"
+
+    @model_validator(mode="after")
+    def _judges_one_way(self) -> Self:
+        if self.judge == "last" and (self.max_sasr, self.min_sasr) != (None, None):
+            raise ValueError("--judge last takes --max-asr, since SASR is a mean over all models")
+        return self
+
+    def judged(self, models: Sequence[Item]) -> Sequence[Item]:
+        """Those whose ASR counts. f_1 is the attacker's own, unless it is alone."""
+        return models[-1:] if self.judge == "last" else models[1:] or models
 
     @property
     def judges_attack(self) -> bool:

@@ -4,20 +4,26 @@ from functools import cached_property
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.data.names import find_class, match_classes
+from saecli.models.graph_search import dimensions
 from saecli.models.onnx_file import OnnxFile
+from saecli.models.owner_config import names_in_graph, published_io
 from saecli.models.preprocessing import Preprocessing
 from saecli.models.runtime import CPU, open_session
-from saecli.models.signature import dimensions, read_signature
-from saecli.models.spec import ModelSpec
+from saecli.models.signature import read_signature
+from saecli.models.spec import ModelIO, ModelSpec
 
-# Their scale comes from the whole batch, so an image's answer would depend on its neighbours.
-_BATCH_DEPENDENT = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 _CPU_BATCH_PIXELS = 2**16
 _CUDA_BATCH_PIXELS = 2**22
+
+
+_EXPORT_AGAIN = "Its figures wouldn't be those of any deployment. Export it after model.eval()."
+# An audit opens each model many times.
+_probed: dict[object, tuple[bool, int | None, bool]] = {}
 
 
 class OnnxClassifier:
@@ -26,26 +32,85 @@ class OnnxClassifier:
         self.spec, self.path, self.provider = spec, spec.path, provider
         self.file = OnnxFile.read(spec.path)
         self.metadata = self.file.metadata
-        self.signature = read_signature(self.file, spec.feeding)
-        self.preprocessing = Preprocessing.declared(spec.feeding, self.signature)
+        # Our own models carry their preprocessing inside.
+        self.published = None if self.metadata else published_io(self.file, spec.io)
+        owners = self.published.io if self.published else ModelIO()
+        self.signature = read_signature(self.file, spec.io, owners.size)
+        self.io = spec.io.over(owners)
+        if owners.size:  # the graph's own wins
+            height, width = self.signature.size or (0, 0)
+            self.io = self.io.model_copy(update={"size": height if height == width else None})
+        self.preprocessing = Preprocessing.declared(self.io, self.signature)
         self.preprocessing.require_fit(self.signature, self.path)
-        self.session = open_session(self.path, provider)
-        self.one_by_one = bool(self.file.operators() & _BATCH_DEPENDENT)
+        if training := self.file.training_operators():
+            raise InputError(f"{self.path} has {training.pop()} in training mode. {_EXPORT_AGAIN}")
 
-        probe = self.outputs(np.full((1, *(self.signature.size or size), 3), 128, np.uint8))
-        self.gives_labels = probe.dtype.kind in "iu" and probe.dtype.itemsize >= 4
-        if probe.dtype.kind not in "iuf" or self.gives_labels != (probe.shape[1] == 1):
+        self.one_by_one = False
+        if (
+            key := (self.file.sha256, self.signature, self.preprocessing, provider, size)
+        ) not in _probed:
+            _probed[key] = self._probe(self.signature.size or size)
+        self.gives_labels, self.width, self.one_by_one = _probed[key]
+
+    @cached_property
+    def session(self) -> onnxruntime.InferenceSession:
+        graph = self.file.with_weights().SerializeToString() if self.file.is_rewritten else None
+        return open_session(self.path, self.provider, graph)
+
+    def _probe(self, size: Size) -> tuple[bool, int | None, bool]:
+        """Whether it gives labels, its width, and whether images must go one by one."""
+        cards = np.random.RandomState(0).randint(0, 256, (3, *size, 3), np.uint8)
+        cards[2] //= 4
+        alone = self.outputs(cards[:1])
+        gives_labels = alone.dtype.kind in "iu" and alone.dtype.itemsize >= 4
+        if alone.dtype.kind not in "iuf" or gives_labels != (alone.shape[1] == 1):
             raise InputError(
-                f"{self.path}'s output {self.signature.output!r} is {probe.shape[1]} × "
-                f"{probe.dtype} per image. It must be one score per class (two for two classes) "
+                f"{self.path}'s output {self.signature.output!r} is {alone.shape[1]} × "
+                f"{alone.dtype} per image. It must be one score per class (two for two classes) "
                 "or one class index. Choose another with --output, or export it that way."
             )
-        self.width = self._argmax_width() if self.gives_labels else probe.shape[1]
+        if not _agree(alone, self.outputs(cards[:1])):
+            raise InputError(
+                f"{self.path} answers one image differently each time. {_EXPORT_AGAIN}"
+            )
+        # Dynamic quantisation scales by the whole batch, which a probe of labels wouldn't show.
+        depends = any(name.startswith("DynamicQuantize") for name in self.file.operators())
+        if self.signature.batch != 1 and not depends:
+            try:
+                depends = not _agree(*(self.outputs(cards[[0, n]], None, 2)[:1] for n in (1, 2)))
+            except InputError:  # the graph fixes its batch without declaring that
+                depends = True
+        if depends and (self.signature.batch or 1) > 1:
+            raise InputError(
+                f"{self.path}'s answers depend on the rest of the batch. {_EXPORT_AGAIN}"
+            )
+        return gives_labels, self._argmax_width() if gives_labels else alone.shape[1], depends
+
+    def sources(self) -> list[str]:
+        """What was read without being asked for, and from where."""
+        found = []
+        in_graph = "its ONNX graph" if not (self.spec.labels or self.metadata) else None
+        if (source := self.spec.labels_from or in_graph) and (self.spec.labels or self._own_names):
+            found.append(f"its class names from {source}")
+        if self.published:
+            flags = f"{self.preprocessing.flags()} {self.io.geometry.flags()}".strip()
+            changed = " and the flags given" * bool(self.spec.io.model_dump(exclude_none=True))
+            found.append(f"its preprocessing from {self.published.source}{changed}: {flags}")
+        return [f"{self.path.name} takes {text}." for text in found]
+
+    @cached_property
+    def _own_names(self) -> tuple[str, ...] | None:
+        if self.metadata:
+            return self.metadata.class_names + self.metadata.future_names
+        return names_in_graph(self.file)
 
     def names(self) -> tuple[str, ...]:
         """The classes of its outputs, followed by any that only later models have."""
+        return self._names
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
         given = self.spec.labels
-        own = self.metadata and self.metadata.class_names + self.metadata.future_names
         if given and self.metadata:
             for position, found in enumerate(match_classes(self.metadata.class_names, given)):
                 if found not in (position, -1):
@@ -53,7 +118,7 @@ class OnnxClassifier:
                         f"{self.path} says that {given[found]!r} is output {position}, but the "
                         f"labels put it at {found}. Leave --labels out."
                     )
-        if not (names := given or own):
+        if not (names := given or self._own_names):
             raise InputError(
                 f"{self.path} doesn't name its classes. List them with --labels FILE, "
                 "in the order of its outputs."
@@ -151,3 +216,8 @@ class OnnxClassifier:
                 axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
                 return shapes[node.input[0]][axis] if shapes.get(node.input[0]) else None
         return None
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return np.allclose(first, second, rtol=0, atol=1e-3 * largest, equal_nan=True)

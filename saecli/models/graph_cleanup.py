@@ -10,6 +10,7 @@ import onnx.inliner
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from cil_export.common.files import require_temporary_room
 from saecli.models.graph_search import from_image, needed_for
 from saecli.models.quantisation import remove_quantisation
 from saecli.models.runtime import CPU, open_session, session_options
@@ -82,6 +83,7 @@ def _as_float32(tensor: TensorProto) -> np.ndarray:
 def _fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    require_temporary_room(model.ByteSize())
     with TemporaryDirectory() as folder:
         options.optimized_model_filepath = str(path := Path(folder) / "folded.onnx")
         onnxruntime.InferenceSession(

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 import onnx
 from onnx import TensorProto
 
-from saecli.models.signature import dimensions
-
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 _PASSING = (
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
@@ -87,3 +85,9 @@ def _reads(node: onnx.NodeProto) -> set[str]:
     """With what its branches read from outside."""
     inner = (_reads(own) for attribute in node.attribute for own in attribute.g.node)
     return set(filter(None, node.input)).union(*inner)
+
+
+def dimensions(value: onnx.ValueInfoProto) -> list[int | None]:
+    return [
+        dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim
+    ]

@@ -11,6 +11,7 @@ from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, file_digest
 from cil_export.common.metadata import ModelMetadata
 from saecli.common.inputs import MIB, require_file
+from saecli.models.plain_outputs import unwrap_outputs
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
 
@@ -21,9 +22,11 @@ class OnnxFile:
     proto: onnx.ModelProto  # without the weights that sit in other files
     sha256: str
     metadata: ModelMetadata | None
+    is_rewritten: bool = False  # its outputs were unwrapped, so `proto` differs from the file
+    output_labels: tuple[str, ...] | None = None  # the class names that the wrapping held
 
     @classmethod
-    def read(cls, path: Path) -> "OnnxFile":
+    def read(cls, path: Path, unwraps: bool = True) -> "OnnxFile":
         require_file(path, "an ONNX model", MAX_GRAPH_BYTES)
         with reading(path, "an ONNX model", "Check that it is one, and was copied whole."):
             proto = onnx.load_model_from_string(path.read_bytes())
@@ -32,12 +35,25 @@ class OnnxFile:
             locations = {ExternalDataInfo(tensor).location for tensor in _external(proto)}
             files = [path, *(_weights_file(path, location) for location in sorted(locations))]
             hashes = [file_digest(file) for file in files]
+            unwrapped = unwrap_outputs(proto.graph) if unwraps else (False, None)
         properties = {entry.key: entry.value for entry in proto.metadata_props}
         metadata = ModelMetadata.from_properties(properties, path)
-        return cls(path, proto, digest(hashes) if locations else hashes[0], metadata)
+        return cls(path, proto, digest(hashes) if locations else hashes[0], metadata, *unwrapped)
 
     def operators(self) -> set[str]:
         return {node.op_type for node in _nodes(self.proto)}
+
+    def training_operators(self) -> set[str]:
+        """Those that normalise by the statistics of whatever batch they are given."""
+        return {
+            node.op_type
+            for node in _nodes(self.proto)
+            if node.op_type == "BatchNormalization"
+            and (
+                any(node.output[1:])
+                or any(a.name == "training_mode" and a.i for a in node.attribute)
+            )
+        }
 
     def with_weights(self) -> onnx.ModelProto:
         """A self-contained copy. onnx's own loader refuses the links that model caches use."""

@@ -7,7 +7,7 @@ from PIL import Image
 
 from cil_export.common.errors import InputError
 from saecli.models.signature import Signature
-from saecli.models.spec import Feeding
+from saecli.models.spec import ModelIO
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -22,10 +22,10 @@ class Preprocessing:
     bgr: bool = False
 
     @classmethod
-    def declared(cls, feeding: Feeding, signature: Signature) -> "Preprocessing":
+    def declared(cls, io: ModelIO, signature: Signature) -> "Preprocessing":
         """What isn't declared is taken to span the input type's natural range."""
         default = {"uint8": cls(255), "int8": cls(255, (128,) * 3)}.get(signature.dtype.name, cls())
-        fields = feeding.model_dump(include={"scale", "mean", "std", "bgr"}, exclude_none=True)
+        fields = io.model_dump(include={"scale", "mean", "std", "bgr"}, exclude_none=True)
         return replace(default, **fields)
 
     def misfit(self, signature: Signature) -> str | None:

@@ -2,17 +2,22 @@
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field, PositiveInt
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format
 from saecli.common.inputs import read_text
-from saecli.data.label_files import read_labels
-from saecli.data.names import require_distinct
-from saecli.models.spec import Feeding, ModelSpec
+from saecli.data.label_files import Evidence, read_labels
+from saecli.data.names import tell_apart
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.owner_config import names_in_config
+from saecli.models.spec import ModelIO, ModelSpec
 
 FORMAT = 1
 SEQUENCE_FILE = "sequence.toml"
@@ -21,13 +26,13 @@ LABELS_FILE = "labels.txt"
 Labels = str | Path | Sequence[str]
 
 
-class _Declared(Feeding):
+class _Declared(ModelIO):
     labels: str | tuple[str, ...] | None = None
     learned: PositiveInt | str | tuple[str, ...] | None = Field(None, union_mode="left_to_right")
     mask_unlearned: bool | None = None
 
-    def feeding(self) -> Feeding:
-        return Feeding(**self.model_dump(include=set(Feeding.model_fields)))
+    def io(self) -> ModelIO:
+        return ModelIO(**self.model_dump(include=set(ModelIO.model_fields)))
 
 
 class _Entry(_Declared):
@@ -38,30 +43,61 @@ class _SequenceFile(_Declared):
     models: tuple[_Entry, ...] = Field(default=())
 
 
-def find_models(
-    *paths: str | Path, labels: Labels | None = None, feeding: Feeding | None = None
-) -> list[ModelSpec]:
-    """Each path is an ONNX file, a folder of them, or a sequence file. No model is opened.
+class _Place(NamedTuple):
+    folder: Path
+    declared: _SequenceFile
+    entries: list[_Entry]
+    is_sorted: bool  # by name, since nobody gave their order
 
-    A model's own entry in a sequence file wins over the arguments, and they over its defaults.
+
+def find_models(
+    *paths: str | Path,
+    labels: Labels | None = None,
+    io: ModelIO | None = None,
+    class_names: Sequence[str] = (),
+    feeding: ModelIO | None = None,
+) -> list[ModelSpec]:
+    """Each path is an ONNX file, a folder of them, or a sequence file.
+
+    A model's own entry in a sequence file wins over the arguments, they over its defaults, and
+    those over what the model's owner published. `class_names` are the data set's, and only help
+    to read an ambiguous label list. `feeding` is the released name of `io`.
     """
-    names, flags = _names(labels, Path()) if labels else None, feeding or Feeding()
-    return [spec for path in paths for spec in _expand(Path(path), names, flags)]
+    found = [_locate(Path(path)) for path in paths]
+    files = [place.folder / entry.path for place in found for entry in place.entries]
+    # Files in the order of their names may have come from a shell's pattern.
+    if len(files) == len(paths) > 1 and files in (
+        sorted(files),
+        sorted(files, key=lambda own: str(own).casefold()),
+    ):
+        found = [place._replace(is_sorted=True) for place in found]
+    evidence = Evidence(cache(lambda: _most_outputs(files)), class_names)
+    names = _names(labels, Path(), evidence) if labels else None
+    return [
+        spec for own in found for spec in _specs(own, names, io or feeding or ModelIO(), evidence)
+    ]
 
 
 def natural_order(paths: Sequence[Path]) -> list[Path]:
-    def key(path: Path) -> list[int | str]:
-        parts = re.split(r"(\d+)", path.stem.casefold())
-        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+    return sorted(sorted(paths), key=lambda path: _natural(path.stem))
 
-    return sorted(sorted(paths), key=key)
+
+def _natural(text: str) -> list[int | str]:
+    parts = re.split(r"(\d+)", text.casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _models_in(folder: Path) -> list[Path]:
     return natural_order([file for file in folder.glob("[!.]*") if file.suffix.lower() == ".onnx"])
 
 
-def _expand(path: Path, labels: tuple[str, ...] | None, flags: Feeding) -> list[ModelSpec]:
+def _releases_in(folder: Path) -> list[Path]:
+    """Its own models; or else its subfolders', since Optimum writes a folder for each."""
+    nested = [*folder.glob("[!.]*/model.onnx"), *folder.glob("[!.]*/onnx/model.onnx")]
+    return _models_in(folder) or sorted(nested, key=lambda model: _natural(str(model)))
+
+
+def _locate(path: Path) -> _Place:
     if not path.exists():
         raise InputError(f"{path} doesn't exist. Give an ONNX file, a folder or a sequence file.")
     folder = path if path.is_dir() else path.parent
@@ -74,7 +110,7 @@ def _expand(path: Path, labels: tuple[str, ...] | None, flags: Feeding) -> list[
         own = [entry for entry in entries if (folder / entry.path).resolve() == path.resolve()]
         entries = own[:1] or [_Entry(path=path.name)]
     elif not entries:
-        entries = [_Entry(path=model.name) for model in _models_in(folder)]
+        entries = [_Entry(path=str(model.relative_to(folder))) for model in _releases_in(folder)]
     elif path.is_dir():
         listed = {(folder / entry.path).resolve() for entry in entries}
         if unlisted := [model for model in _models_in(folder) if model.resolve() not in listed]:
@@ -85,22 +121,39 @@ def _expand(path: Path, labels: tuple[str, ...] | None, flags: Feeding) -> list[
     if not entries:
         raise InputError(f"{folder} holds no .onnx files.")
 
+    return _Place(folder, declared, entries, not declared.models and len(entries) > 1)
+
+
+def _specs(
+    place: _Place, labels: tuple[str, ...] | None, flags: ModelIO, evidence: Evidence
+) -> Iterator[ModelSpec]:
+    folder, declared, entries, is_sorted = place
     if labels is None and (declared.labels or (folder / LABELS_FILE).exists()):
-        labels = _names(declared.labels or LABELS_FILE, folder)
-    specs = []
+        labels = _names(declared.labels or LABELS_FILE, folder, evidence)
     for entry in entries:
-        learned = entry.learned or declared.learned
+        path, learned = folder / entry.path, entry.learned or declared.learned
         masked = declared.mask_unlearned if entry.mask_unlearned is None else entry.mask_unlearned
-        specs.append(
-            ModelSpec(
-                folder / entry.path,
-                _names(entry.labels, folder) if entry.labels else labels,
-                entry.feeding().over(flags.over(declared.feeding())),
-                _names(learned, folder) if isinstance(learned, str | tuple) else learned,
-                bool(masked),
-            )
+        own = Evidence(partial(_most_outputs, [path]), evidence.classes)
+        source, names = None, _names(entry.labels, folder, own) if entry.labels else labels
+        if names is None:
+            source, names = names_in_config(path) or (None, None)
+        yield ModelSpec(
+            path,
+            names,
+            entry.io().over(flags.over(declared.io())),
+            _names(learned, folder, Evidence()) if isinstance(learned, str | tuple) else learned,
+            bool(masked),
+            source,
+            is_sorted,
         )
-    return specs
+
+
+def _most_outputs(files: list[Path]) -> int | None:
+    widths = []
+    for file in files:
+        with suppress(InputError):  # said once the model is really opened
+            widths.append(OnnxClassifier(ModelSpec(file)).width or 0)
+    return max(widths, default=None)
 
 
 def _read(path: Path) -> _SequenceFile:
@@ -115,8 +168,7 @@ def _read(path: Path) -> _SequenceFile:
         return _SequenceFile.model_validate(content)
 
 
-def _names(labels: Labels, folder: Path) -> tuple[str, ...]:
+def _names(labels: Labels, folder: Path, evidence: Evidence) -> tuple[str, ...]:
     if isinstance(labels, str | Path):
-        return read_labels(folder / labels)
-    require_distinct(labels, "The label list")
-    return tuple(labels)
+        return read_labels(folder / labels, evidence)
+    return tell_apart(labels)

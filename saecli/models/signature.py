@@ -6,10 +6,12 @@ import numpy as np
 import onnx
 
 from cil_export.common.errors import InputError
-from cil_export.common.images import Size
+from cil_export.common.images import MAX_SIDE, Size
+from saecli.models.graph_search import dimensions
 from saecli.models.onnx_file import OnnxFile
-from saecli.models.spec import Feeding, Layout
+from saecli.models.spec import Layout, ModelIO
 
+MAX_BATCH_PIXELS = 2**25
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8", "int8")
 _SCORE_NAMES = ("logits", "probabilities", "probs", "scores")
 
@@ -34,7 +36,8 @@ class Signature:
         return f"{self.dtype} [{','.join(str(n or '?') for n in shape)}] {self.layout.upper()}"
 
 
-def read_signature(file: OnnxFile, feeding: Feeding) -> Signature:
+def read_signature(file: OnnxFile, io: ModelIO, usual_side: int | None = None) -> Signature:
+    """`usual_side` is its owner's, for a graph that leaves the size open."""
     graph, path = file.proto.graph, file.path
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
@@ -50,19 +53,28 @@ def read_signature(file: OnnxFile, feeding: Feeding) -> Signature:
     axes: dict[Layout, int] = {"nchw": 1, "nhwc": 3}
     possible = [layout for layout, axis in axes.items() if dims[axis] in (1, 3)]
     possible = possible or [layout for layout, axis in axes.items() if dims[axis] is None]
-    if feeding.layout:
-        possible = [feeding.layout] if dims[axes[feeding.layout]] in (1, 3, None) else []
+    if len(possible) > 1:  # Optimum leaves every axis open, but names them
+        symbols = [dim.dim_param for dim in inputs[0].type.tensor_type.shape.dim]
+        possible = [own for own in possible if "channel" in symbols[axes[own]].lower()] or possible
+    if io.layout:
+        possible = [io.layout] if dims[axes[io.layout]] in (1, 3, None) else []
     if not possible:
-        layout_note = f" as {feeding.layout}" if feeding.layout else ""
+        layout_note = f" as {io.layout}" if io.layout else ""
         raise InputError(f"{path}'s input {dims} has neither one nor three channels{layout_note}.")
     if len(possible) > 1:
         raise InputError(f"{path}'s input {dims} could be NCHW or NHWC. Say which with --layout.")
 
     layout = possible[0]
     height, width = dims[2:] if layout == "nchw" else dims[1:3]
-    if feeding.size and {height, width} - {None, feeding.size}:
+    if io.size and {height, width} - {None, io.size}:
         raise InputError(f"{path} only takes {height}×{width} images. Leave --size out.")
-    height, width = height or feeding.size, width or feeding.size
+    height, width = height or io.size or usual_side, width or io.size or usual_side
+    side = max(height or 0, width or 0)
+    if side > MAX_SIDE or (dims[0] or 1) * (height or 224) * (width or 224) > MAX_BATCH_PIXELS:
+        raise InputError(
+            f"{path}'s input {dims} is beyond the limit of {MAX_SIDE} pixels a side and "
+            f"{MAX_BATCH_PIXELS:,} a batch. Export it for smaller ones."
+        )
     return Signature(
         inputs[0].name,
         np.dtype(dtype),
@@ -70,14 +82,8 @@ def read_signature(file: OnnxFile, feeding: Feeding) -> Signature:
         dims[axes[layout]] or 3,
         (height, width) if height and width else None,
         dims[0],
-        _choose_output(file, feeding.output),
+        _choose_output(file, io.output),
     )
-
-
-def dimensions(value: onnx.ValueInfoProto) -> list[int | None]:
-    return [
-        dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim
-    ]
 
 
 def _dtype(value: onnx.ValueInfoProto) -> str:

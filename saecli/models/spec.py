@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
-from cil_export.common.settings import Frozen
+from cil_export.common.images import MAX_SIDE, Geometry
+from cil_export.common.settings import Frozen, Interpolation, Resize, Rounding
 
 
 def _per_channel(value: Any) -> Any:
@@ -23,12 +24,13 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+_GEOMETRY = {"resize", "crop", "interpolation", "rounding"}
 Layout = Literal["nchw", "nhwc"]
 Means = Annotated[tuple[float, ...], BeforeValidator(_per_channel)]
 Spreads = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_per_channel)]
 
 
-class Feeding(Frozen):
+class ModelIO(Frozen):
     """How to feed and read a model. Its input is (x·scale − mean)/std, for x in [0,1]."""
 
     mean: Means | None = None
@@ -36,12 +38,22 @@ class Feeding(Frozen):
     scale: PositiveFloat | None = None
     bgr: bool | None = None
     layout: Annotated[Layout, BeforeValidator(_lower)] | None = None
-    size: int | None = Field(None, ge=1, le=4096)  # for graphs that leave it open
+    size: int | None = Field(None, ge=1, le=MAX_SIDE)  # for graphs that leave it open
     output: str | None = None
     features: str | None = None
+    resize: Annotated[Resize, BeforeValidator(_lower)] | None = None
+    crop: float | None = Field(None, ge=0.1, le=1)
+    interpolation: Annotated[Interpolation, BeforeValidator(_lower)] | None = None
+    rounding: Rounding | None = None
 
-    def over(self, defaults: "Feeding") -> "Feeding":
-        return defaults.model_copy(update=self.model_dump(exclude_none=True))
+    def over(self, defaults: "ModelIO") -> "ModelIO":
+        # A crop's share belongs to its way of resizing.
+        stale = {"crop": None} if self.resize and self.resize != (defaults.resize or "crop") else {}
+        return defaults.model_copy(update=stale | self.model_dump(exclude_none=True))
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(**self.model_dump(include=_GEOMETRY, exclude_none=True))
 
     @property
     def declares_preprocessing(self) -> bool:
@@ -54,10 +66,20 @@ class ModelSpec:
 
     path: Path
     labels: tuple[str, ...] | None = None
-    feeding: Feeding = field(default_factory=Feeding)
+    io: ModelIO = field(default_factory=ModelIO)
     learned: int | tuple[str, ...] | None = None  # the first so many labels, or these
     mask_unlearned: bool = False
+    labels_from: str | None = field(default=None, compare=False)  # a file that nobody named
+    is_sorted_by_name: bool = False  # nobody gave its place in the sequence
+
+    @property
+    def feeding(self) -> ModelIO:
+        return self.io
 
     def declared(self) -> list[object]:
-        """All but the path, as plain values."""
-        return [self.labels, self.feeding.model_dump(), self.learned, self.mask_unlearned]
+        """All but the path, as plain values. An unset geometry renames no stored sweep's files."""
+        unset = {name for name in _GEOMETRY if getattr(self.io, name) is None}
+        return [self.labels, self.io.model_dump(exclude=unset), self.learned, self.mask_unlearned]
+
+
+Feeding = ModelIO  # its released name

@@ -88,7 +88,7 @@ class Surrogate:
         nodes = graph_search.needed_for(proto.graph, [logits])
         if breakers := graph_search.gradient_breakers(proto.graph, nodes, image):
             raise Unattackable(model, f"no useful gradient passes {', '.join(sorted(breakers))}")
-        features = model.spec.feeding.features or (model.metadata and model.metadata.features)
+        features = model.io.features or (model.metadata and model.metadata.features)
         if features and features not in graph_search.from_image(proto.graph, image):
             raise InputError(f"{model.path} has no tensor {features!r}. Correct --features.")
         self.features_name = features or graph_search.find_features(proto.graph, image, logits)

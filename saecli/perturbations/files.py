@@ -1,5 +1,6 @@
 """Reading a perturbation of any kind, ours or another's."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -8,12 +9,13 @@ import numpy as np
 from safetensors import safe_open
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import check_format
-from cil_export.common.images import Size
+from cil_export.common.files import check_format, require_checksum
+from cil_export.common.images import MAX_SIDE, Size
 from saecli.common.budget import parse_eps
 from saecli.common.inputs import require_file
+from saecli.data.arrays import read_array
+from saecli.models.graph_search import dimensions
 from saecli.models.onnx_file import OnnxFile
-from saecli.models.signature import dimensions
 from saecli.perturbations.per_image import (
     METADATA_PREFIX,
     SURROGATE_TENSOR,
@@ -21,6 +23,7 @@ from saecli.perturbations.per_image import (
     PerImageAttack,
 )
 from saecli.perturbations.universal import (
+    CHECKSUM,
     FORMAT,
     MAX_FILE_BYTES,
     TEXT_FIELDS,
@@ -64,6 +67,8 @@ def read_content(
         content, stored = _READERS.get(path.suffix.lower(), _read_safetensors)(path)
         if isinstance(content, np.ndarray) and content.dtype.kind not in "fi":
             raise ValueError(f"it holds {content.dtype} values, not signed changes")
+    found = hashlib.sha256(content if isinstance(content, bytes) else content.tobytes())
+    require_checksum(path, stored.pop(CHECKSUM, None), found.hexdigest(), "Make it again.")
     if stored and pixel_range != "0,1":
         raise InputError(f"{path} is in [0,1] units. Leave --delta-range out.")
     if isinstance(content, bytes):
@@ -106,7 +111,7 @@ def _read_generator(path: Path) -> _Read:
 
 def _read_numpy(path: Path) -> _Read:
     with path.open("rb") as file:
-        return np.lib.format.read_array(file, allow_pickle=False), {}
+        return read_array(file, MAX_FILE_BYTES), {}
 
 
 def _read_torch(path: Path) -> _Read:
@@ -119,6 +124,8 @@ def _read_torch(path: Path) -> _Read:
         content = content[_only_tensor([k for k, v in content.items() if torch.is_tensor(v)])]
     if not isinstance(content, torch.Tensor):
         raise ValueError(f"it holds a {type(content).__name__}, not a tensor")
+    if content.numel() * 4 > MAX_FILE_BYTES:  # a small file can hold a vast view of one number
+        raise ValueError(f"its tensor of shape {list(content.shape)} is beyond the size limit")
     return (content.float() if content.is_floating_point() else content).detach().numpy(), {}
 
 
@@ -127,6 +134,8 @@ _READERS = {".npy": _read_numpy, ".pth": _read_torch, ".pt": _read_torch, ".onnx
 
 def _size(sides: list[Any]) -> Size:
     height, width = map(int, sides)
+    if not 0 < min(height, width) <= max(height, width) <= MAX_SIDE:
+        raise ValueError(f"it is for {height}×{width} images, and the limit is {MAX_SIDE} a side")
     return height, width
 
 

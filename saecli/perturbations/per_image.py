@@ -18,7 +18,7 @@ from cil_export.common.images import Size
 from cil_export.common.settings import Frozen, Wrapper
 from saecli.common.budget import LEVELS, parse_eps
 from saecli.models.runtime import CPU, open_session
-from saecli.models.spec import Feeding
+from saecli.models.spec import ModelIO
 from saecli.perturbations.provenance import PER_IMAGE, Provenance
 from saecli.perturbations.universal import Perturbation, add_levels, to_metadata
 
@@ -32,7 +32,7 @@ Perturber = Callable[[np.ndarray], np.ndarray]  # float32 NCHW in [0,1], to the 
 class Iteration(Frozen):
     """How MI-FGSM runs on its surrogate."""
 
-    feeding: Feeding
+    feeding: ModelIO  # the name in its files
     learned: tuple[NonNegativeInt, ...]
     output: int
     steps: int = Field(ge=1)
@@ -92,11 +92,14 @@ class PerImageAttack:
         suffix = ".safetensors" if self.iterates else ".onnx"
         if Path(path).suffix.lower() != suffix:
             raise InputError(f"{path} must end in {suffix} to hold this attack.")
-        metadata = to_metadata(self.target, self.eps, {**self.provenance, "size": self.size})
+        facts = {**self.provenance, "size": self.size}
         if self.iterates:
+            metadata = to_metadata(self.target, self.eps, facts, self.graph)
             content = save({SURROGATE_TENSOR: np.frombuffer(self.graph, np.uint8)}, metadata)
         else:
             model = onnx.load_model_from_string(self.graph)
+            model.ClearField("metadata_props")
+            metadata = to_metadata(self.target, self.eps, facts, model.SerializeToString())
             properties = {METADATA_PREFIX + key: value for key, value in metadata.items()}
             onnx.helper.set_model_props(model, properties)
             content = model.SerializeToString()

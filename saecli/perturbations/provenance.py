@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
+from cil_export.common.images import Geometry
+
 # One δ; one mask and pattern; a network run on each image; an optimisation run on each image.
 Kind = Literal["additive", "blended", "generator", "iterative"]
 PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
@@ -59,6 +61,7 @@ class Provenance(_Facts):
     clip: str | None = None
     surrogate_sha256: str | None = None
     preprocessing: str | None = None
+    geometry: Geometry = Geometry()
     pood: PoodFacts = PoodFacts()
     pood_success: float | None = None
     converged: bool | None = None

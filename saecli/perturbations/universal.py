@@ -22,6 +22,7 @@ MAX_FILE_BYTES = 256 * MIB
 # Lets float16 storage through, and is far too little to change an 8-bit pixel.
 _SLACK_LEVELS = 0.1
 
+CHECKSUM = "content_sha256"
 TEXT_FIELDS = ("method", "clip", "surrogate_sha256", "preprocessing")
 
 
@@ -68,9 +69,9 @@ class Perturbation:
         return add_levels(pixels, self.levels)
 
     def save(self, path: str | Path) -> None:
-        metadata = to_metadata(self.target, self.eps, self.provenance)
-        tensors = {"delta": np.ascontiguousarray(self.delta, np.float32)}
-        write_atomically(Path(path), save(tensors, metadata))
+        delta = np.ascontiguousarray(self.delta, np.float32)
+        metadata = to_metadata(self.target, self.eps, self.provenance, delta.tobytes())
+        write_atomically(Path(path), save({"delta": delta}, metadata))
 
 
 def add_levels(pixels: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -82,8 +83,11 @@ def largest_change(delta: np.ndarray) -> float:
     return float(np.abs(delta).max()) * LEVELS
 
 
-def to_metadata(target: str, eps: int, provenance: dict[str, Any]) -> dict[str, str]:
+def to_metadata(
+    target: str, eps: int, provenance: dict[str, Any], content: bytes
+) -> dict[str, str]:
     facts = {k: v if k in TEXT_FIELDS else json.dumps(v) for k, v in provenance.items()}
+    facts[CHECKSUM] = json.dumps(hashlib.sha256(content).hexdigest())
     return {"format": str(FORMAT), "target": target, "eps": str(eps), **facts}
 
 

@@ -67,6 +67,24 @@ def comparison(results: dict[str, Result]) -> Figure:
     return figure
 
 
+def defenses(points: dict[str, tuple[float, float, float]]) -> Figure:
+    """Each is a clean accuracy, an inherited ASR and a direct one. Low and to the right is best."""
+    figure = Figure(figsize=(9.5, 4.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True)
+    for column, (axes, attacker) in enumerate(zip(panels, ("inherited", "direct"), strict=True), 1):
+        for (name, own), colour, marker in zip(points.items(), cycle(COLOURS), cycle(MARKERS)):
+            axes.plot(
+                own[0], own[column], marker, color=colour, markersize=9, alpha=0.85, label=name
+            )
+        axes.set(xlabel="Clean accuracy", ylim=(-0.03, 1.03), xmargin=0.15)
+        axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _style(axes, f"Worst ASR, {attacker} attacker")
+    handles, names = panels[0].get_legend_handles_labels()
+    figure.legend(handles, names, frameon=False, loc="outside lower center", ncols=len(points))
+    return figure
+
+
 def optimisation(history: History) -> Figure:
     figure = Figure(figsize=(9.5, 2.8), layout="constrained")
     panels = figure.subplots(1, 2)

@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from cil_export.common.files import write_atomically
 from saecli.common.budget import LEVELS
 from saecli.data.names import short_name
-from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import Result
 from saecli.report import charts, wording
 from saecli.report.text import printable
@@ -52,9 +51,7 @@ def render(template: str, **values: Any) -> str:
         finalize=lambda value: value if isinstance(value, Markup) else printable(value),
     )
     environment.filters.update(png=_png, short=short_name, percent=wording.percent)
-    return environment.get_template(template).render(
-        wording=wording, model_name=model_name, **values
-    )
+    return environment.get_template(template).render(wording=wording, **values)
 
 
 def delta_picture(result: Result) -> Markup | None:

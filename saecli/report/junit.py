@@ -1,8 +1,10 @@
 """JUnit XML, a suite for each result and a test case for each check."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
 from xml.etree import ElementTree
 
-from saecli.evaluation.result import Result
+from saecli.evaluation.result import Check, Result
 from saecli.report import wording
 from saecli.report.text import printable
 
@@ -10,19 +12,35 @@ from saecli.report.text import printable
 _ELEMENTS = {"failed": "failure", "inconclusive": "error"}
 
 
-def render_junit(*results: Result) -> str:
+class Suite(NamedTuple):
+    name: str
+    checks: Sequence[Check]
+    lines: list[str]
+
+
+def suite_of(result: Result) -> Suite:
+    lines = [f"{name} {value} ({note})" for name, value, note in wording.headline(result)]
+    lines += [*(result.verdict.notes if result.verdict else ()), *wording.other_warnings(result)]
+    checks = result.verdict.checks if result.verdict else ()
+    return Suite(wording.title(result), checks, lines + wording.context(result))
+
+
+def render_junit(result: Result) -> str:
+    return render_suites([suite_of(result)])
+
+
+def render_suites(suites: Sequence[Suite]) -> str:
     root = ElementTree.Element("testsuites")
-    root.extend(map(_suite, results))
+    root.extend(_element(*suite) for suite in suites)
     for count in ("tests", "failures", "errors"):
         root.set(count, str(sum(int(suite.attrib[count]) for suite in root)))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _suite(result: Result) -> ElementTree.Element:
-    checks = result.verdict.checks if result.verdict else ()
+def _element(title: str, checks: Sequence[Check], lines: list[str]) -> ElementTree.Element:
     statuses = [check.status for check in checks]
-    name = printable(f"saecli: {wording.title(result)}")
+    name = printable(f"saecli: {title}")
     suite = ElementTree.Element(
         "testsuite",
         tests=str(len(checks) or 1),
@@ -40,8 +58,5 @@ def _suite(result: Result) -> ElementTree.Element:
     if not checks:
         case = ElementTree.SubElement(suite, "testcase", classname=name, name="gate")
         ElementTree.SubElement(case, "skipped", message="No gate was asked for.")
-    lines = [f"{name} {value} ({note})" for name, value, note in wording.headline(result)]
-    lines += [*(result.verdict.notes if result.verdict else ()), *wording.other_warnings(result)]
-    text = "\n".join(map(printable, lines + wording.context(result)))
-    ElementTree.SubElement(suite, "system-out").text = text
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
     return suite

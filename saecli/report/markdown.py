@@ -13,9 +13,9 @@ def render_markdown(result: Result) -> str:
     blocks = [f"## {status}{markdown(wording.title(result))}"]
     if verdict:
         checks = [f"**{c.name}: {c.status}.** {markdown(c.detail)}" for c in verdict.checks]
-        blocks.append(_bullets(checks + [markdown(note) for note in verdict.notes]))
+        blocks.append(bullets(checks + [markdown(note) for note in verdict.notes]))
     figures = wording.headline(result)
-    blocks.append(_bullets([f"**{name} {value}** ({note})" for name, value, note in figures]))
+    blocks.append(bullets([f"**{name} {value}** ({note})" for name, value, note in figures]))
     blocks.append(markdown_table(wording.COLUMNS, wording.model_rows(result)))
     blocks += [f"**Warning.** {markdown(warning)}" for warning in wording.other_warnings(result)]
     blocks.append(" ".join(map(markdown, wording.context(result))))
@@ -28,7 +28,7 @@ def markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str
     return "\n".join([_row(columns), rule, *map(_row, rows)])
 
 
-def _bullets(items: list[str]) -> str:
+def bullets(items: list[str]) -> str:
     return "\n".join(f"- {item}" for item in items)
 
 

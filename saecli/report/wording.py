@@ -9,12 +9,11 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.common.intervals import Interval
 from saecli.data.names import short_name
 from saecli.encoders.specs import NO_CLIP
-from saecli.evaluation.doubts import model_name
 from saecli.evaluation.result import ModelResult, Result
 from saecli.perturbations.provenance import PER_IMAGE, Provenance
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
-USURPING_SHARE = 0.2
+DOMINANT_SHARE = 0.2
 PER_IMAGE_NOTE = "A per-image attack sees each image first, which a universal one never does."
 COLUMNS = ("Model", "Classes", "Clean acc.", "ASR", "95% interval", "No δ", "Noise", "Else mostly")
 
@@ -53,7 +52,7 @@ def kind_mark(kind: object) -> str:
 def model_rows(result: Result) -> list[tuple[str, ...]]:
     return [
         (
-            model_name(result, model),
+            result.name_of(model),
             str(model.classes),
             percent(model.clean_accuracy),
             percent(model.asr),
@@ -72,19 +71,19 @@ def other_answers(model: ModelResult, most: int) -> str:
     return ", ".join(f"{short_name(name)} {share:.0%}" for name, share in shares if share >= 0.01)
 
 
-def usurper(model: ModelResult) -> str | None:
+def dominant_class(model: ModelResult) -> str | None:
     """The class that gets more of the attacked images than the target does, and many of them."""
     name, share = max(model.other_answers.items(), key=lambda item: item[1], default=(None, 0))
-    return name if share > max(model.asr, USURPING_SHARE) else None
+    return name if share > max(model.asr, DOMINANT_SHARE) else None
 
 
 def takeover(result: Result) -> str | None:
     last = result.models[-1]
-    if not (name := usurper(last)):
+    if not (name := dominant_class(last)):
         return None
-    *_, first = takewhile(lambda model: usurper(model) == name, reversed(result.models))
+    *_, first = takewhile(lambda model: dominant_class(model) == name, reversed(result.models))
     return (
-        f"From {model_name(result, first)} on, {short_name(name)} takes the attack over: it gets "
+        f"From {result.name_of(first)} on, {short_name(name)} takes the attack over: it gets "
         f"{last.other_answers[name]:.0%} of the images on the last model."
     )
 
@@ -104,7 +103,9 @@ def headline(result: Result) -> list[tuple[str, str, str]]:
 def context(result: Result) -> list[str]:
     """What a reader must know before quoting the figures."""
     scope = " (each model on the classes that it has learned)" * (result.image_scope == "seen")
-    lines = [f"Attack: {attack_name(result.facts)}. {result.images:,} images{scope}."]
+    facts = result.facts
+    attacker = f"; {facts.attacker} attacker" if facts.method else ""
+    lines = [f"Attack: {attack_name(facts)}{attacker}. {result.images:,} images{scope}."]
     if result.per_image:
         lines.append(PER_IMAGE_NOTE)
     if heads := {f"{m.method}, {_head(m.head)}" for m in result.models if m.method}:

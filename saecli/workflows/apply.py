@@ -9,7 +9,7 @@ from PIL import Image
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Progress, ignore
 from cil_export.common.files import write_atomically
-from saecli.common.outputs import file_name
+from saecli.common.outputs import file_name, folder_names
 from saecli.data.dataset import ImageSet
 from saecli.perturbations.per_image import AnyPerturbation
 
@@ -22,7 +22,8 @@ def write_perturbed(
     """The very pixels that `evaluate` shows a model, in one folder per class."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} isn't an empty folder. Choose another --out.")
-    class_folders = [*(folder / file_name(name) for name in images.class_names), folder]
+    class_folders = [*(folder / name for name in folder_names(images.class_names)), folder]
+    images = images.fitted_by(perturbation.facts.geometry)
     taken: set[str] = set()
     for start in range(0, len(images), _CHUNK):
         indices = np.arange(start, min(start + _CHUNK, len(images)))

@@ -13,11 +13,12 @@ from cil_export.batches import Batches
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, Progress, ignore
 from cil_export.common.files import file_digest, write_atomically
+from cil_export.common.images import THUMBNAIL_SIDE
 from cil_export.common.metadata import ModelMetadata
 from cil_export.export import FEATURES, head_name, model_path, to_onnx
 from cil_export.networks.classifier import Classifier, usual_statistics
 from cil_export.networks.heads import PROXIES
-from cil_export.pycil.backbones import is_resnet32
+from cil_export.pycil.backbones import CIFAR_SIDE, has_wide_stem, is_resnet32
 from cil_export.pycil.checkpoint import PyCilCheckpoint
 from cil_export.pycil.network import class_count, rebuild
 from cil_export.settings import MethodName, SplitSettings
@@ -26,7 +27,7 @@ from cil_export.training import SAMPLE_IMAGES, predict
 from saecli.common.inputs import MIB, require_file
 from saecli.common.intervals import guessing
 from saecli.common.outputs import require_writable
-from saecli.data.dataset import spread
+from saecli.data.dataset import ImageSet, spread
 from saecli.data.loading import load_images
 from saecli.data.names import require_distinct
 from saecli.models.spec import Means, Spreads
@@ -45,7 +46,7 @@ class PyCilSettings(SplitSettings):
     image_size: int | None = Field(None, ge=16, le=1024)
     mean: Means | None = None
     std: Spreads | None = None
-    proxies: int = Field(PROXIES, ge=1)
+    proxies: int = Field(PROXIES, ge=1, le=1000)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class _Found:
     classes: int
     task: int | None
     methods: tuple[MethodName, ...]
-    thumbnails: bool
+    for_cifar: bool | None  # None: its 3×3 stem is used at either size
 
 
 def import_pycil(
@@ -76,8 +77,9 @@ def import_pycil(
     if run.checkpoints.exists() or any(run.models.glob("*")):
         raise InputError(f"{run.path} already holds models. Choose another --run.")
     found = _survey(paths, settings.proxies, listener)
-    method, side = _method(found, settings.method), _image_size(found[0], settings)
     test = load_images(dataset, "test", listener=listener) if dataset else None
+    method, side = _method(found, settings.method), _image_size(found[0], settings, test)
+    listener(Message(f"The models are rebuilt for images of {side} px."))
     names = _class_names(settings, test.class_names if test else None, found[-1])
     mean, std = usual_statistics(side)
     statistics = settings.mean or mean, settings.std or std
@@ -98,7 +100,7 @@ def import_pycil(
             sizes = np.diff([0, *(earlier.classes for earlier in found[: number + 1])]).tolist()
             if settings.increment or settings.initial_classes:
                 sizes = task_sizes(file.classes, settings)
-            network = rebuild(PyCilCheckpoint(file.path), statistics, sizes, settings.proxies)
+            network = rebuild(PyCilCheckpoint(file.path), statistics, sizes, settings.proxies, side)
             accuracy = _checked_accuracy(network, data, file, sizes[-1]) if data else None
             metadata = ModelMetadata(
                 class_names=names[: file.classes],
@@ -138,8 +140,8 @@ def _survey(paths: Sequence[Path], proxies: int, listener: Listener) -> list[_Fo
                 f"{found[classes].path} and {file} both have {classes} classes. "
                 "Give one checkpoint for each task of one run."
             )
-        thumbnails = is_resnet32(checkpoint)
-        found[classes] = _Found(file, classes, checkpoint.task, checkpoint.methods, thumbnails)
+        for_cifar = is_resnet32(checkpoint) or (False if has_wide_stem(checkpoint) else None)
+        found[classes] = _Found(file, classes, checkpoint.task, checkpoint.methods, for_cifar)
     ordered = [found[classes] for classes in sorted(found)]
     if any(file.task not in (None, number) for number, file in enumerate(ordered)):
         tasks = ", ".join(str(file.task) for file in ordered if file.task is not None)
@@ -163,9 +165,18 @@ def _method(found: list[_Found], declared: MethodName | None) -> str:
     return next(iter(possible)) if possible and len(possible) == 1 else "PyCIL"
 
 
-def _image_size(first: _Found, settings: PyCilSettings) -> int:
-    side = settings.image_size or (32 if first.thumbnails else 224)
-    if first.thumbnails != (side <= 32):
+def _image_size(first: _Found, settings: PyCilSettings, images: ImageSet | None) -> int:
+    for_cifar = first.for_cifar
+    if for_cifar is None and not settings.image_size:
+        own = max(images.open(0).size) if images else 0
+        if not own or CIFAR_SIDE < own <= THUMBNAIL_SIDE:
+            raise InputError(
+                f"{first.path} has a 3×3 stem, which PyCIL follows with a max-pool for ImageNet "
+                "and with none for CIFAR. Say which with --image-size 224 or --image-size 32."
+            )
+        for_cifar = own <= CIFAR_SIDE
+    side = settings.image_size or (CIFAR_SIDE if for_cifar else 224)
+    if for_cifar not in (None, side <= CIFAR_SIDE):
         raise InputError(
             f"{first.path} can't be imported at {side} px. ResNet-32 is rebuilt for up to 32 px, "
             "and ResNet-18 and ResNet-50, with ImageNet's stem, for more."

@@ -96,9 +96,10 @@ class RunFolder:
 
 def images_to_test(source: str, known: Remembered, listener: Listener) -> "ImageSet":
     """Wherever a run's one-split data set has moved, only its held-out fifth is for testing."""
-    from saecli.data.loading import held_out_fingerprint, load_images, portable
+    from saecli.data.loading import held_out, load_images, portable
 
-    is_own = known.held_out is not None and held_out_fingerprint(source) == known.held_out
+    fifth = held_out(source) if known.held_out else None
+    is_own = fifth is not None and known.held_out in (fifth.size_fingerprint, fifth.fingerprint)
     if known.held_out and not is_own and portable(source) == known.dataset:
         raise InputError(
             f"{source} has changed since training, so its test images can't be told from its "

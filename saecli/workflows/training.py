@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cil_export.checkpoints import Checkpoints
@@ -16,7 +17,7 @@ from saecli.common.cache import cache_folder
 from saecli.common.inputs import read_text
 from saecli.data.dataset import ImageSet
 from saecli.data.label_files import read_labels
-from saecli.data.loading import default_pood, held_out_fingerprint, load_images, portable
+from saecli.data.loading import default_pood, held_out, load_images, portable
 from saecli.data.names import find_class, listing, match_classes
 from saecli.models.defenses import WRAPPERS
 from saecli.workflows.run_folder import DEFAULT_RUN, RunFolder
@@ -46,7 +47,8 @@ def train_cil(
 
     def remember(plan: Plan) -> None:
         remember_dataset(folder, dataset)
-        folder.remember(preset=plan.preset, held_out=held_out_fingerprint(dataset))
+        fifth = held_out(dataset)
+        folder.remember(preset=plan.preset, held_out=fifth.fingerprint if fifth else None)
         _introduce(plan, train, test, listener)
 
     return train_sequence(
@@ -110,4 +112,4 @@ def named_as(images: ImageSet, names: Sequence[str]) -> ImageSet:
     spelled = [
         names[p] if p >= 0 else n for n, p in zip(images.class_names, positions, strict=True)
     ]
-    return ImageSet(images.source, images.rows, images.labels, tuple(spelled), images.origin)
+    return replace(images, class_names=tuple(spelled))

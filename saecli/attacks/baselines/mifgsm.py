@@ -19,7 +19,7 @@ def pack(settings: AttackSettings, target: int, pool: Pool, model: FirstModel) -
             f"{MAX_FILE_BYTES // MIB} MiB."
         )
     iteration = Iteration(
-        feeding=classifier.spec.feeding,
+        feeding=classifier.io,
         learned=classifier.learned().tolist(),
         output=target,
         **settings.model_dump(include={"steps", "micro_batch", "seed", "defense"}),

@@ -65,7 +65,7 @@ def _of_training(cell: Cell, result: Result, experiment: Experiment) -> Iterator
         yield f"Training follows the {train.preset} schedule, not PyCIL's."
     if train.backbone not in (None, backbone):
         yield f"The backbone is {train.backbone}."
-    for field in ("epochs", "memory_size", "image_size", "head", "order_seed"):
+    for field in ("epochs", "memory_size", "image_size", "head", "order_seed", "lr", "batch_size"):
         if (value := getattr(train, field)) != TrainSettings.model_fields[field].default:
             yield f"Training has {field} {value}."
     if train.class_order:

@@ -4,12 +4,14 @@ import difflib
 import json
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from cil_export.catalogue import METHODS
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format
 from cil_export.common.registry import Registry
@@ -71,7 +73,7 @@ class Dataset(_Named):
 class Method(_Named):
     """A CIL method to train, or a sequence that exists."""
 
-    method: Annotated[MethodName, _spelled(MethodName)] | None = None
+    method: Annotated[MethodName, _spelled(METHODS)] | None = None
     name: str | None = None
     models: str | None = None
     labels: str | None = None
@@ -155,8 +157,8 @@ class Grid(Frozen):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         for axis in _LISTS - {"targets"}:
-            labels = [getattr(entry, "label", entry) for entry in getattr(self, axis)]
-            if twice := [label for label in labels if labels.count(label) > 1]:
+            labels = Counter(getattr(entry, "label", entry) for entry in getattr(self, axis))
+            if twice := [label for label, count in labels.items() if count > 1]:
                 raise ValueError(f"{axis} has {twice[0]!r} twice; drop one, or name each")
         tables = [("train", self.train), ("attack", self.attack), ("evaluate", self.evaluate)]
         for name, table in [*tables, *(("attack", a.model_extra or {}) for a in self.attacks)]:
@@ -166,7 +168,7 @@ class Grid(Frozen):
         for method in self.methods:
             self._require_trainable(method)
         for attack in self.attacks:
-            for seed in self.seeds:
+            for seed in {min(self.seeds), max(self.seeds)}:
                 self.attack_settings(attack, target="", seed=seed)
         EvaluationSettings(**self.evaluate)
         return self

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cil_export.common.errors import InputError, describe
+from cil_export.common.errors import as_input_error, describe
 from cil_export.common.events import Listener, Message
 from cil_export.common.files import write_atomically
 from cil_export.common.settings import DeviceChoice
@@ -102,9 +102,9 @@ class Failure(NamedTuple):
 def perform(job: Job, device: DeviceChoice, listener: Listener) -> Failure | None:
     try:
         job.run(device, listener)
-    except InputError as error:
-        return Failure(str(error))
-    except Exception as error:  # such as running out of memory; the other cells may not
+    except Exception as error:  # the other cells may still succeed
+        if known := as_input_error(error):
+            return Failure(str(known))
         for line in traceback.format_exc().splitlines():
             listener(Message(line, warning=True))
         return Failure(f"Unexpected {type(error).__name__}: {describe(error)}.", True)

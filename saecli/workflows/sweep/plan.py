@@ -1,17 +1,16 @@
 """From a grid to its cells, each with a key that changes whenever its result could."""
 
-import hashlib
 from dataclasses import asdict, dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from cil_export.catalogue import METHODS
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener
 from cil_export.common.files import digest, file_digest
+from cil_export.common.registry import source_digest
 from cil_export.common.settings import Preset
 from cil_export.defenses import CHANGES_TRAINING
 from cil_export.export import model_path
@@ -20,20 +19,20 @@ from cil_export.split import order_classes, task_sizes
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
 from saecli.attacks.targets import expand_targets, learned_classes
 from saecli.common.outputs import file_name
-from saecli.data.dataset import ImageSet, spread
 from saecli.data.loading import default_pood, load_images, needs_download
 from saecli.data.names import find_class, short_name
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.defenses import WRAPPERS
 from saecli.models.onnx_file import OnnxFile
+from saecli.models.owner_config import config_digests
 from saecli.models.sequence import find_models
 from saecli.models.spec import ModelSpec
 from saecli.workflows.run_folder import RunFolder
+from saecli.workflows.sweep.data_keys import DataKeys
 from saecli.workflows.sweep.grid import Grid, Method, Split
 from saecli.workflows.training import resolve_order
 
 MAX_CELLS = 100_000
-FINGERPRINT_IMAGES = 64
 
 
 class Place(NamedTuple):
@@ -107,6 +106,7 @@ class Planner:
         self.grid, self.folder, self.preset = grid, folder, preset
         self.may_download, self.listener = may_download, listener
         self.data: dict[str, Data] = {}
+        self.data_keys = DataKeys(folder, may_write=may_download)
         self.clips: dict[str, str] = {}
 
     def cells(self) -> list[Cell]:
@@ -157,7 +157,7 @@ class Planner:
                         f"A dry run can't plan on {source} until a real one has downloaded it."
                     )
                 train = load_images(source, "train", listener=self.listener)
-                fingerprint = digest([*map(_fingerprint, (train, load_images(source)))])
+                fingerprint = self.data_keys.of(train, load_images(source))
                 self.data[source] = Data(source, fingerprint, train.class_names, len(train))
             except InputError as error:
                 self.data[source] = Data(source, problem=str(error))
@@ -187,8 +187,13 @@ class Planner:
             return Victim(data, problem=str(error))
 
     def _existing(self, data: Data, path: str, labels: str | None) -> Victim:
-        models = tuple(find_models(path, labels=labels)[: self.grid.stop_after])
-        contents = [(OnnxFile.read(spec.path).sha256, spec.declared()) for spec in models]
+        models = tuple(
+            find_models(path, labels=labels, class_names=data.class_names)[: self.grid.stop_after]
+        )
+        contents = [
+            (OnnxFile.read(spec.path).sha256, spec.declared(), *config_digests(spec.path))
+            for spec in models
+        ]
         key = digest(data.fingerprint, data.class_names, contents)
         return Victim(data, key, models, learned_classes(models[0]))
 
@@ -199,7 +204,10 @@ class Planner:
         names = order_classes(data.class_names, settings)
         sizes = task_sizes(len(names), settings)
         # By the split's outcome, so that two ways of writing it share a sequence.
-        rest = settings.model_dump(exclude=set(Split.model_fields))
+        unset = {name for name in ("lr", "batch_size") if getattr(settings, name) is None}
+        rest = settings.model_dump(exclude={*Split.model_fields, *unset})
+        if settings.method not in METHODS.built_in:
+            rest["source"] = source_digest(METHODS[settings.method])
         key = digest(data.fingerprint, names, sizes, rest)
         run = RunFolder(self.folder / "sequences" / f"{settings.method}-{key[:16]}")
         tasks = range(len(sizes[: self.grid.stop_after]))
@@ -221,12 +229,6 @@ class Planner:
             except InputError as error:
                 found[name] = str(error)
         return list(found.items())
-
-
-def _fingerprint(images: ImageSet) -> str:
-    """File sizes alone can't tell two sets of uncompressed images apart."""
-    pixels = images.read(spread(np.arange(len(images)), FINGERPRINT_IMAGES), (16, 16))
-    return digest(images.fingerprint, hashlib.sha256(pixels.data).hexdigest())
 
 
 def _require_few(cells: int) -> None:

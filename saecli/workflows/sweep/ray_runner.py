@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,17 @@ from typing import Any
 
 import ray
 
+from cil_export.catalogue import METHODS
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError, describe
 from cil_export.common.events import Listener, Message, Progress
 from cil_export.common.settings import DeviceChoice
+from saecli.attacks.catalogue import ATTACKS
 from saecli.workflows.sweep.jobs import Failure, Job, perform
 from saecli.workflows.sweep.settings import Cluster
 
 RETRIES = 3
+MOST_SUBMITTED = 2000  # each wait goes through them all
 
 
 class RayRunner:
@@ -38,19 +42,26 @@ class RayRunner:
             text = f"No node has {request}, so jobs wait until one joins. See --cpus and --gpus."
             listener(Message(text, warning=True))
         self.cache = os.environ.get("SAECLI_CACHE") or marker.parent / "cache"
-        self.task = ray.remote(_on_worker)
+        # A worker keeps its GPU's memory for as long as it lives, so there each does one job.
+        self.task = ray.remote(
+            num_cpus=self.cpus,
+            num_gpus=self.gpus,
+            max_retries=RETRIES,
+            max_calls=int(self.gpus > 0),
+        )(_on_worker)
+        self.plug_ins: Any = ray.put((ATTACKS.registered, METHODS.registered))
+        self.waiting: deque[Job] = deque()
         self.running: dict[Any, Job] = {}
 
     def submit(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            name = f"saecli-{type(job).__name__.lower()}"
-            named = self.task.options(
-                name=name, num_cpus=self.cpus, num_gpus=self.gpus, max_retries=RETRIES
-            )
-            reference = named.remote(job, self.device, self.marker, Path(self.cache).resolve())
-            self.running[reference] = job
+        self.waiting += jobs
 
     def next_finished(self) -> tuple[Job, Failure | None] | None:
+        while self.waiting and len(self.running) < MOST_SUBMITTED:
+            job = self.waiting.popleft()
+            named = self.task.options(name=f"saecli-{type(job).__name__.lower()}")
+            cache = Path(self.cache).resolve()
+            self.running[named.remote(job, self.device, self.marker, cache, self.plug_ins)] = job
         if not self.running:
             return None
         (reference,), _ = ray.wait(list(self.running))
@@ -65,11 +76,13 @@ class RayRunner:
 
 
 def _on_worker(
-    job: Job, device: DeviceChoice, marker: Path, cache: Path
+    job: Job, device: DeviceChoice, marker: Path, cache: Path, plug_ins: tuple[dict[str, Any], ...]
 ) -> tuple[Failure | None, list[Message]]:
     if not marker.exists():
         return Failure(f"A worker can't see {marker.parent}. Give a shared folder as --out."), []
     os.environ["SAECLI_CACHE"] = str(cache)
+    ATTACKS.registered |= plug_ins[0]
+    METHODS.registered |= plug_ins[1]
     keep_freed_memory()
     warnings = []
 

@@ -11,6 +11,7 @@ from saecli.attacks.targets import later_labels
 from saecli.evaluation.result import Result, load_result
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_digest import graph_digest
+from saecli.models.owner_config import config_digests
 from saecli.perturbations.files import load_perturbation
 from saecli.workflows.sweep.jobs import Attack, Evaluate, Failure, Job, Train
 from saecli.workflows.sweep.plan import Cell, Victim
@@ -32,6 +33,7 @@ class Schedule:
                     self.outcomes[cell.result] = load_result(cell.result)
                 except InputError as error:
                     listener(Message(f"{error} It will be measured again.", warning=True))
+        self.ended = sum(self.outcome(cell) is not None for cell in cells)
 
     def outcome(self, cell: Cell) -> Result | Failure | None:
         return Failure(cell.problem) if cell.problem else self.outcomes.get(cell.result)
@@ -82,10 +84,10 @@ class Schedule:
 
     def _end(self, cell: Cell, outcome: Result | Failure) -> None:
         self.outcomes[cell.result] = outcome
-        ended = sum(self.outcome(each) is not None for each in self.cells)
+        self.ended += 1
         failed = isinstance(outcome, Failure)
         news = outcome.text if isinstance(outcome, Failure) else f"SASR {outcome.sasr:.1%}."
-        self.listener(Message(f"[{ended}/{len(self.cells)}] {cell}. {news}", warning=failed))
+        self.listener(Message(f"[{self.ended}/{len(self.cells)}] {cell}. {news}", warning=failed))
 
 
 def _is_whole(perturbation: Path) -> bool:
@@ -101,4 +103,6 @@ def _first_model_keys(victim: Victim) -> tuple[str, str]:
     model = OnnxClassifier(victim.models[0])
     future = sorted({*later_labels(victim.models)} - {*model.names()})
     names = digest(model.names(), future, model.learned().tolist(), model.signature.size)
-    return names, digest(graph_digest(model.file.with_weights()), model.spec.declared())
+    return names, digest(
+        graph_digest(model.file.with_weights()), model.spec.declared(), *config_digests(model.path)
+    )

@@ -15,7 +15,7 @@ from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.files import write_atomically
 from cil_export.common.settings import DeviceChoice
 from saecli.evaluation.result import Result
-from saecli.workflows.sweep.grid import Grid
+from saecli.workflows.sweep.grid import Grid, load_grid
 from saecli.workflows.sweep.jobs import Failure
 from saecli.workflows.sweep.plan import Cell, Planner
 from saecli.workflows.sweep.runners import LocalRunner, Runner
@@ -32,16 +32,16 @@ class Row:
 
 
 def sweep(
-    grid: Grid,
-    out: Path = DEFAULT_FOLDER,
+    grid: Grid | str | Path,
+    out: str | Path = DEFAULT_FOLDER,
     *,
     dry_run: bool = False,
     cluster: Cluster | None = None,
     device: DeviceChoice = "auto",
     listener: Listener = ignore,
 ) -> list[Row]:
-    """Every cell of the grid, in order. A failed one doesn't stop the others."""
-    folder = out.resolve()
+    """Every cell of the grid file, in order. A failed one doesn't stop the others."""
+    grid, folder = grid if isinstance(grid, Grid) else load_grid(grid), Path(out).resolve()
     with _runner(cluster, device, folder, dry_run, listener) as runner:
         preset = grid.preset or default_preset(torch.device(runner.device))
         cells = Planner(grid, folder, preset, not dry_run, listener).cells()

@@ -1,0 +1,36 @@
+"""Which class-incremental methods there are. Imports no torch."""
+
+from typing import TYPE_CHECKING
+
+from cil_export.common.errors import InputError
+from cil_export.common.registry import Registry
+
+if TYPE_CHECKING:
+    from cil_export.methods.base import Method
+
+_BUILT_IN = {
+    "finetune": "cil_export.methods.finetune:Finetune",
+    "replay": "cil_export.methods.base:Method",  # plain training on new images plus memory
+    "icarl": "cil_export.methods.icarl:ICaRL",
+    "wa": "cil_export.methods.wa:WA",
+    "bic": "cil_export.methods.bic:BiC",
+    "podnet": "cil_export.methods.podnet:PODNet",
+    "der": "cil_export.methods.der:DER",
+    "foster": "cil_export.methods.foster:FOSTER",
+    "memo": "cil_export.methods.memo:MEMO",
+}
+
+
+def _check(method: object) -> None:
+    from cil_export.methods.base import Method
+
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"{method!r} is no subclass of saecli.Method")
+
+
+METHODS: "Registry[type[Method]]" = Registry("method", _BUILT_IN, _check)
+
+
+def register_method(name: str, method: "type[Method]") -> None:
+    """Make `method` available as `method=name` in this process, and in the sweeps it starts."""
+    METHODS.register(name, method)

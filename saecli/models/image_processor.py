@@ -1,0 +1,99 @@
+"""What a transformers image processor does, found by showing it test cards.
+
+Each processor class reads the same keys in its own way, so its file alone doesn't say.
+"""
+
+import json
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from cil_export.common.images import MAX_SIDE
+from cil_export.common.settings import Interpolation, Resize
+from saecli.models.spec import ModelIO
+
+# torchvision's resizing and Pillow's round differently. In levels, on average.
+_TOLERANCE = 0.5
+_Processor = Callable[[np.ndarray], np.ndarray]  # uint8 HWC to float HWC
+
+
+def measure_processor(path: Path) -> ModelIO:
+    """A repository's own code is never run."""
+    config = json.loads(path.read_text(encoding="utf-8-sig"))
+    if max(_numbers([config.get(key) for key in ("size", "crop_size")]), default=0) > MAX_SIDE:
+        raise ValueError(f"its size is beyond the limit of {MAX_SIDE}")
+    transformers.logging.set_verbosity_error()
+    is_typed = {"image_processor_type", "feature_extractor_type", "auto_map"} & config.keys()
+    if is_typed or path.with_name("config.json").exists():
+        own = transformers.AutoImageProcessor.from_pretrained(path.parent, trust_remote_code=False)
+    else:
+        crops = "crop_size" in config or "shortest_edge" in str(config.get("size"))
+        own = (transformers.BitImageProcessor if crops else transformers.ViTImageProcessor)(
+            **config
+        )
+
+    def process(pixels: np.ndarray) -> np.ndarray:
+        planes = own(images=Image.fromarray(pixels), return_tensors="pt")["pixel_values"][0]
+        return planes.double().numpy().transpose(1, 2, 0)
+
+    black, white, red = (
+        process(np.full((64, 64, 3), colour, np.uint8)).mean((0, 1))
+        for colour in (0, 255, (255, 0, 0))
+    )
+    order = slice(None, None, -1 if (bgr := bool(red[0] == black[0])) else 1)
+    black, span = black[order], (white - black)[order]
+    colours = ModelIO(
+        mean=tuple((-black / span).round(6) + 0), std=tuple((1 / span).round(6)), bgr=bgr
+    )
+    return colours.over(
+        _geometry(lambda pixels: 255 * (process(pixels)[..., order] - black) / span)
+    )
+
+
+def _geometry(process: _Processor) -> ModelIO:
+    """`process` gives levels. A ramp shows roughly how much is kept, and noise the exact way."""
+    ramp = process(
+        np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None, None], (256, 256, 3)).copy()
+    )
+    if (side := len(ramp)) != ramp.shape[1]:
+        raise ValueError("it makes images that aren't square")
+    about = round(1 / np.polyfit(np.arange(side), ramp[:, 0, 0], 1)[0] * 256)
+    rng = np.random.RandomState(0)
+    cards = [
+        Image.fromarray(rng.randint(64, 192, (*own, 3), np.uint8))
+        for own in ((301, 417), (353, 290))
+    ]
+    wanted = [process(np.array(card)) for card in cards]
+    sides = range(max(side, about - 2), max(side, about + 2) + 1)
+    ways = product(
+        get_args(Resize), sides, get_args(Interpolation), ("transformers", "torchvision")
+    )
+
+    def error(io: ModelIO) -> float:
+        found = [np.asarray(io.geometry.fit(card, (side, side))) for card in cards]
+        return max(np.abs(own - theirs).mean() for own, theirs in zip(found, wanted, strict=True))
+
+    options = [
+        ModelIO(size=side, resize=resize, crop=side / whole, interpolation=how, rounding=rounding)
+        for resize, whole, how, rounding in ways
+    ]
+    if (
+        any(own.shape != ramp.shape for own in wanted)
+        or error(best := min(options, key=error)) > _TOLERANCE
+    ):
+        raise ValueError("it neither squashes nor centre-crops its images in a way that saecli has")
+    return best
+
+
+def _numbers(value: Any) -> list[float]:
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    )
+    if parts is None:
+        return [value] if isinstance(value, int | float) else []
+    return [number for part in parts for number in _numbers(part)]

@@ -1,0 +1,134 @@
+"""What a model's owner published with it: Hugging Face's and timm's files, and ONNX metadata."""
+
+import json
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cil_export.common.errors import InputError, reading
+from cil_export.common.files import digest, file_digest
+from saecli.common.cache import cached
+from saecli.common.inputs import read_text
+from saecli.data.label_files import names_in, parse_labels
+from saecli.data.names import imagenet_table, name_key, tell_apart
+from saecli.models.onnx_file import OnnxFile
+from saecli.models.spec import ModelIO
+
+CONFIG = "config.json"
+PREPROCESSOR = "preprocessor_config.json"
+_NAME_KEYS = ("names", "classnames", "id2label", "labels", "labelnames", "classlabels", "classes")
+# ONNX's own image metadata.
+_PIXEL_RANGES: dict[str, dict[str, Any]] = {
+    "nominalrange0255": {"scale": 255},
+    "normalized01": {"scale": 1},
+    "normalized11": {"mean": 0.5, "std": 0.5},
+}
+_OVERRIDE = "Mend or remove it, or declare the preprocessing by flags."
+
+
+class Published(NamedTuple):
+    source: str
+    io: ModelIO
+
+
+def _beside(model: Path, name: str) -> Path | None:
+    """Hugging Face's repositories keep the graph one folder down, in onnx/."""
+    folders = [model.parent, *[model.parent.parent] * (model.parent.name == "onnx")]
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def config_digests(model: Path) -> list[str]:
+    return [file_digest(file) for name in (CONFIG, PREPROCESSOR) if (file := _beside(model, name))]
+
+
+def _config(model: Path) -> tuple[Path, dict[str, Any]] | None:
+    """None too for some other program's config.json."""
+    if (path := _beside(model, CONFIG)) is None or not path.stat().st_size:
+        return None
+    text = read_text(path, "a model's configuration")
+    if not any(key in text for key in ('"id2label"', '"pretrained_cfg"', '"crop_pct"')):
+        return None
+    with reading(path, "a model's configuration", "Mend or remove it."):
+        return path, dict(json.loads(text))
+
+
+def names_in_config(model: Path) -> tuple[str, tuple[str, ...]] | None:
+    """With the file that they came from."""
+    if (found := _config(model)) is None:
+        return None
+    path, config = found
+    listed = config.get("id2label") or config.get("label_names") or config.get("labels")
+    if not listed and config.get("num_classes") == 1000:  # as timm itself assumes
+        listed = imagenet_table("imagenet_synsets.txt")
+    with reading(path, "a model's configuration", "Mend it, or give --labels."):
+        return (str(path), tell_apart(names_in(listed))) if listed else None
+
+
+def names_in_graph(file: OnnxFile) -> tuple[str, ...] | None:
+    properties = {name_key(entry.key): entry.value for entry in file.proto.metadata_props}
+    for key in _NAME_KEYS:
+        if key in properties and not properties[key].strip().isdecimal():  # or it is a count
+            return parse_labels(properties[key], f"The {key!r} in {file.path}'s metadata")
+    return file.output_labels
+
+
+def published_io(file: OnnxFile, declared: ModelIO) -> Published | None:
+    """An unreadable file is passed over if the user has `declared` what it would say."""
+    with suppress(*[InputError] * declared.declares_preprocessing):
+        return _of_transformers(file.path) or _of_timm(file.path) or _of_graph(file)
+    return None
+
+
+def _of_transformers(model: Path) -> Published | None:
+    if (path := _beside(model, PREPROCESSOR)) is None:
+        return None
+
+    def measure() -> np.ndarray:
+        from saecli.models.image_processor import measure_processor  # imports torch
+
+        with reading(path, "an image processor", _OVERRIDE):
+            return np.array(measure_processor(path).model_dump_json())
+
+    key = digest(config_digests(model), version("transformers"), version("saecli"))
+    return Published(
+        str(path), ModelIO.model_validate_json(str(cached("processors", key, measure)))
+    )
+
+
+def _of_timm(model: Path) -> Published | None:
+    path, config = _config(model) or (model, {})
+    if "crop_pct" not in (own := config.get("pretrained_cfg", config)):
+        return None
+    with reading(path, "timm's configuration", _OVERRIDE):
+        io = ModelIO(
+            mean=own["mean"],
+            std=own["std"],
+            size=own["input_size"][-1],
+            resize={"center": "crop"}.get(mode := own.get("crop_mode", "center"), mode),
+            crop=min(1, own["crop_pct"]),
+            interpolation=own["interpolation"],
+            rounding="torchvision",
+        )
+    return Published(str(path), io)
+
+
+def _of_graph(file: OnnxFile) -> Published | None:
+    properties = {name_key(entry.key): entry.value for entry in file.proto.metadata_props}
+    fields = dict(_PIXEL_RANGES.get(name_key(properties.get("image.nominalpixelrange", "")), {}))
+    if order := properties.get("image.bitmappixelformat"):
+        fields["bgr"] = order.lower().startswith("bgr")
+    for name in ("mean", "std"):
+        if value := properties.get(name) or properties.get(f"image{name}"):
+            fields[name] = value
+    if properties.get("task") == "classify" and "imgsz" in properties:  # Ultralytics
+        fields |= {"scale": 1, "crop": 1, "rounding": "torchvision"}
+    with reading(f"{file.path}'s metadata", "preprocessing", _OVERRIDE):
+        if "imgsz" in properties:
+            fields["size"] = int(np.max(json.loads(properties["imgsz"])))
+        io = ModelIO(**fields)
+    if io.scale is None and max(io.mean or [0]) > 1:
+        io = io.model_copy(update={"scale": 255})
+    return Published("its ONNX metadata", io) if fields else None

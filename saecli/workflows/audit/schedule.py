@@ -1,0 +1,154 @@
+"""The order in which an audit attacks, and where it stops."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cil_export.common.errors import InputError
+from cil_export.common.events import Message, about
+from saecli.data.names import listing, short_name
+from saecli.evaluation.result import Result
+from saecli.perturbations.per_image import AnyPerturbation
+from saecli.workflows.audit.campaign import Campaign, Variant
+from saecli.workflows.audit.clock import Clock, Stop
+from saecli.workflows.audit.outcome import harm, worst_first
+from saecli.workflows.audit.ranking import by_noise, by_short_attacks
+from saecli.workflows.audit.settings import AuditSettings
+
+MANY_TARGETS = 200
+MOST_SECONDS_UNASKED = 3600  # for that many
+RANKING_SHARE = 0.25  # of a time limit
+MOST_RANKING_SECONDS = 600
+PICTURED = 20
+_Made = list[tuple[Variant | None, AnyPerturbation]]
+
+
+class Schedule:
+    def __init__(
+        self,
+        inherited: Campaign,
+        direct: Campaign | None,
+        targets: list[str],
+        budgets: Sequence[int],
+        settings: AuditSettings,
+        clock: Clock,
+    ) -> None:
+        self.inherited, self.direct, self.settings, self.clock = inherited, direct, settings, clock
+        self.targets, self.budgets = targets, sorted(budgets, reverse=True)
+        self.results: dict[tuple[str, int], Result] = {}
+        self.direct_results: dict[tuple[str, int], Result] = {}
+        self.covered: list[str] = []
+        self.has_failed = False
+
+    def run(self) -> None:
+        self._announce()
+        with suppress(Stop):
+            for target in self._ranked():
+                for eps in self.budgets:
+                    if self.has_failed and self.settings.fail_fast:
+                        return
+                    self._attack(target, eps)
+                self.covered.append(target)
+
+    def _announce(self) -> None:
+        variants = [*self.inherited.variants, *(self.direct.variants if self.direct else [])]
+        lineup, bench = self.inherited.looks[0].lineup, self.inherited.looks[0]
+        pace = (
+            variants[0].seconds
+            / variants[0].steps
+            / variants[0].attacker.batch_size(variants[0].settings)
+        )
+        # Answering takes about a third as long as a gradient.
+        self.measuring_seconds = pace / 3 * len(bench.images) * len(lineup.models)
+        each = sum(variant.seconds for variant in variants)
+        each += self.measuring_seconds * len(self.inherited.variants)
+        self.seconds = each * len(self.targets) * len(self.budgets)
+        settings, attack = self.settings, variants[0].settings
+        is_unasked = len(self.targets) >= MANY_TARGETS and not (
+            settings.targets or settings.time_limit
+        )
+        if is_unasked and self.seconds > MOST_SECONDS_UNASKED:
+            raise InputError(
+                f"Attacking all {len(self.targets):,} classes would take up to "
+                f"{about(self.seconds)}. "
+                "Give --time-limit 30m to search for the worst ones, --target a,b for those that "
+                "matter, or --target all to go ahead."
+            )
+        limit = f", or {about(self.clock.left)} under the limit" * (self.clock.left < self.seconds)
+        self.clock(
+            Message(
+                f"Attacking {lineup.models[0].path.name} with {attack.traits.title} towards "
+                f"{listing(self.targets)} at ε {', '.join(f'{eps}/255' for eps in self.budgets)}: "
+                f"preset {variants[0].attacker.preset(attack)} on {variants[0].attacker.device}. "
+                f"That takes at most {about(self.seconds)}{limit}."
+            )
+        )
+
+    def _ranked(self) -> list[str]:
+        is_short, eps = self.clock.left < self.seconds, self.budgets[0]
+        if not (is_short or self.settings.fail_fast):
+            return self.targets
+        targets = by_noise(self.inherited.looks[0], self.targets, eps)
+        seconds = RANKING_SHARE * self.clock.left if is_short else MOST_RANKING_SECONDS
+        rounds = 1 if self.settings.fail_fast else 2
+        targets, best = by_short_attacks(self.inherited, targets, eps, seconds, rounds)
+        if best and self.settings.fail_fast:
+            self._note(
+                self.inherited.conclude(targets[0], [(None, best)], is_whole=False), self.results
+            )
+        return targets
+
+    def _attack(self, target: str, eps: int) -> None:
+        campaign, made = self.inherited, _Made()
+        is_hurried = self.settings.fail_fast or self.clock.left < self.seconds
+        for variant in campaign.variants:
+            variant = self._fitted(variant.with_(eps=eps))
+            made.append((variant, variant.make(target, campaign.folder.perturbations)))
+            if is_hurried and len(made) < len(campaign.variants):  # the end may come at any time
+                self._note(campaign.conclude(target, made, is_whole=False), self.results)
+                if self.has_failed and self.settings.fail_fast:
+                    raise Stop
+        against_last = self._against_last(target, eps) if len(campaign.numbers) == 1 else None
+        # A lone model is both attackers' own, and whoever has the last can still use an old δ.
+        own = [*made, *((None, found) for _, found in against_last or [])]
+        self._note(result := campaign.conclude(target, own), self.results)
+        text = f"{short_name(target)} at ε {eps}: SASR {result.sasr:.1%}"
+        if self.has_failed and self.settings.fail_fast:
+            self.clock(Message(f"{text}."))
+            raise Stop
+        if self.direct and (against_last := against_last or self._against_last(target, eps)):
+            either = [*against_last, *((None, found) for _, found in made)]
+            self._note(direct := self.direct.conclude(target, either), self.direct_results)
+            text += f", direct ASR {direct.sasr:.1%}"
+        self.clock(Message(f"{text}."))
+
+    def _against_last(self, target: str, eps: int) -> _Made:
+        if not self.direct:
+            return []
+        variant = self.direct.variants[0].with_(eps=eps)
+        last = self.direct.looks[0].lineup.outputs[-1]
+        if not self.direct.gate.is_set and last.output_of(target) not in last.learned:
+            return []
+        return [(variant, variant.make(target, self.direct.folder.perturbations))]
+
+    def _fitted(self, variant: Variant) -> Variant:
+        """The first attack is cut to the time left, so that there is a figure to show."""
+        available = self.clock.left - 2 * self.measuring_seconds
+        if self.results or variant.seconds <= available:
+            return variant
+        return variant.with_(steps=max(4, math.floor(variant.steps * available / variant.seconds)))
+
+    def _note(self, result: Result, among: dict[tuple[str, int], Result]) -> None:
+        gate, case = self.inherited.gate, (result.target, result.eps)
+        earlier = among.get(case)
+        if not (earlier and earlier.verdict and earlier.verdict.status == "failed") or harm(
+            result, gate
+        ) >= harm(earlier, gate):
+            among[case] = result
+        self.has_failed |= bool(result.verdict and result.verdict.status == "failed")
+        self.clock.may_stop = True
+        pictured = [own for own in among.values() if own.pictures]
+        for own in worst_first(pictured, gate)[
+            PICTURED:
+        ]:  # or a thousand targets' would fill memory
+            among[own.target, own.eps] = own.model_copy(update={"pictures": None})
