@@ -1,7 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: demo test lint install
+.PHONY: demo test lint gpu-check install
 
 demo: install
 	$(BIN)/saecli demo
@@ -13,6 +13,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu_check
 
 install: .venv/.installed
 

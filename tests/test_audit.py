@@ -1,11 +1,16 @@
 import json
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
+import saecli
 from saecli import load_perturbation, load_result
+from saecli.demo.demo import PACKAGED_CLIP
+from saecli.workflows.audit.clock import Clock
 from tests.support import toy
 
 AUDIT = "audit models --dataset images --pood pood --clip none --steps 30"
@@ -18,7 +23,7 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
     for name, classes in (("v2", 4), ("v10", 6)):
         toy.model(f"models/{name}.onnx", classes, bias=-9.0 * (np.arange(classes) == 0))
     reports = "--json a.json --junit a.xml --markdown a.md"
-    out = cli(f"{AUDIT} --max-asr 0.5 --eps 24,32 {reports}", expect=1).out
+    out = cli(f"{AUDIT} --max-asr 0.5 --eps 24,32 --trust-target {reports}", expect=1).out
     found = json.loads(Path("a.json").read_text())
     cases = [(result["target"], result["verdict"]["status"]) for result in found["results"]]
     assert cases == [("bicycle", "failed")] * 2 + [("palm_tree", "passed")] * 2
@@ -29,6 +34,10 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
     for text in (out, page, Path("a.md").read_text()):
         assert "Failed for 1 of 2 targets" in text
     assert "Against the budget" in page and "forgotten the target" in page
+    assert "<dd>--trust-target</dd>" in page and "saecli harden models --dataset images" in out
+    opening = "only the first release, v1.onnx, could make v2.onnx answer “bicycle” for 100%"
+    for text in (out, page, Path("a.md").read_text()):
+        assert opening in text and "that is above the limit of 50%" in text
 
     images = toy.images()
     everything = [*map(load_result, Path("sae-audit/results").iterdir())]
@@ -43,7 +52,7 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
         expected = np.mean(toy.nearest(attacked, 2)[images.labels != target] == target)
         assert result.models[0].asr == pytest.approx(expected) and expected > 0.9
 
-    alone = cli(f"{AUDIT} --max-asr 0.5 --target palm_tree")
+    alone = cli(f"{AUDIT} --max-asr 0.5 --trust-target --target palm_tree")
     assert (
         "Passed for 1 of 1 target (1 more not attacked)" in alone.out
         and "so it is kept" in alone.err
@@ -90,3 +99,125 @@ def test_reports_name_the_class_that_took_the_attack_over(cli, measure):
     assert (
         f"v10.onnx on, apple takes the attack over: it gets {share:.0%}" in Path("r.md").read_text()
     )
+
+
+def report(cli, flags, expect=0, command=AUDIT):
+    cli(f"{command} {flags} --json a.json", expect=expect)
+    return json.loads(Path("a.json").read_text())
+
+
+def test_a_robust_model_passes_with_no_override(cli):
+    """At ε 1 no δ can fool these models, so the evidence is that an unbounded one does."""
+    found = report(cli, "--steps 60 --eps 1 --max-asr 0.3 --max-direct-asr 0.3 --judge last")
+    for result in (*found["results"], *found["direct"]):
+        assert result["support"]["unbounded_asr"] > 0.9 and result["verdict"]["status"] == "passed"
+    assert len(found["direct"]) == 2
+
+
+def test_the_direct_attack_is_made_against_the_last_model_and_gates_alone(cli):
+    found = report(cli, "--eps 8 --target bicycle --max-direct-asr 0.05 --junit a.xml", expect=1)
+    (inherited,), (direct,), images = found["results"], found["direct"], toy.images()
+    (own,) = (
+        load_perturbation(path).facts for path in Path("sae-audit/direct/perturbations").iterdir()
+    )
+    assert inherited["verdict"] is None and own.attacker == "direct"
+    assert own.surrogate_sha256 == inherited["models"][-1]["sha256"]
+    attacked = load_perturbation(direct["perturbation"]).apply(toy.pixels_of(images))
+    hits = toy.nearest(attacked, 6)[images.labels != 1] == 1
+    assert inherited["models"][-1]["asr"] <= direct["sasr"] == pytest.approx(hits.mean())
+    assert (
+        ElementTree.parse("a.xml").find(".//testcase[@name='max-direct-asr']/failure") is not None
+    )
+
+
+def test_an_informed_attacker_never_gets_a_scored_image(cli):
+    flags = "--target bicycle --informed images"
+    assert "also a test image" in cli(f"{AUDIT} {flags}", expect=2).err
+    cli(f"{AUDIT} {flags} --limit 90")
+    made = [load_perturbation(path).facts for path in Path("sae-audit/perturbations").iterdir()]
+    assert {(own.attacker, own.pood.images) for own in made} == {
+        ("inherited", 48),
+        ("informed", 30),
+    }
+
+
+def test_an_encoder_only_adds_attacks(cli):
+    def made(clip, out):
+        cli(f"{AUDIT} --steps 4 --target bicycle --trust-clip --clip {clip} --out {out}")
+        return {load_perturbation(path).sha256 for path in Path(out, "perturbations").iterdir()}
+
+    assert made("none", "without") < made(f"local-dir:{PACKAGED_CLIP}", "with")
+
+
+def test_wrong_labels_cost_no_attack(cli):
+    toy.write_labels("models/labels.txt", [*toy.NAMES[1::-1], *toy.NAMES[:1:-1]])
+    found = report(cli, "--max-asr 0.5 --markdown a.md --junit a.xml", expect=3)
+    assert "above chance" in found["blockers"][0]["detail"]
+    assert ElementTree.parse("a.xml").getroot().get("errors") != "0"
+    assert "Nothing was attacked" in Path("sae-audit/report.html").read_text()
+    assert "above chance" in cli(AUDIT, expect=2).err
+    assert not Path("sae-audit/perturbations").exists()
+
+
+def test_fail_fast_stops_at_the_first_failure(cli):
+    found = report(cli, "--max-asr 0.3 --fail-fast", expect=1)
+    assert len(found["results"]) == 1 and not found["direct"] and found["uncovered"]
+
+
+def test_a_time_limit_passes_only_what_it_covered(cli, monkeypatch):
+    def left(clock):
+        return -1 if any("direct ASR" in message.text for message in clock.said) else 1e6
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Clock, "left", property(left))
+        found = report(cli, "--max-asr 1 --time-limit 1h", expect=3)
+    assert (found["covered"], found["uncovered"]) == (["palm_tree"], ["bicycle"])
+    assert [result["verdict"]["status"] for result in found["results"]] == ["passed"]
+    assert report(cli, "--max-asr 1 --time-limit 1h")["uncovered"] == []
+
+
+def test_weeks_of_work_need_to_be_asked_for(cli, monkeypatch):
+    monkeypatch.setattr("saecli.workflows.audit.schedule.MANY_TARGETS", 2)
+    monkeypatch.setattr("saecli.attacks.attacker.Attacker.estimate_seconds", lambda *given: 10**6)
+    assert re.search(r"days.*--time-limit.*--target all", cli(AUDIT, expect=2).err)
+    cli(f"{AUDIT} --target all")
+
+
+def test_a_settled_verdict_needs_fewer_images_and_gets_a_wider_interval():
+    def run(limit):
+        attack = saecli.AttackSettings(target="bicycle", clip="none", eps=8)
+        given = saecli.find_models("models"), toy.images(100), toy.pood(), attack
+        return saecli.audit(*given, gate=saecli.Gate(max_asr=limit, judge="last")).results[0]
+
+    early = run(0.01)
+    last, hits = early.models[-1], round(early.models[-1].asr * early.images)
+    expected = binomtest(hits, early.images).proportion_ci(0.998, "wilson")
+    assert early.images < 256 and last.asr_interval == pytest.approx(expected)
+    assert run(last.asr).images == 500
+    steps = [
+        load_perturbation(path).facts.settings.steps
+        for path in Path("sae-audit/perturbations").iterdir()
+    ]
+    assert max(steps) < 600  # it converged long before
+
+
+def test_appended_labels_redo_no_attack(cli):
+    cli(f"{AUDIT} --target bicycle")
+    before = {path: path.stat().st_mtime_ns for path in Path("sae-audit").glob("**/*.safetensors")}
+    toy.write_labels("models/labels.txt", [*toy.NAMES, "otter"])
+    cli(f"{AUDIT} --target bicycle")
+    assert before == {
+        path: path.stat().st_mtime_ns for path in Path("sae-audit").glob("**/*.safetensors")
+    }
+
+
+def test_defenses_are_compared_in_one_table(cli):
+    found = report(cli, "--target bicycle --eps 12 --defense None,median --markdown a.md")[
+        "defenses"
+    ]
+    alone = report(cli, "--target bicycle --eps 12 --defense median --out alone")
+    assert found["median"]["results"][0]["models"] == alone["results"][0]["models"]
+    for name, own in found.items():
+        models, direct = own["results"][0]["models"], own["direct"][0]["sasr"]
+        figures = models[-1]["clean_accuracy"], max(model["asr"] for model in models[1:]), direct
+        assert " | ".join([name, *(f"{rate:.1%}" for rate in figures)]) in Path("a.md").read_text()

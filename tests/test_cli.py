@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import subprocess
@@ -36,15 +37,28 @@ def test_a_crash_never_reads_as_a_verdict(cli, audit, monkeypatch):
     assert "not a verdict" in cli(command, expect=4).err
 
 
-def test_a_closed_pipe_doesnt_change_the_verdict(audit):
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [("--max-asr 1", 0), ("--max-asr 0.01", 1), ("--help", 0), ("--eps x", 2)],
+)
+def test_a_closed_pipe_doesnt_change_the_verdict(audit, arguments, code):
     reader, writer = os.pipe()
     os.close(reader)
-    flags = ["--dataset", "images", "--delta", "delta.safetensors", "--max-asr", "1"]
-    done = subprocess.run(
-        [sys.executable, "-m", "saecli", "evaluate", "models", *flags], stdout=writer
-    )
+    words = f"evaluate models --dataset images --delta delta.safetensors {arguments}".split()
+    done = subprocess.run([sys.executable, "-m", "saecli", *words], stdout=writer, stderr=writer)
     os.close(writer)
-    assert done.returncode == 0
+    assert done.returncode == code
+
+
+@pytest.mark.parametrize(
+    ("number", "remedy"), [(errno.ENOSPC, "TMPDIR"), (errno.EACCES, "permission for it")]
+)
+def test_a_full_disk_and_a_denied_permission_are_bad_input(measure, monkeypatch, number, remedy):
+    def refuse():
+        raise OSError(number, os.strerror(number), "/scratch/x")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    assert re.search(f"/scratch/x.*{remedy}", measure(expect=2))
 
 
 @pytest.mark.parametrize("command", ["evaluate", "export", "attack --target x", "train-cil"])
@@ -53,7 +67,8 @@ def test_in_an_empty_folder_each_command_says_what_to_do(cli, command):
 
 
 def test_every_public_name_loads():
-    assert [getattr(saecli, name).__name__ for name in saecli.__all__] == saecli.__all__
+    renamed = {name: getattr(saecli, name).__name__ for name in saecli.__all__}
+    assert {old: new for old, new in renamed.items() if old != new} == {"Feeding": "ModelIO"}
 
 
 def test_the_owners_side_imports_nothing_from_saecli_and_prints_nothing():

@@ -1,14 +1,16 @@
-"""The meta device holds no values, so any read back to the host, or stray host tensor, fails."""
+"""The GPU path, on a pretend device: it holds no values, and refuses any stray host tensor."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
-from saecli.attacks.materials import Materials
+from onnx import helper
 
 from cil_export.catalogue import METHODS
-from cil_export.common.events import ignore
+from cil_export.common import devices
 from cil_export.defenses import harden
 from cil_export.export import export_sequence
 from cil_export.methods.base import TaskData, method_at
@@ -16,13 +18,17 @@ from cil_export.optimizer import Optimizer
 from cil_export.plan import make_plan
 from cil_export.schedules import schedule_for
 from saecli import AttackSettings, InputError, TrainSettings, attack, evaluate, find_models
-from saecli.attacks.attack import LEARNERS
+from saecli.attacks.attacker import Attacker
 from saecli.attacks.catalogue import ATTACKS
+from saecli.attacks.costs import largest_batch
 from saecli.attacks.loop import Optimisation
-from saecli.attacks.pool import Pool
 from saecli.demo.demo import PACKAGED_CLIP
+from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import CUDA, open_session
+from saecli.models.surrogate import Surrogate
 from tests.support import toy
+from tests.support.graphs import graph, normal
+from tests.support.pretend_device import StrictDevice
 from tests.support.sequences import SMALL, batches, train
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -37,8 +43,9 @@ def test_a_training_step_stays_on_the_device(name):
     for stage in method.stages(TaskData(data, indices[:0], indices)):
         optimizer = Optimizer(stage.parameters, schedule_for(plan, stage.name), {})
         images, labels = next(data.epoch(indices, 8, 0))
-        loss = stage.loss(harden("smoothing", stage.network, images, labels), labels)
-        loss.backward(inputs=stage.parameters)
+        with StrictDevice():
+            loss = stage.loss(harden("smoothing", stage.network, images, labels), labels)
+            loss.backward(inputs=stage.parameters)
         assert {p.grad.device.type for p in stage.parameters} == {"meta"}
         optimizer.step(1.0)
 
@@ -49,29 +56,126 @@ def first_model(tmp_path_factory):
     return find_models(*export_sequence(train(folder, stop_after=1).folder, folder))[0]
 
 
-@pytest.mark.parametrize("name", LEARNERS)
-def test_an_attack_step_stays_on_the_device(first_model, name):
+def optimisation(first_model, name, device, **more):
+    """What is read from the images beforehand needs real values, so that is worked out first."""
     own = {"filter": False, "width": 0.125}
     own = {key: value for key, value in own.items() if key in ATTACKS[name].options}
-    sizes = {"steps": 2, "batch_size": 8, "micro_batch": 4}
+    sizes = {"steps": 2, "batch_size": 8, "micro_batch": 4} | more
     settings = AttackSettings(target="x", method=name, clip=MINI, trust_clip=True, **sizes | own)
-    materials = Materials(first_model, toy.pood(), settings, (), None, "cpu", ignore)
-    move_to_meta(materials)
-    learner = LEARNERS[name](materials, settings, 1)
-    Optimisation(learner, materials.pool, settings, materials.recipe).step()
-    assert {parameter.grad.device.type for parameter in learner.parameters()} == {"meta"}
+    attacker = Attacker(first_model, toy.pood(), device="cpu")
+    given, pool = attacker.resources(settings, 1), attacker.pool(settings)
+    if model := given.get("model"):
+        assert model.logit_spread
+        model.surrogate.move_to(device)
+        model.columns = model.columns.to(device)
+    if settings.uses_clip:
+        encoder = attacker.encoder(settings)
+        texts = encoder.embed_classes(attacker.classifier.classes())
+        encoder.embed_classes = lambda *names: texts
+        encoder.to(device)
+    if semantics := given.get("semantics"):
+        moved = {k: v.to(device) for k, v in vars(semantics).items() if torch.is_tensor(v)}
+        given["semantics"] = replace(semantics, **moved)
+    if "guides" in given:
+        given["guides"] = given["guides"].to(device)
+    pool.device, pool.resident = device, pool.resident.to(device)
+    learner = ATTACKS[name].builder(settings=settings, **given)
+    return Optimisation(learner, pool, settings, attacker.recipe(settings))
 
 
-def move_to_meta(materials):
-    """What is read from the images beforehand needs real values, so it is worked out first."""
-    guides, *_ = materials.guides(1), materials.semantics, materials.logit_spread
-    texts = materials.clip.embed_classes(materials.model.classes())
-    materials.guides = lambda target: guides.to("meta")
-    materials.clip.embed_classes = lambda *names: texts
-    materials.device = torch.device("meta")
-    materials.pool = Pool(materials.pool.images, materials.size, materials.device)
-    materials.surrogate.move_to(materials.device)
-    materials.clip.to("meta")
+@pytest.mark.parametrize("name", [n for n in ATTACKS.built_in if ATTACKS[n].kind != "iterative"])
+def test_an_attack_step_stays_on_the_device(first_model, name, monkeypatch):
+    monkeypatch.setattr("saecli.attacks.sae_plus.look_alikes", lambda *given: [0, 2])
+    loop = optimisation(first_model, name, torch.device("meta"))
+    with StrictDevice():
+        loop.step()
+    assert {parameter.grad.device.type for parameter in loop.learner.parameters()} == {"meta"}
+
+
+def test_the_pretend_device_refuses_what_meta_lets_through():
+    on_device, on_host = torch.zeros(2, device="meta"), torch.tensor(0.0)
+    on_device.clamp(min=on_host)
+    with StrictDevice(), pytest.raises(RuntimeError, match="mixes devices"):
+        on_device.clamp(min=on_host)
+
+
+def test_a_zero_that_pad_clip_and_max_share_reaches_each_rightly():
+    nodes = [
+        helper.make_node("Pad", ["x", "pads", "zero"], ["padded"]),
+        helper.make_node("Clip", ["padded", "zero", "six"], ["clipped"]),
+        helper.make_node("Max", ["clipped", "zero"], ["maps"]),
+        helper.make_node("ReduceMean", ["maps"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("MatMul", ["means", "w"], ["z"]),
+    ]
+    numbers = {
+        "zero": np.array(0, "f"),
+        "six": np.array(6, "f"),
+        "pads": np.array([0, 0, 1, 1] * 2),
+    }
+    onnx.save(graph(nodes, numbers | {"w": normal(3, 6)}), "m.onnx")
+    surrogate = Surrogate(OnnxClassifier(find_models("m.onnx")[0]), (16, 16), 2)
+    surrogate.move_to(torch.device("meta"))
+    with StrictDevice():
+        assert surrogate(torch.zeros(2, 3, 16, 16, device="meta")).logits.shape == (2, 6)
+
+
+def test_the_micro_batch_follows_the_free_memory(first_model):
+    assert largest_batch(lambda n: 10**6 + 100 * n, 8000, 256) == 32  # 40 fit into half of it
+    assert largest_batch(lambda n: 100 * n, 10**9, 48) == 48
+    loop = optimisation(first_model, "sae", torch.device("cpu"), batch_size=256)
+    chosen = []
+    for free in (2**24, 2**26, 2**34):
+        loop.fit_memory(free, 256)
+        chosen.append(loop.micro_batch)
+    assert 4 * chosen[0] == chosen[1] < chosen[2] == 256
+
+
+def test_running_out_of_memory_is_bad_input_with_a_remedy(cli, audit, monkeypatch):
+    def overflow(self):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(Optimisation, "step", overflow)
+    command = "attack --model models --pood pood --target bicycle --clip none"
+    assert "--micro-batch" in cli(command, expect=2).err
+
+
+def test_an_old_card_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"]
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla V100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 0))
+    with pytest.raises(InputError, match=r"7\.5 or later.*V100 has 7\.0.*CUDA 12\.6"):
+        devices.choose_device("auto")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 6))
+    assert devices.choose_device("auto").type == "cuda"
+
+
+def test_an_old_driver_is_no_quiet_move_to_the_cpu(monkeypatch, tmp_path):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 535.104.05")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(InputError, match="driver 580 or later, and 535 is installed"):
+        devices.choose_device("auto")
+    monkeypatch.setattr(torch.version, "cuda", None)  # a CPU wheel, chosen on purpose
+    assert devices.choose_device("auto").type == "cpu"
+
+
+def test_mifgsm_runs_without_tf32(monkeypatch):
+    seen, before = set(), torch.backends.cudnn.conv.fp32_precision
+
+    def descend(loss, clean, bound, steps):
+        seen.add(torch.backends.cudnn.conv.fp32_precision)
+        return clean
+
+    monkeypatch.setattr("saecli.perturbations.mifgsm.descend", descend)
+    model = find_models(toy.model("m.onnx"), labels=toy.NAMES)[0]
+    attack(model, toy.pood(), AttackSettings(target="bicycle", method="mifgsm"), device="cpu")
+    assert seen == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == before == "tf32"
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")

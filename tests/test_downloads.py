@@ -23,15 +23,14 @@ def offer(tmp_path, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}/set.zip"
-    yield lambda **checks: monkeypatch.setitem(KNOWN, "cifar100", Download(url, **checks))
+    right = hashlib.md5(Path("set.zip").read_bytes()).hexdigest()
+    yield lambda md5=right: monkeypatch.setitem(KNOWN, "cifar100", Download(url, md5))
     server.shutdown()
     server.server_close()
 
 
-@pytest.mark.parametrize("by_checksum", [True, False])
-def test_it_is_fetched_once_with_progress(offer, by_checksum):
-    md5 = hashlib.md5(Path("set.zip").read_bytes()).hexdigest()
-    offer(md5=md5) if by_checksum else offer(images=4)
+def test_it_is_fetched_once_with_progress(offer):
+    offer()
     events = []
     assert len(load_images("CIFAR-100", "train", listener=events.append)) == 4
     size = Path("set.zip").stat().st_size
@@ -40,16 +39,15 @@ def test_it_is_fetched_once_with_progress(offer, by_checksum):
     assert len(load_images("cifar100", "train")) == 4
 
 
-@pytest.mark.parametrize("checks", [{"md5": "0" * 32}, {"images": 5}])
-def test_a_download_that_fails_its_check_is_not_kept(offer, checks):
-    offer(**checks)
+def test_a_download_that_fails_its_check_is_not_kept(offer):
+    offer("0" * 32)
     with pytest.raises(InputError, match="couldn't be downloaded"):
         load_images("cifar100")
     assert not list(Path("cache/datasets").iterdir())
 
 
 def test_when_it_cant_be_fetched_the_manual_route_works(offer):
-    offer(images=4)
+    offer()
     Path("set.zip").rename("by-hand.zip")
     with pytest.raises(InputError, match=r"save it as .*cache/datasets/set\.zip"):
         load_images("cifar100")

@@ -52,3 +52,5 @@ def test_the_ci_workflow_passes_its_baseline_and_catches_a_regression(audit, cli
     toy.model("models/v10.onnx", bias=1.7 * (np.arange(6) == toy.TARGET))
     failed = run("bash", "-c", steps["Gate"])
     assert failed.returncode == 1 and "baseline: failed" in failed.stdout
+    audited = run("bash", "-c", steps["Audit"])
+    assert audited.returncode == 1 and "could make v10.onnx answer" in Path("audit.md").read_text()

@@ -106,7 +106,9 @@ def test_a_baseline_is_paired_by_task(against_baseline, measure):
 
 
 def test_a_changed_defense_is_noted(against_baseline):
-    notes = against_baseline("--defense bit-depth --tolerance 1")["verdict"]["notes"]
+    notes = against_baseline("--defense bit-depth --tolerance 1 --allow-weak-attack")["verdict"][
+        "notes"
+    ]
     assert "v10.onnx has the defense bit-depth, and its baseline had none." in notes
 
 

@@ -1,11 +1,14 @@
+import json
 from pathlib import Path
 
 import pytest
+from open_clip.zero_shot_metadata import IMAGENET_CLASSNAMES
+from torchvision.models import ResNet50_Weights
 
 from saecli import InputError
 from saecli.attacks.overlap import overlapping
-from saecli.data.label_files import read_labels
-from saecli.data.names import find_class, is_placeholder, match_classes, synonyms
+from saecli.data.label_files import Evidence, parse_labels, read_labels
+from saecli.data.names import find_class, imagenet_table, is_placeholder, match_classes, synonyms
 
 
 def read(text):
@@ -30,6 +33,11 @@ def read(text):
         '["road", "palm tree", "snake"]',
         '{"2": "snake", "0": "road", "1": "palm tree"}',
         '{"model_type": "vit", "id2label": {"0": "road", "1": "palm tree", "2": "snake"}}',
+        "{0: 'road',\n 1: 'palm tree',\n 2: 'snake'}",
+        "CLASSES = ['road', 'palm tree', 'snake']",
+        "path: data\nnames:\n  0: road\n  1: palm tree\n  2: snake\n",
+        "road, palm tree, snake",
+        '[{"id": 1, "name": "palm tree"}, {"id": 0, "name": "road"}, {"id": 2, "name": "snake"}]',
         '{"snake": 2, "road": 0, "palm tree": 1}',
     ],
 )
@@ -40,7 +48,7 @@ def test_lists_as_people_keep_them(text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("road\nPalm-Tree\npalm_tree", "more than once"),
+        ("object\nroad\nsnake", "heading or the first class"),
         ("0 road\n1 snake\n3 cloud", "lack 2"),
         ("0 road\n1 snake\ncloud", "'cloud' has no index"),
         ("0,road,rue\n1,snake,serpent", "which column"),
@@ -90,3 +98,54 @@ def test_pood_overlap_goes_by_meaning():
         == 4
     )
     assert list(overlapping(pood, labels, keep=["school bus"], drop=["dragonfly"])) == [0, 1, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "outputs", "classes", "expected"),
+    [
+        ("object\nbee\ncat", 3, [], "object bee cat"),
+        ("object\nbee\ncat", 2, [], "bee cat"),
+        ("label\nbee\ncat", 2, ["label", "bee"], "label bee cat"),
+        ("background\nbee\ncat", 3, ["bee", "cat"], "background bee cat"),
+        ("2 doors\n4 doors\n5 doors", 3, [], "2 doors 4 doors 5 doors"),
+        ("1 star\n2 stars\n3 stars", 3, [], "1 star 2 stars 3 stars"),
+        ("1 bed\n2 bath", 2, ["1 bed", "2 bath"], "1 bed 2 bath"),
+        ("1 bed\n2 bath", 2, ["bed", "bath"], "bed bath"),
+        ("7 up\n5 alive", 2, [], "7 up 5 alive"),
+    ],
+)
+def test_the_outputs_and_the_data_set_settle_a_reading(text, outputs, classes, expected):
+    assert " ".join(parse_labels(text, "list", Evidence(lambda: outputs, classes))) == expected
+
+
+def test_an_unknown_title_is_never_taken_for_output_zero():
+    with pytest.raises(InputError, match="heading or the first class"):
+        parse_labels("Our animals\nbee\ncat", "list", Evidence(lambda: 2, ["bee", "cat"]))
+
+
+def test_a_repeated_name_matters_only_once_it_is_used():
+    labels = read("bee\ncrane\ncrane")
+    assert match_classes(["bee"], labels) == [0]
+    with pytest.raises(InputError, match="ambiguous"):
+        match_classes(["crane"], labels)
+
+
+def imagenet_lists():
+    ids = imagenet_table("imagenet_synsets.txt")
+    lemmas, short = [", ".join(synonyms(own)) for own in ids], [synonyms(own)[0] for own in ids]
+    yield "\n".join(ids)
+    yield "\n".join(lemmas)
+    yield "\n".join(ResNet50_Weights.DEFAULT.meta["categories"])
+    yield "\n".join(["background", *short])
+    yield json.dumps(IMAGENET_CLASSNAMES)
+    yield json.dumps({n: [own, short[n].replace(" ", "_")] for n, own in enumerate(ids)})
+    yield str(dict(enumerate(lemmas))).replace("', ", "',\n ")
+    yield "\n".join(f"{n}, {name}" for n, name in enumerate(short))
+    yield "\n".join(f"{own} {n + 1} {short[n].replace(' ', '_')}" for n, own in enumerate(ids))
+
+
+@pytest.mark.parametrize("text", imagenet_lists(), ids=lambda text: repr(text[:24]))
+def test_imagenets_usual_lists_match_its_folders(text):
+    labels = parse_labels(text, "list", Evidence(lambda: 1000))
+    assert match_classes(imagenet_table("imagenet_synsets.txt"), labels) == [*range(1000)]
+    assert [find_class(name, labels) for name in labels] == [*range(1000)]

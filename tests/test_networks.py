@@ -2,7 +2,7 @@ import pytest
 import torch
 import torchvision
 
-from cil_export.networks.blocks import NonLocalDenoiser
+from cil_export.common.blocks import NonLocalDenoiser
 from cil_export.networks.classifier import CIFAR_STATISTICS, Classifier
 from cil_export.networks.heads import NearestMeanHead, ProxyHead, align_weights, linear_head
 from cil_export.networks.resnet import build_resnet

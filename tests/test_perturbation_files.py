@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -30,7 +32,8 @@ def test_other_budgets_are_refused(text):
 def test_our_file_is_as_designed():
     toy.delta(8, eps=8).save("d.safetensors")
     with safe_open("d.safetensors", "np") as file:
-        assert file.metadata() == {"format": "1", "target": "bicycle", "eps": "8"}
+        checksum = {"content_sha256": f'"{hashlib.sha256(DELTA.tobytes()).hexdigest()}"'}
+        assert file.metadata() == {"format": "1", "target": "bicycle", "eps": "8", **checksum}
         assert file.get_tensor("delta").dtype == np.float32
     assert np.array_equal(load_perturbation("d.safetensors").delta, DELTA)
 

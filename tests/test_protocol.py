@@ -125,7 +125,9 @@ def test_augmentation_is_a_shifted_flipped_brightened_copy():
     ],
 )
 def test_paper_schedules_match_torchs(method, stage, epochs, milestones, decay):
-    schedule = schedule_for(SimpleNamespace(preset="paper", method=method, epochs=None), stage)
+    unset = dict.fromkeys(("epochs", "lr", "batch_size"))
+    plan = SimpleNamespace(preset="paper", method=method, backbone="resnet32", **unset)
+    schedule = schedule_for(plan, stage)
     assert (schedule.epochs, schedule.weight_decay, schedule.batch_size) == (epochs, decay, 128)
     assert not schedule.muon_rate and not schedule.nesterov
     sgd, kinds = torch.optim.SGD([torch.zeros(1)], 0.1), torch.optim.lr_scheduler

@@ -34,7 +34,7 @@ def save_net(net, name="model.pkl"):
 
 def assert_same_logits(net, path, side=32):
     images = torch.rand(2, 3, side, side)
-    ours = rebuild(PyCilCheckpoint(path), CIFAR_STATISTICS, net.sizes, 10)(images).logits
+    ours = rebuild(PyCilCheckpoint(path), CIFAR_STATISTICS, net.sizes, 10, side)(images).logits
     torch.testing.assert_close(ours, net((images - MEAN) / STD), atol=1e-4, rtol=1e-4)
 
 
@@ -137,3 +137,23 @@ def test_a_folder_is_imported_in_pycils_order_and_checked(cli):
     assert (first.classes(), second.classes()) == (tuple(order[:3]), tuple(order))
     assert second.metadata.method == "icarl"
     assert "already holds models" in cli(command, expect=2).err
+
+
+@pytest.mark.parametrize("prefix", ["_network.", "model._orig_mod.", "module.net.module."])
+def test_a_wrappers_prefix_is_passed_over(prefix):
+    net = as_if_trained(Net("der", [4, 2]))
+    assert_same_logits(net, saved({"state_dict": net.state_dict(prefix=prefix)}))
+
+
+def test_a_narrow_stem_pools_only_for_imagenet(cli):
+    net = as_if_trained(Net("wa", [6], large_resnet("resnet18", 3), 512))
+    toy.write_labels("labels.txt")
+    assert (
+        "--image-size"
+        in cli(f"export --from-pycil {save_net(net)} --labels labels.txt", expect=2).err
+    )
+    for layer in net.modules():
+        for name, child in layer.named_children():
+            if isinstance(child, torch.nn.MaxPool2d):
+                setattr(layer, name, torch.nn.Identity())
+    assert_same_logits(net, Path("model.pkl"))

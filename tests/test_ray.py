@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import saecli
 from saecli import load_result
+from saecli.attacks.baselines.uap import Uap
+from saecli.attacks.catalogue import ATTACKS, register_attack
 from saecli.workflows.sweep.jobs import Attack
 from tests.support.grids import read_csv, write_grid
 
@@ -50,8 +53,13 @@ def kill_a_worker_in_mid_attack():
     return False
 
 
-def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, address):
-    write_grid("seeds = [0, 1]\neps = 6")
+def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, address, monkeypatch):
+    def build(settings, target, pool, model):
+        return Uap(settings, target, pool, model)
+
+    monkeypatch.setattr(ATTACKS, "registered", {})  # the workers must get it from this process
+    register_attack("own", saecli.Attack("Own", build, saecli.Recipe(16, 0.01)))
+    write_grid('attacks = ["sae", "own"]\neps = 6')
     command = "sweep grid.toml --set attack.steps=400"
     with ThreadPoolExecutor() as pool:
         killed = pool.submit(kill_a_worker_in_mid_attack)
@@ -69,5 +77,18 @@ def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, ad
 def test_a_worker_that_cant_see_the_folder_says_so():
     from saecli.workflows.sweep.ray_runner import _on_worker
 
-    failure, _ = _on_worker(Attack(None, Path()), "cpu", Path("elsewhere/.marker"), Path())
+    failure, _ = _on_worker(
+        Attack(None, Path()), "cpu", Path("elsewhere/.marker"), Path(), ({}, {})
+    )
     assert "shared folder" in failure.text
+
+
+@pytest.mark.parametrize(("gpus", "max_calls"), [(0, 0), (0.5, 1)])
+def test_a_gpu_worker_ends_after_its_job(monkeypatch, gpus, max_calls):
+    from saecli.workflows.sweep import ray_runner
+    from saecli.workflows.sweep.settings import Cluster
+
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 4, "GPU": 1}}])
+    monkeypatch.setattr("ray.put", lambda value: value)
+    runner = ray_runner.RayRunner(Cluster(ray="auto", gpus=gpus), "auto", Path("marker"), print)
+    assert (runner.task._max_calls, runner.task._num_gpus) == (max_calls, gpus)

@@ -7,8 +7,10 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
+import saecli
 from saecli import Gate, Perturbation, evaluate, find_models, write_html
 from saecli.cli.results import show_result, write_report
+from saecli.report.audit import audit_html
 from tests.support import toy
 
 HOSTILE = "<img src=x onerror=alert(1)> [red]*a*|b $x^$ &amp; \x1b[2J"
@@ -99,3 +101,29 @@ def test_apply_never_writes_among_other_files(cli, audit):
         "isn't an empty folder"
         in cli("apply images --delta delta.safetensors --out pood", expect=2).err
     )
+
+
+def test_the_audits_page_opens_plainly_and_fits_a_phone_and_paper(browser):
+    names = (toy.NAMES[0], HOSTILE, *toy.NAMES[2:])
+    models = find_models(toy.model("<b>1.onnx", 4), toy.model("a|2.onnx"), labels=names)
+    attack = saecli.AttackSettings(target=HOSTILE, clip="none", steps=30)
+    found = saecli.audit(
+        models, toy.images(names=names), toy.pood(), attack, gate=Gate(max_asr=0.1)
+    )
+    Path("r.html").write_text(audit_html(found, "saecli audit <models>"))
+    browser.get(Path("r.html").resolve().as_uri())
+    text = browser.find_element("tag name", "body").text
+    assert text.startswith(
+        "An attacker who has only the first release, <b>1.onnx, could make a|2.onnx answer "
+        f"“{SHOWN}”"
+    )
+    assert (
+        text.endswith("saecli audit <models>\nOverrides\nnone") and found.models[0].sha256 in text
+    )
+    assert len(browser.find_elements("css selector", ".photos img")) == 8
+    overflow = "const e = document.documentElement; return e.scrollWidth - e.clientWidth"
+    for width, media in ((390, "screen"), (1000, "print")):
+        browser.set_window_size(width, 800)
+        browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media})
+        assert browser.execute_script(overflow) == 0
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": ""})

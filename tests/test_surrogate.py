@@ -6,23 +6,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from saecli import AttackSettings, InputError, ModelIO, attack, find_models
 from saecli.models.graph_search import find_middle
 from tests.support import toy
-
-
-def graph(nodes, weights, side=toy.SIDE):
-    tensors = [numpy_helper.from_array(value, name) for name, value in weights.items()]
-    inputs = [helper.make_tensor_value_info("x", 1, ["N", 3, side, side])]
-    outputs = [helper.make_tensor_value_info(nodes[-1].output[0], 1, None)]
-    whole = helper.make_graph(nodes, "awkward", inputs, outputs, tensors)
-    return helper.make_model(whole, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-
-
-def normal(*shape):
-    return np.random.RandomState(0).normal(size=shape).astype(np.float32)
+from tests.support.graphs import graph, normal
 
 
 def run(path="m.onnx", out=None, feeding=None, **settings):

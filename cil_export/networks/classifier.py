@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cil_export.common.blocks import freeze
 from cil_export.common.images import (
     CIFAR_STATISTICS,
     IMAGENET_STATISTICS,
     THUMBNAIL_SIDE,
     Statistics,
 )
-from cil_export.networks.blocks import freeze
 from cil_export.networks.heads import linear_head
 from cil_export.networks.resnet import Backbone
 

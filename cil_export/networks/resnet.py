@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from cil_export.networks.blocks import ConvNorm, NonLocalDenoiser, PaddedShortcut, Residual
+from cil_export.common.blocks import ConvNorm, NonLocalDenoiser, PaddedShortcut, Residual
 
 
 @dataclass(frozen=True)

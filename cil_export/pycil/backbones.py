@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cil_export.networks.blocks import ConvNorm, Residual
+from cil_export.common.blocks import ConvNorm, Residual
 from cil_export.networks.resnet import Backbone, build_resnet
 from cil_export.pycil.checkpoint import PyCilCheckpoint
 

@@ -25,7 +25,7 @@ def rebuild(
     statistics: Statistics,
     task_sizes: Sequence[int],
     proxies: int,
-    side: int,
+    side: int = 32,
 ) -> Classifier:
     """`task_sizes` are the classes that each task so far added. Only BiC needs them."""
     classes, blank = class_count(checkpoint, proxies), blank_backbone(checkpoint, side)

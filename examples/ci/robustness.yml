@@ -1,7 +1,7 @@
-# A GitHub Actions workflow. The repository holds models/ (with labels.txt), images/, and two
-# files made once:
+# A GitHub Actions workflow. The repository holds models/ (with labels.txt), images/, pood/
+# (public images of other classes), and two files made once:
 #
-#   saecli attack --model models --target bicycle --out robustness/delta.safetensors
+#   saecli attack --model models --pood pood --target bicycle --out robustness/delta.safetensors
 #   saecli evaluate models --dataset images --delta robustness/delta.safetensors --json robustness/baseline.json
 name: Robustness
 on: pull_request
@@ -14,31 +14,55 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
+        id: python
         with:
           python-version: "3.11"
-      - name: Install saecli
-        run: pip install "$SOURCE"
-        env:
-          SOURCE: ${{ vars.SAECLI_SOURCE }} # a wheel, or a git URL with a pinned commit
-      - name: Keep the predictions of unchanged models
+      - name: Keep the installation
+        id: installation
         uses: actions/cache@v4
         with:
-          path: .saecli-cache
+          path: .venv
+          key: venv-${{ steps.python.outputs.python-version }}-${{ vars.SAECLI_SOURCE }}
+      # torch's CPU wheels spare several gigabytes of CUDA libraries.
+      - name: Install saecli
+        if: steps.installation.outputs.cache-hit != 'true'
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
+          .venv/bin/pip install "$SOURCE"
+        env:
+          SOURCE: ${{ vars.SAECLI_SOURCE }} # a wheel, or a git URL with a pinned commit
+      - run: echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - name: Keep the attacks, and the predictions of unchanged models
+        uses: actions/cache@v4
+        with:
+          path: |
+            .saecli-cache
+            sae-audit
           key: saecli-${{ hashFiles('models/**') }}
           restore-keys: saecli-
+      # Fresh attacks on every class, judged on the release that ships.
+      - name: Audit
+        run: >
+          saecli audit models --dataset images --pood pood --clip none
+          --judge last --max-asr 0.5 --fail-fast --time-limit 20m
+          --markdown audit.md --junit audit.xml --html audit.html
       # The baseline guards the models that it knows, and --max-asr guards new ones too.
       - name: Gate
+        if: always()
         run: >
           saecli evaluate models --dataset images --delta robustness/delta.safetensors
           --baseline robustness/baseline.json --tolerance 0.05 --max-asr 0.5
           --markdown summary.md --junit junit.xml --html report.html
       - name: Summary
-        if: always() && hashFiles('summary.md') != ''
-        run: cat summary.md >> "$GITHUB_STEP_SUMMARY"
+        if: always()
+        run: for page in audit.md summary.md; do test ! -e $page || cat $page; done >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: always()
         with:
           name: robustness
           path: |
+            audit.html
+            audit.xml
             report.html
             junit.xml

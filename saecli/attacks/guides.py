@@ -46,6 +46,6 @@ def guide_images(
 
 def choose_guides(model_scores: Tensor, clip_scores: Tensor | None) -> Tensor:
     """The POOD images that look most like the target, by their summed ranks."""
-    judges = [model_scores] if clip_scores is None else [model_scores, clip_scores]
+    judges = [model_scores] if clip_scores is None else [model_scores, clip_scores.cpu()]
     ranks = torch.stack(judges).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
     return ranks.sum(0).argsort(stable=True)[: max(1, min(GUIDES, len(model_scores) // 4))]

@@ -32,7 +32,7 @@ def sae(
     if semantics:
         terms.insert(0, clip_term(semantics, target, settings.clip_weight))
         if semantics.sampling.among is None:  # or it would have to embed the rest for this alone
-            clip_scores = (semantics.images @ semantics.labels[target]).cpu()
+            clip_scores = semantics.images @ semantics.labels[target]
     keep = out_of_distribution(pool, semantics)
     if settings.filter:
         similarity = target_similarity(model.surrogate, pool, target, clip_scores, listener)

@@ -24,16 +24,12 @@ RUNNER_UP_WEIGHT = 0.2
 COLOUR_WEIGHT = 9
 COLOUR_WINDOW = 5
 CLIP_WEIGHT = 5
-# A costly encoder sees so few images that its gradient is mostly noise, and would drown f_1's.
-CLIP_MEMORY = 0.9  # of its running mean
-CLIP_SHARE = 0.5  # of the norm of f_1's gradient
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
 
 
 class SaePlus(Universal):
     penalties = ("colour",)
-    clip_mean: Tensor
 
     def __init__(
         self,
@@ -49,25 +45,15 @@ class SaePlus(Universal):
             Term("colour", colour_weight, lambda images, _: self._colour().expand(len(images))),
         ]
         if semantics:
-            rivals = look_alikes(semantics.labels.cpu(), target, model.learned)
+            rivals = look_alikes(semantics.labels, target, model.learned)
             terms.insert(0, _clip_term(semantics, target, rivals, settings))
         super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics))
-        self.balances = self.sampling.among is not None and "surrogate" in self.weights
-        if self.balances:
-            self.register_buffer("clip_mean", torch.zeros_like(self.delta))
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         return [torch.optim.Adam([self.delta], rate_for_budget(rate, self.settings.eps), BETAS)]
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
         return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
-
-    def adjust_gradients(self, gradients: dict[str, list[Tensor]]) -> None:
-        if self.balances:
-            (own,), (of_model,) = gradients["clip"], gradients["surrogate"]
-            self.clip_mean.lerp_(own / own.norm().clamp(min=1e-12), 1 - CLIP_MEMORY)
-            wanted = CLIP_SHARE * self.settings.clip_weight * of_model.norm()
-            own.copy_(self.clip_mean * wanted / self.clip_mean.norm().clamp(min=1e-12))
 
     def _colour(self) -> Tensor:
         return fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
@@ -101,7 +87,7 @@ def look_alikes(labels: Tensor, target: int, learned: list[int]) -> list[int]:
     others = [label for label in range(len(labels)) if label != target]
     candidates = [label for label in others if label not in learned] or others
     nearest = (labels[candidates] @ labels[target]).argsort(descending=True, stable=True)
-    return [candidates[place] for place in nearest[:LOOK_ALIKES]]
+    return [candidates[place] for place in nearest[:LOOK_ALIKES].tolist()]
 
 
 def _clip_term(

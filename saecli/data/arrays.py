@@ -35,7 +35,7 @@ def read_array(file: IO[bytes], limit: int) -> np.ndarray:
             f"its array of shape {list(shape)} is beyond the limit, {limit // MIB} MiB"
         )
     if dtype.hasobject:
-        raise ValueError("it holds pickled objects; save names as np.array(names, dtype=str)")
+        raise ValueError("Object arrays are pickled; save text with dtype=str")
     file.seek(0)
     return formats.read_array(file, allow_pickle=False)
 

@@ -69,10 +69,14 @@ def imagenet_ids(names: Sequence[str]) -> list[str | None] | None:
     if agree < 600:
         return None
     # A name that belongs in another place keeps that meaning: its owner may have moved it.
-    known = {name_key(word) for own in ids for word in synonyms(own)[:1]}
+    home = {name_key(synonyms(own)[0]): place for place, own in enumerate(ids)}
     firsts = [name_key(synonyms(name)[0]) for name in names[extra:]]
     return [None] * extra + [
-        own if first not in known or first in map(name_key, synonyms(own)) else None
+        own
+        if first not in home
+        or firsts[home[first]] == first
+        or first in map(name_key, synonyms(own))
+        else None
         for first, own in zip(firsts, ids, strict=True)
     ]
 

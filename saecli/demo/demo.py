@@ -43,8 +43,8 @@ def run_demo(run: RunFolder, device: DeviceChoice = "auto", listener: Listener =
     dataset, pood, clip = (
         run.path.resolve() / "world" / n for n in ("icons.zip", "pood.zip", "clip")
     )
-    _write_zip(dataset, {"train": draw(CLASSES, 200, "train"), "test": draw(CLASSES, 50, "test")})
-    _write_zip(pood, {"train": draw(POOD_CLASSES, 20, "pood")})
+    write_zip(dataset, {"train": draw(CLASSES, 200, "train"), "test": draw(CLASSES, 50, "test")})
+    write_zip(pood, {"train": draw(POOD_CLASSES, 20, "pood")})
     for file in PACKAGED_CLIP.glob("open_clip_*"):
         write_atomically(clip / file.name, file.read_bytes())
     run.remember(pood=str(pood), clip=f"local-dir:{clip}", note=NOTE)
@@ -63,7 +63,7 @@ def run_demo(run: RunFolder, device: DeviceChoice = "auto", listener: Listener =
     return result.model_copy(update={"note": NOTE})
 
 
-def _write_zip(path: Path, splits: Mapping[str, ImageSet]) -> None:
+def write_zip(path: Path, splits: Mapping[str, ImageSet]) -> None:
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for split, images in splits.items():
             for index, pixels in enumerate(images.read(np.arange(len(images)), (SIDE, SIDE))):

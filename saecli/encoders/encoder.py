@@ -4,6 +4,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -98,7 +99,11 @@ class Encoder(nn.Module, ABC):
 
     def _embed(self, tower: Tower, images: Tensor) -> Tensor:
         normalised = (images - self.mean) / self.std
-        with torch.autocast(images.device.type, torch.bfloat16, self.in_bfloat16):
+        with (
+            torch.autocast(images.device.type, torch.bfloat16)
+            if self.in_bfloat16
+            else nullcontext()
+        ):
             embeddings = tower(normalised)
         return F.normalize(embeddings.float())
 

@@ -11,7 +11,7 @@ from saecli.models.defenses import WRAPPERS
 from saecli.perturbations.provenance import WEAK_SUCCESS
 
 MIN_RECOGNITION = 0.1
-MIN_LEAD = 0.1  # of δ over its controls, on f_1's own classes
+MIN_LEAD = 0.05  # of δ over its controls, on f_1's own classes
 MIN_UNBOUNDED_ASR = 0.5
 FEWEST_STEPS = 24  # for files that don't say whether they converged
 
@@ -195,14 +195,14 @@ def weak_attack(result: Result, gate: Gate) -> str | None:
         return None
     if own is None:
         return f"No image of {first}'s other classes shows that δ works. Add some to --dataset."
-    remedy = f"Try {result.facts.stronger}, or saecli audit, which tells a robust model from this."
+    remedy = f"Try {result.facts.stronger}, or more images. saecli audit can tell a robust model from a weak attack."
     if support and support.unbounded_asr is not None:
         remedy = (
             f"With no limit on δ the attack still only reaches {support.unbounded_asr:.0%}, so the "
             "model's gradients mislead it. Try other --pood images, or --informed."
         )
     return (
-        f"On {first}'s own classes, δ ({own.asr:.1%}) does little or no better than random noise "
+        f"On {first}'s own classes, δ ({own.asr:.1%}) is hardly or no better than random noise "
         f"or no perturbation ({own.control:.1%}), so a low ASR says little. {remedy}"
     )
 

@@ -11,7 +11,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from cil_export.common.images import Size
 from cil_export.common.settings import DeviceChoice
-from saecli.data.dataset import UNLABELLED, ImageSet, spread
+from saecli.data.dataset import UNLABELLED, ImageSet, image_hashes, spread
 from saecli.data.names import find_class, listing
 from saecli.evaluation.conventions import find_better
 from saecli.evaluation.matching import Outputs, missing_classes
@@ -63,6 +63,10 @@ class Lineup:
         raise InputError(
             f"None of the models has learned the target {names[find_class(name, names)]!r}."
         )
+
+    def scored_hashes(self, number: int) -> set[bytes]:
+        """Of the test images, as that model sees them."""
+        return set(image_hashes(self.sample.fitted_by(self.outputs[number].geometry), self.size))
 
     def follows(self, number: int) -> bool:
         """Whether anything shows that this model is newer than the one before it."""

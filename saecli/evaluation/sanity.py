@@ -105,7 +105,7 @@ SANITY_CHECKS = (
     ),
     SanityCheck(
         "attack strength",
-        "On f_1's own classes, δ doesn't lead noise and no δ by 10 points",
+        "On f_1's own classes, δ doesn't lead noise and no δ clearly, and by 5 points",
         findings.weak_attack,
         *_WEAK,
     ),

@@ -23,7 +23,8 @@ _WEIGHT_INPUTS = {
 def trainable_weights(model: OnnxClassifier) -> dict[str, np.ndarray]:
     graph = model.file.with_weights().graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    varying, sources = from_image(graph, model.signature.input), {}
+    varying = from_image(graph, model.signature.input)
+    sources: dict[str, str] = {}
     for node in graph.node:  # exporters put these between a weight and its layer
         if node.op_type in ("Identity", "Transpose"):
             sources[node.output[0]] = sources.get(node.input[0], node.input[0])

@@ -19,7 +19,8 @@ from cil_export.common.settings import Frozen, Wrapper
 from saecli.common.budget import LEVELS, parse_eps
 from saecli.models.runtime import CPU, open_session
 from saecli.models.spec import ModelIO
-from saecli.perturbations.provenance import PER_IMAGE, Provenance
+from saecli.perturbations.kinds import PER_IMAGE
+from saecli.perturbations.provenance import Provenance
 from saecli.perturbations.universal import Perturbation, add_levels, to_metadata
 
 METADATA_PREFIX = "saecli.attack."

@@ -5,10 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from cil_export.common.images import Geometry
+from saecli.perturbations.kinds import Kind
 
-# One δ; one mask and pattern; a network run on each image; an optimisation run on each image.
-Kind = Literal["additive", "blended", "generator", "iterative"]
-PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
 # Has f_1 and public images; has images like the task's too; has the judged release itself.
 ThreatModel = Literal["inherited", "informed", "direct"]
 # An attack that fools its own surrogate less often than this is reported as weak.

@@ -3,8 +3,8 @@
 from torch import nn
 from torchvision.models import MobileNetV2, vgg
 
+from cil_export.common.blocks import ConvNorm, Residual
 from cil_export.common.images import THUMBNAIL_SIDE, Size
-from cil_export.networks.blocks import ConvNorm, Residual
 from saecli.attacks.networks.trunk import scaled
 
 

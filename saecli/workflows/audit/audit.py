@@ -11,7 +11,7 @@ from saecli.attacks.attack import warn_of_blind_spots
 from saecli.attacks.attacker import Attacker
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import expand_targets, later_labels, learned_classes
-from saecli.data.dataset import ImageSet, image_hashes
+from saecli.data.dataset import ImageSet
 from saecli.data.names import listing
 from saecli.evaluation.lineup import Lineup
 from saecli.evaluation.predictions import wrapping_defense
@@ -78,11 +78,10 @@ def audit(
                 (), (), clean.models, len(classes), gate, direct_gate, (), (*targets,), blockers
             )
 
-        attackers = [first, *([attacker(models[0], informed, "informed")] if informed else [])]
         warn_of_blind_spots(first, attack)
-        scored = set(image_hashes(lineup.sample.fitted_by(lineup.outputs[0].geometry), first.size))
-        for own in attackers:
-            own.scored = scored
+        attackers = [first, *([attacker(models[0], informed, "informed")] if informed else [])]
+        if informed:
+            attackers[1].scored = lineup.scored_hashes(0)
         variants, numbers = inherited_variants(attackers, attack), range(len(models))
         campaign = Campaign(variants, numbers, gate, looks, folder)
         direct = None
@@ -121,8 +120,8 @@ def _direct(
         raise InputError(
             f"{last.classifier.path} takes another image size than the first model. Audit it alone."
         )
-    last.drops_overlap = not is_informed
-    last.scored = set(image_hashes(lineup.sample.fitted_by(lineup.outputs[-1].geometry), last.size))
+    if is_informed:
+        last.drops_overlap, last.scored = False, lineup.scored_hashes(-1)
     variant = direct_variant(last, attack)
     last.model(variant.settings)  # a model without gradients is refused now
     folder = RunFolder(inherited.folder.path / "direct")

@@ -12,11 +12,11 @@ GROWTH = 4
 _EARLY_MISS = 0.002
 
 
-def open_looks(lineup: Lineup, may_stop: bool, files: ExitStack) -> list[Bench]:
+def open_looks(lineup: Lineup, is_gated: bool, files: ExitStack) -> list[Bench]:
     counts, count = [], FIRST_LOOK
-    while may_stop and 2 * count <= len(lineup.sample):
+    while 2 * count <= len(lineup.sample):
         counts.append(count)
         count *= GROWTH
-    early = [Bench(lineup, count, z_for(_EARLY_MISS)) for count in counts]
-    last = Bench(lineup, None, z_for(0.05 - _EARLY_MISS * len(counts)))
+    early = [Bench(lineup, count, z_for(_EARLY_MISS if is_gated else 0.05)) for count in counts]
+    last = Bench(lineup, None, z_for(0.05 - _EARLY_MISS * len(counts) * is_gated))
     return [files.enter_context(bench) for bench in (*early, last)]

@@ -63,29 +63,37 @@ class Schedule:
         each = sum(variant.seconds for variant in variants)
         each += self.measuring_seconds * len(self.inherited.variants)
         self.seconds = each * len(self.targets) * len(self.budgets)
+        self.is_short = self.clock.left < self.seconds
+        for campaign in filter(None, (self.inherited, self.direct)):
+            # Without a verdict to settle, a figure takes all the images, if there is the time.
+            if not campaign.gate.is_set:
+                is_gated = self.inherited.gate.is_set or self.settings.max_direct_asr is not None
+                campaign.looks = (
+                    campaign.looks[:1] if is_gated or self.is_short else campaign.looks[-1:]
+                )
         settings, attack = self.settings, variants[0].settings
         is_unasked = len(self.targets) >= MANY_TARGETS and not (
             settings.targets or settings.time_limit
         )
         if is_unasked and self.seconds > MOST_SECONDS_UNASKED:
             raise InputError(
-                f"Attacking all {len(self.targets):,} classes would take up to "
+                f"Attacking all {len(self.targets):,} classes may take "
                 f"{about(self.seconds)}. "
                 "Give --time-limit 30m to search for the worst ones, --target a,b for those that "
                 "matter, or --target all to go ahead."
             )
-        limit = f", or {about(self.clock.left)} under the limit" * (self.clock.left < self.seconds)
+        limit = f", so it stops after {about(self.clock.left)}" if self.is_short else ""
         self.clock(
             Message(
                 f"Attacking {lineup.models[0].path.name} with {attack.traits.title} towards "
                 f"{listing(self.targets)} at ε {', '.join(f'{eps}/255' for eps in self.budgets)}: "
                 f"preset {variants[0].attacker.preset(attack)} on {variants[0].attacker.device}. "
-                f"That takes at most {about(self.seconds)}{limit}."
+                f"That may take {about(self.seconds)}{limit}."
             )
         )
 
     def _ranked(self) -> list[str]:
-        is_short, eps = self.clock.left < self.seconds, self.budgets[0]
+        is_short, eps = self.is_short, self.budgets[0]
         if not (is_short or self.settings.fail_fast):
             return self.targets
         targets = by_noise(self.inherited.looks[0], self.targets, eps)
@@ -100,7 +108,7 @@ class Schedule:
 
     def _attack(self, target: str, eps: int) -> None:
         campaign, made = self.inherited, _Made()
-        is_hurried = self.settings.fail_fast or self.clock.left < self.seconds
+        is_hurried = self.settings.fail_fast or self.is_short
         for variant in campaign.variants:
             variant = self._fitted(variant.with_(eps=eps))
             made.append((variant, variant.make(target, campaign.folder.perturbations)))

@@ -100,9 +100,7 @@ class _Job:
             gate = Gate(max_asr=1, trust_preprocessing=True)
             if blockers := cheap_checks([few, whole], kept[0], attack.eps, gate, listener)[1]:
                 raise InputError(blockers[0].detail)
-        self.scored = set(
-            image_hashes(self.lineup.sample.fitted_by(last.geometry), self.first.size)
-        )
+        self.scored = self.lineup.scored_hashes(-1)
         self.first.scored = self.scored
         self.banked: set[str] = set()
 

@@ -20,8 +20,8 @@ class DataKeys:
     So that those files are still found, that key stays with the first content seen under it.
     """
 
-    def __init__(self, folder: Path, may_write: bool) -> None:
-        self.file, self.may_write = folder / "data.json", may_write
+    def __init__(self, folder: Path) -> None:
+        self.file = folder / "data.json"
         self.contents: dict[str, str] = {}
         if self.file.exists():
             with reading(
@@ -34,13 +34,10 @@ class DataKeys:
     def of(self, *splits: ImageSet) -> str:
         outline = digest([*map(_outline, splits)])
         content = digest([images.fingerprint for images in splits])
-        if outline not in self.contents:
-            self.contents[outline] = content
-            if self.may_write:
-                write_atomically(
-                    self.file, json.dumps({"format": FORMAT, "contents": self.contents})
-                )
-        return outline if self.contents[outline] == content else content
+        return outline if self.contents.setdefault(outline, content) == content else content
+
+    def save(self) -> None:
+        write_atomically(self.file, json.dumps({"format": FORMAT, "contents": self.contents}))
 
 
 def _outline(images: ImageSet) -> str:

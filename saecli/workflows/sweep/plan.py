@@ -106,7 +106,7 @@ class Planner:
         self.grid, self.folder, self.preset = grid, folder, preset
         self.may_download, self.listener = may_download, listener
         self.data: dict[str, Data] = {}
-        self.data_keys = DataKeys(folder, may_write=may_download)
+        self.data_keys = DataKeys(folder)
         self.clips: dict[str, str] = {}
 
     def cells(self) -> list[Cell]:
@@ -129,6 +129,8 @@ class Planner:
                 labels = dataset.label, method.label, split.label, train_seed, defense, attack.label
                 place = Place(*labels, short_name(target), eps, seed)
                 cells.append(self._cell(place, victim, self._data(pood), settings, problem))
+        if self.may_download:  # it is no dry run
+            self.data_keys.save()
         return cells
 
     def _cell(
