@@ -16,6 +16,7 @@ from saecli.encoders.specs import NO_CLIP
 from saecli.models.defenses import WRAPPERS
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.per_image import AnyPerturbation
+from saecli.perturbations.provenance import WEAK_SUCCESS
 
 
 def attack(
@@ -56,7 +57,14 @@ def attack_each(
     warn_of_blind_spots(attacker, settings)
     _announce(attacker, settings, outputs)
     for target in outputs:
-        yield AttackRun(attacker, settings, target).run(place)
+        found = AttackRun(attacker, settings, target).run(place)
+        if (success := found.facts.pood_success) is not None and success < WEAK_SUCCESS:
+            text = (
+                f"δ fools this model on only {success:.0%} of the POOD images. Before reading that "
+                f"as robustness, try {settings.traits.stronger}."
+            )
+            attacker.listener(Message(text, warning=True))
+        yield found
 
 
 def _announce(attacker: Attacker, settings: AttackSettings, targets: list[int]) -> None:

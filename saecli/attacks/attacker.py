@@ -180,7 +180,8 @@ class Attacker:
         seconds = 0.0
         if settings.reads_model:
             surrogate = self.model(settings).surrogate
-            pace = self._pace(lambda x: surrogate(x).logits, surrogate, pool, surrogate.batch)
+            count = min(surrogate.batch, len(pool.some()) // 16 + 1)
+            pace = self._pace(lambda x: surrogate(x).logits, surrogate, pool, count)
             seconds += pace * steps * batch
         if settings.uses_clip:
             encoder, (stride, among) = self.encoder(settings), self.sampling(settings)

@@ -8,12 +8,10 @@ import torch
 from cil_export.common.errors import InputError
 from cil_export.common.pixels import to_images
 from saecli.attacks.pool import Pool
-from saecli.data.dataset import spread
 from saecli.models.adaptation import Defended
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate import Surrogate
 
-SPREAD_IMAGES = 256
 MASKED_LOGIT = -5000  # masks are −∞, or a number such as −1e4 or −1e9
 
 
@@ -41,7 +39,7 @@ class FirstModel(Defended):
     @cached_property
     def logit_spread(self) -> float:
         """How far f_1's logits typically move from one POOD image to another."""
-        sample, batch = spread(np.arange(len(self.pool)), SPREAD_IMAGES), self.surrogate.batch
+        sample, batch = self.pool.some(), self.surrogate.batch
         parts = np.split(sample, range(batch, len(sample), batch))
         logits = torch.cat([self.surrogate(self.pool.take(part)).logits for part in parts])
         leads = logits[:, self.learned] - logits[:, self.learned].mean(1, keepdim=True)

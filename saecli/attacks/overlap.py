@@ -35,7 +35,7 @@ def without_overlap(
     if not len(usable):
         raise InputError(
             f"Every class of {pood.origin} overlaps the labels. POOD images must come from "
-            "other classes than the model's: choose another --pood."
+            "other classes than the model's: choose another --pood, such as cifar100."
         )
     names = pood.class_names
     if not (settings.uses_clip and settings.traits.kind == "additive") and (

@@ -11,9 +11,9 @@ from torch import Tensor
 from cil_export.common.devices import send
 from cil_export.common.events import Listener, Progress, ignore
 from cil_export.common.files import digest
-from cil_export.common.images import Size
+from cil_export.common.images import THUMBNAIL_SIDE, Size
 from cil_export.common.pixels import to_images
-from saecli.data.dataset import ImageSet
+from saecli.data.dataset import ImageSet, spread
 
 RESIDENT_BYTES = 2**30
 PROBE_IMAGES = 16
@@ -38,6 +38,10 @@ class Pool:
         """A few uint8 images, to check rebuilt and exported networks on."""
         sample = self.images.sample(PROBE_IMAGES, seed=0)
         return sample.read(np.arange(len(sample)), self.size)
+
+    def some(self) -> np.ndarray:
+        """Enough images for a rough figure. Fewer of the large ones, which cost far more."""
+        return spread(np.arange(len(self)), 256 if max(self.size) <= THUMBNAIL_SIDE else 64)
 
     def take(self, indices: np.ndarray) -> Tensor:
         """NCHW in [0,1], on the device."""

@@ -195,7 +195,7 @@ class AttackRun:
         success = None
         if settings.reads_model:
             model = attacker.model(self.given)
-            success = pood_success(model, found, settings, self.target, attacker.listener)
+            success = pood_success(model, found, settings, self.target)
         of_encoder: dict[str, object] = {"clip": NO_CLIP, "clip_zero_shot": None}
         if settings.uses_clip:
             of_encoder = {"clip": settings.clip, "encoder": self._encoder_facts()}

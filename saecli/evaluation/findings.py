@@ -195,7 +195,10 @@ def weak_attack(result: Result, gate: Gate) -> str | None:
         return None
     if own is None:
         return f"No image of {first}'s other classes shows that δ works. Add some to --dataset."
-    remedy = f"Try {result.facts.stronger}, or more images. saecli audit can tell a robust model from a weak attack."
+    remedy = (
+        f"Try {result.facts.stronger}, or more images. saecli audit can tell a robust model from "
+        "a weak attack."
+    )
     if support and support.unbounded_asr is not None:
         remedy = (
             f"With no limit on δ the attack still only reaches {support.unbounded_asr:.0%}, so the "

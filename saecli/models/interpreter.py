@@ -29,12 +29,6 @@ class Interpreter:
             tensor.name: torch.tensor(numpy_helper.to_array(tensor)) for tensor in graph.initializer
         }
         readers = Counter([*self.outputs, *(name for node in graph.node for name in node.input)])
-        # Nothing needs a convolution's or a sum's output again, so a lone ReLU may overwrite it.
-        self.disposable = {
-            node.output[0]
-            for node in graph.node
-            if node.op_type in ("Conv", "Add") and readers[node.output[0]] == 1
-        }
         self.steps = []
         for node in graph.node:
             readers.subtract(node.input)
@@ -54,8 +48,6 @@ class Interpreter:
         for place, parameter in enumerate([] if is_variadic else list(parameters)[: len(inputs)]):
             if parameter in NUMBERS and inputs[place] in self.constants:
                 inputs[place] = (self.constants[inputs[place]].tolist(),)
-        if node.op_type == "Relu" and node.input[0] in self.disposable:
-            function = torch.relu_
         return _Step(partial(function, **attributes), inputs, list(node.output), spent)
 
     def move_to(self, device: torch.device) -> None:

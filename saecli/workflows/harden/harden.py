@@ -106,7 +106,12 @@ class _Job:
 
     def _attacker(self, spec: ModelSpec, threat_model: ThreatModel = "inherited") -> Attacker:
         later = later_labels(self.models)
-        return Attacker(spec, self.pood, later, None, self.device, self.listener, threat_model)
+        return Attacker(spec, self.pood, later, None, self.device, self._say, threat_model)
+
+    def _say(self, event: Progress | Message) -> None:
+        """The many short attacks have one bar between them."""
+        if isinstance(event, Message):
+            self.listener(event)
 
     def train(self, images: ImageSet) -> None:
         effort, last, size = self.effort, self.lineup.outputs[-1], self.first.size
