@@ -37,7 +37,9 @@ def train_stage(
     """Train from `state` to the end of the stage, pausing after every epoch."""
     plan = method.plan
     schedule = schedule_for(plan, stage.name)
-    optimizer = Optimizer(stage.parameters, schedule, state.optimizer)
+    optimizer = Optimizer(
+        stage.parameters, schedule, state.optimizer, stage.network.backbones.parameters()
+    )
     method.eval()
     stage.network.train()
 

@@ -3,6 +3,8 @@
 Pretrained backbones take AdamW.
 """
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -10,15 +12,20 @@ from cil_export.schedules import Schedule
 
 MOMENTUM = 0.9
 MUON_DECAY = 0.05
+HEAD_FACTOR = 30  # under AdamW: a new head has much further to go than a pretrained backbone
 # Muon's quintic, which drives every singular value towards 1.
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
 
 class Optimizer:
     def __init__(
-        self, parameters: list[nn.Parameter], schedule: Schedule, momenta: dict[str, Tensor]
+        self,
+        parameters: list[nn.Parameter],
+        schedule: Schedule,
+        momenta: dict[str, Tensor],
+        pretrained: Iterable[Tensor] = (),
     ) -> None:
-        self.schedule = schedule
+        self.schedule, self.pretrained = schedule, set(pretrained)
         self.momenta = {str(i): torch.zeros_like(p) for i, p in enumerate(parameters)}
         pairs = list(zip(parameters, self.momenta.values(), strict=True))
         self.orthogonalised = [(p, m) for p, m in pairs if self._takes_muon(p)]
@@ -40,8 +47,11 @@ class Optimizer:
         return sgd
 
     def _adam(self, pairs: list[tuple[nn.Parameter, Tensor]]) -> torch.optim.Optimizer:
-        parameters = [parameter for parameter, _ in pairs]
-        adam = torch.optim.AdamW(parameters, weight_decay=self.schedule.weight_decay, foreach=True)
+        groups = [
+            {"params": [p for p, _ in pairs if (p in self.pretrained) == is_old], "factor": factor}
+            for is_old, factor in ((True, 1), (False, HEAD_FACTOR))
+        ]
+        adam = torch.optim.AdamW(groups, weight_decay=self.schedule.weight_decay, foreach=True)
         for place, (parameter, momentum) in enumerate(pairs):
             more = {"exp_avg_sq": torch.zeros_like(parameter), "step": torch.tensor(0.0)}
             adam.state[parameter] = {"exp_avg": momentum, **more}
@@ -55,7 +65,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, share_of_peak: float) -> None:
         """Apply the gradients and clear them."""
-        self.plain.param_groups[0]["lr"] = self.schedule.peak_rate * share_of_peak
+        for group in self.plain.param_groups:
+            group["lr"] = self.schedule.peak_rate * share_of_peak * group.get("factor", 1)
         self.plain.step()
         self.plain.zero_grad()
         rate = self.schedule.muon_rate * share_of_peak

@@ -33,8 +33,8 @@ from saecli.models.defenses import TRAINED_IN
 from saecli.perturbations.per_image import AnyPerturbation
 
 SAMPLES = 6
-# With fewer of the target's images recognised in the sample, more are looked at.
-_ENOUGH_RECOGNISED = 3
+# With fewer images of the target in the sample, its recall is taken on further ones.
+_ENOUGH_OF_TARGET = 16
 
 
 class Bench(ExitStack):
@@ -165,7 +165,7 @@ class Bench(ExitStack):
         lineup, metadata = self.lineup, model.metadata
         figures = measure(answers, self.images, not_target, self.z)
         recognition = figures["target_recall"]
-        if answers.hits(answers.clean)[answers.hits(answers.truth)].sum() < _ENOUGH_RECOGNISED:
+        if answers.hits(answers.truth).sum() < _ENOUGH_OF_TARGET:
             recognition = lineup.recognition(number, model, answers.target)
         learned, used = len(answers.outputs.learned), len(np.unique(answers.clean))
         is_idle = model.spec.learned is None and used <= learned / 2 < len(answers.clean) / 10

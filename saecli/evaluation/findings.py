@@ -133,12 +133,8 @@ def unrecognised_target(result: Result, gate: Gate) -> str | None:
 def fading_target(result: Result, gate: Gate) -> str | None:
     best, fading = 0.0, []
     for model in result.models:
-        recall = model.target_recall
-        if (
-            recall is not None
-            and recall <= best / 2
-            and (model.recognition or 0) >= MIN_RECOGNITION
-        ):
+        recall = model.recognition
+        if recall is not None and MIN_RECOGNITION <= recall <= best / 2:
             fading.append(f"{result.name_of(model)} (recall {recall:.0%})")
         best = max(best, recall or 0)
     if not fading:

@@ -124,8 +124,9 @@ class _Job:
         if not len(images):
             raise InputError(f"{images.origin} has no training images beside its test images.")
         pool, bank = Pool(images, size, self.first.device), np.zeros((effort.bank, 3, *size), "f")
+        public = self.first.pool(self.attack)
         learner = Hardening(
-            self.newest, self.weights, pool, last.truth(images), bank, self.attack.eps
+            self.newest, self.weights, pool, public, last.truth(images), bank, self.attack.eps
         )
         recipe = Recipe(effort.batch_size, effort.rate, effort.steps, decays=True)
         loop = Optimisation(learner, pool, self.attack, recipe)
@@ -138,6 +139,7 @@ class _Job:
             self.newest.file.sha256,
             self.newest.io.model_dump(),
             pool.digest,
+            public.digest,
             last.truth(images).tolist(),
         )
         key = digest(
@@ -219,6 +221,13 @@ class _Job:
                     for number, variant in enumerate(directs)
                 ]
                 inherited = Change(*(model.asr for model in result.models))
-                trials.append(Trial(target, target in self.banked, inherited, Change(*direct)))
+                trials.append(
+                    Trial(
+                        target,
+                        target in self.banked,
+                        inherited,
+                        Change(*map(max, direct, inherited)),
+                    )
+                )
         accuracy = Change(*(model.clean_accuracy or 0 for model in result.models))
         return Hardened(self.out, accuracy, trials, len(bench.images), self.attack.clip)

@@ -1,5 +1,6 @@
 """Fine-tuning a model to answer as if a perturbation weren't there."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -14,9 +15,11 @@ from saecli.common.budget import LEVELS
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate_checks import checked_surrogate
 
-PERTURBED_SHARE = 0.6
-OVERLAY_SHARE = 0.3  # of those; the rest get the bank's
-LABEL_WEIGHT = 0.5  # the rest of an image's answer is the original model's
+PERTURBED_SHARE = 0.5  # of the labelled images
+OVERLAY_SHARE = 0.25  # of the perturbations; the rest are the bank's
+# Images of no known class are the easiest to move, so each batch gets some POOD images too.
+PUBLIC_SHARE = 0.25
+LABEL_SMOOTHING = 0.1
 SHIFT = 1 / 8  # of the side
 
 
@@ -28,13 +31,15 @@ class Hardening(Learner):
         model: OnnxClassifier,
         weights: Mapping[str, np.ndarray],
         pool: Pool,
+        public: Pool,
         truth: np.ndarray,
         bank: np.ndarray,
         eps: int,
     ) -> None:
-        """`truth` is each pool image's output, or −1. `bank` is [δ,3,H,W]."""
+        """`truth` is each pool image's output. `bank` is [δ,3,H,W]."""
         super().__init__()
         self.weights, self.pool, self.bound = {"answers": 1}, pool, eps / LEVELS
+        self.public = public
         self.original = checked_surrogate(model, pool.probe, len(pool.probe))
         self.stored = {name: torch.tensor(own, device=pool.device) for name, own in weights.items()}
         # Each change is in units of its tensor's size, which folding BatchNorm makes arbitrary.
@@ -56,25 +61,35 @@ class Hardening(Learner):
         return {name: own + unit * change for (name, own), unit, change in parts}
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
-        clean = _shifted(batch.clean)
+        """A labelled image keeps its class, and a POOD image the original model's clean answer."""
+        count = len(batch.clean)
+        others = self._drawn(self.public, math.ceil(PUBLIC_SHARE * count))
+        is_label = (self.truth[batch.indices, None] == self.learned).float()
         with torch.no_grad():
-            wanted = self.original(clean).logits[:, self.learned].softmax(1)
-        is_label = self.truth[batch.indices, None] == self.learned
-        wanted = F.normalize(wanted.lerp(is_label.float(), LABEL_WEIGHT), p=1)
+            answers = self.original(others).logits[:, self.learned].softmax(1)
+        wanted = torch.cat(
+            [is_label * (1 - LABEL_SMOOTHING) + LABEL_SMOOTHING / len(self.learned), answers]
+        )
+        perturbations = self._perturbations(len(wanted))
+        perturbations[:count] *= (
+            torch.rand_like(perturbations[:count, :1, :1, :1]) < PERTURBED_SHARE
+        )
+        images = (torch.cat([_shifted(batch.clean), others]) + perturbations).clamp(0, 1)
         self.student.weights = self.tuned()
-        logits = self.student((clean + self._perturbations(len(clean))).clamp(0, 1)).logits
         # A graph may mask outputs with −∞.
-        yield -(wanted * logits[:, self.learned].clamp(min=-1e4).log_softmax(1)).sum(1)
+        logits = self.student(images).logits[:, self.learned].clamp(min=-1e4)
+        yield -(wanted * logits.log_softmax(1)).sum(1)
 
     def _perturbations(self, count: int) -> Tensor:
         """Varied, so that the model learns to ignore their kind and not these few."""
         kind, strength, sign = torch.rand(3, count, 1, 1, 1, device=self.bank.device)
         chosen = self.bank[torch.randint(len(self.bank), (count,), device=self.bank.device)]
-        others = self.pool.take(torch.randint(len(self.pool), (count,)).numpy())
-        is_overlay = kind < PERTURBED_SHARE * OVERLAY_SHARE
-        found = torch.where(is_overlay, self.bound * _outlines(others), chosen)
-        found = _shifted(found) * (0.6 + strength).clamp(max=1)
-        return found * (kind < PERTURBED_SHARE) * torch.where(sign < 0.2, -1, 1)
+        overlays = self.bound * _outlines(self._drawn(self.pool, count))
+        found = _shifted(torch.where(kind < OVERLAY_SHARE, overlays, chosen))
+        return found * (0.6 + strength).clamp(max=1) * torch.where(sign < 0.2, -1, 1)
+
+    def _drawn(self, pool: Pool, count: int) -> Tensor:
+        return pool.take(torch.randint(len(pool), (count,)).numpy())
 
 
 def _shifted(images: Tensor) -> Tensor:
