@@ -78,6 +78,8 @@ def optimisation(first_model, name, device, **more):
         given["semantics"] = replace(semantics, **moved)
     if "guides" in given:
         given["guides"] = given["guides"].to(device)
+    scores = torch.zeros(len(pool), 2)
+    pool.map = lambda *given: scores
     pool.device, pool.resident = device, pool.resident.to(device)
     learner = ATTACKS[name].builder(settings=settings, **given)
     return Optimisation(learner, pool, settings, attacker.recipe(settings))

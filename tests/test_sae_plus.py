@@ -6,7 +6,8 @@ from scipy.ndimage import uniform_filter
 from scipy.special import logsumexp
 
 from saecli import AttackSettings, ImageSet, InputError, attack, find_models
-from saecli.attacks.sae_plus import fine_colour, lead_loss, look_alikes
+from saecli.attacks.augmentation import UNCHANGED, augment
+from saecli.attacks.sae_plus import Scaling, fine_colour, lead_loss, look_alikes
 from tests.support import toy
 
 
@@ -61,3 +62,10 @@ def test_images_that_all_score_alike_are_refused():
     same = ImageSet.from_arrays(np.zeros((4, 16, 16, 3), np.uint8), [0, 1] * 2, ["violin", "jug"])
     with pytest.raises(InputError, match="same scores"):
         run(pood=same)
+
+
+def test_the_constants_follow_large_sizes_and_leave_thumbnails_alone():
+    assert Scaling.of((32, 32), 8) == Scaling.of((64, 64), 32) == (1, 5, 1)
+    assert Scaling.of((128, 128), 16) == (1 / 8, 9, 3)
+    images, drawn = torch.rand(1, 3, 70, 90), torch.cat([UNCHANGED, torch.zeros(12)])[None]
+    torch.testing.assert_close(augment(images, drawn), images, atol=1e-4, rtol=0)

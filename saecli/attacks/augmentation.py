@@ -7,6 +7,7 @@ from torch import Tensor
 RANGE = 0.25  # radians of rotation, share of scale, and half-sides of shift
 PATCHES = 3
 GREY = 0.5
+UNCHANGED = torch.tensor([1.0, 0, 0, 0, 1, 0])  # as an affine matrix
 
 
 def draw_augmentation(

@@ -29,6 +29,7 @@ _BUILT_IN = {
         options=(*_TWO_TERMS, "look_alike_weight", "colour_weight"),
         encoder_stride=4,
         encoder_work=64e9,
+        revision=1,
         stronger="more --steps",
     ),
     "uap": Attack(
@@ -77,6 +78,7 @@ _BUILT_IN = {
         Recipe(32, 1e-4, epochs=20),
         kind="generator",
         options=_NETWORK,
+        revision=1,
     ),
     "cgnc": Attack(
         "CGNC",

@@ -146,8 +146,11 @@ class AttackRun:
         return {name: value for name, value in found.items() if value}
 
     def _first_release_key(self, identity: dict[str, Any]) -> str | None:
-        """So that what version 0.1 made, or began, is still found."""
-        return None if self._variant() else digest(identity, self.attacker.labels, *self._images())
+        """So that what it made, or began, is still found wherever we would make the same."""
+        if self._variant():
+            return None
+        settings = {k: v for k, v in identity["settings"].items() if k != "revision"}
+        return digest(identity | {"settings": settings}, self.attacker.labels, *self._images())
 
     def _train(self, loop: Optimisation, checkpoint: Path | None, key: str) -> AnyPerturbation:
         settings, learner, listener = self.settings, loop.learner, self.attacker.listener

@@ -4,12 +4,15 @@ Logits are measured in units of their spread over the POOD images, so that the w
 a model of any scale.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
-from saecli.attacks.augmentation import draw_augmentation
+from cil_export.common.images import THUMBNAIL_SIDE, Size
+from saecli.attacks.augmentation import UNCHANGED, draw_augmentation
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
@@ -26,6 +29,25 @@ COLOUR_WINDOW = 5
 CLIP_WEIGHT = 5
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
+TUNED_SIDE = 32
+MOST_RATE_FACTOR = 3
+
+
+class Scaling(NamedTuple):
+    """The constants were chosen on thumbnails, and follow the size and the budget above that."""
+
+    augmented: float = 1  # the share of images
+    colour_window: int = COLOUR_WINDOW
+    rate_factor: float = 1
+
+    @classmethod
+    def of(cls, size: Size, eps: int) -> "Scaling":
+        if max(size) <= THUMBNAIL_SIDE:
+            return cls()
+        # A large δ works through fine detail, which any warp or flip wipes out.
+        larger = max(size) / TUNED_SIDE
+        window = 2 * round(COLOUR_WINDOW // 2 * larger**0.5) + 1
+        return cls(min(1, eps / TUNED_EPS / larger), window, min(larger, MOST_RATE_FACTOR))
 
 
 class SaePlus(Universal):
@@ -39,6 +61,7 @@ class SaePlus(Universal):
         model: FirstModel,
         semantics: Semantics | None,
     ) -> None:
+        scaling = Scaling.of(pool.size, settings.eps)
         colour_weight = settings.colour_weight * COLOUR_WEIGHT
         terms = [
             _surrogate_term(model, target, settings.surrogate_weight),
@@ -48,21 +71,26 @@ class SaePlus(Universal):
             rivals = look_alikes(semantics.labels, target, model.learned)
             terms.insert(0, _clip_term(semantics, target, rivals, settings))
         super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics))
+        self.scaling, self.variant = scaling, None if scaling == Scaling() else scaling
 
     def optimisers(self, rate: float) -> list[Optimizer]:
-        return [torch.optim.Adam([self.delta], rate_for_budget(rate, self.settings.eps), BETAS)]
+        rate = rate_for_budget(rate, self.settings.eps) * self.scaling.rate_factor
+        return [torch.optim.Adam([self.delta], rate, BETAS)]
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
-        return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
+        drawn = draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
+        drawn[torch.rand(count, generator=generator) >= self.scaling.augmented, :6] = UNCHANGED
+        return drawn
 
     def _colour(self) -> Tensor:
-        return fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
+        detail = fine_colour(self.delta * LEVELS, self.scaling.colour_window)
+        return detail / (TUNED_EPS * self.settings.eps)
 
 
-def fine_colour(delta: Tensor) -> Tensor:
+def fine_colour(delta: Tensor, window: int = COLOUR_WINDOW) -> Tensor:
     """The mean square of δ's colour, less its local mean. Photographs have almost none."""
     colour = delta - delta.mean(0)
-    local = F.avg_pool2d(colour, COLOUR_WINDOW, 1, COLOUR_WINDOW // 2, count_include_pad=False)
+    local = F.avg_pool2d(colour, window, 1, window // 2, count_include_pad=False)
     return (colour - local).square().mean()
 
 

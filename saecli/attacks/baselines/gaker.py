@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchvision.transforms import v2
 
-from cil_export.common.devices import send
 from saecli.attacks.filtering import require_features
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
@@ -16,24 +15,25 @@ from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.networks.unet import UNetGenerator
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
-from saecli.data.dataset import UNLABELLED
 
+PARTNERS = 4  # for each class
 WEIGHT_DECAY = 5e-5
 PERTURBATION_WEIGHT = 0.5
 
 
 class Gaker(Learner):
     serves_all_targets = True
+    variant = PARTNERS
 
     def __init__(
         self, settings: AttackSettings, pool: Pool, model: FirstModel, guides: Tensor
     ) -> None:
         super().__init__()
         require_features(model.surrogate)
-        self.pool, self.model, self.weights = pool, model, {"features": 1}
+        self.model, self.weights = model, {"features": 1}
         self.guide = model.surrogate.features(guides[:1])[0]
         self.generator = UNetGenerator(settings.width or 1, settings.eps, len(self.guide))
-        self.labels = torch.tensor(pool.images.labels, device=pool.device)
+        self.partners = _partners(pool, model)
         self.vary = v2.Compose(
             [
                 v2.RandomResizedCrop(pool.size, (0.5, 1)),
@@ -47,19 +47,32 @@ class Gaker(Learner):
         return [torch.optim.AdamW(self.parameters(), rate, weight_decay=WEIGHT_DECAY)]
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
-        pool, surrogate = self.pool, self.model.surrogate
-        partners = torch.randint(len(pool), (len(batch.clean),))
-        wanted = surrogate.features(pool.take(partners.numpy()))
-        clean = self.vary(batch.clean)
+        drawn = torch.randint(len(self.partners), (len(batch.clean),), device=batch.clean.device)
+        wanted, clean = self.partners[drawn], self.vary(batch.clean)
         perturbed = self.generator(clean, wanted)
         whole = self.model.answer(perturbed).features
         assert whole is not None
-        loss = feature_loss(whole, surrogate.features(perturbed - clean), wanted)
-        own, theirs = self.labels[batch.indices], self.labels[send(partners, pool.device)]
-        yield loss * ((own != theirs) | (own == UNLABELLED))
+        yield feature_loss(whole, self.model.surrogate.features(perturbed - clean), wanted)
 
     def product(self) -> nn.Module:
         return Aimed(self.generator, self.guide)
+
+
+def _partners(pool: Pool, model: FirstModel) -> Tensor:
+    """The features to learn to reach: those of the images that f_1 is surest of, for each class.
+
+    Random POOD images have features so alike that the generator would learn to ignore them.
+    """
+    surrogate = model.surrogate
+    scores = pool.map(
+        lambda x: surrogate(x).logits[:, model.columns].log_softmax(1),
+        surrogate.batch,
+        "Choosing partners",
+    )
+    surest = scores.topk(min(PARTNERS, len(pool)), dim=0).indices.flatten()
+    return torch.cat(
+        [surrogate.features(pool.take(part.numpy())) for part in surest.split(surrogate.batch)]
+    )
 
 
 def feature_loss(of_image: Tensor, of_perturbation: Tensor, wanted: Tensor) -> Tensor:
