@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import reprlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -110,7 +111,7 @@ def _entry(value: object) -> tuple[int | None, str]:
         case {"name": str(name), **rest} | {"label": str(name), **rest}:
             index = rest.get("id", rest.get("index"))
             return index if isinstance(index, int) else None, name
-    raise ValueError(f"{repr(value)[:60]} is not a class name")
+    raise ValueError(f"{reprlib.repr(value)} is not a class name")
 
 
 def _from_lines(text: str, evidence: Evidence) -> tuple[str, ...]:

@@ -72,9 +72,10 @@ def opening(audit: Audit) -> str:
     result = headline_case(audit)
     model, first = audit.worst_model(result), result.name_of(result.models[0])
     has = f"only the first release, {first}," if result.models[1:] else first
+    victim = result.name_of(model) if result.models[1:] else "it"
     has += " and images like yours" * (result.facts.attacker == "informed")
     return (
-        f"An attacker who has {has} could make {result.name_of(model)} answer "
+        f"An attacker who has {has} could make {victim} answer "
         f"“{short_name(result.target)}” for {model.asr:.0%} of other images, by adding one fixed "
         f"pattern of at most {result.eps} in 255 levels; {_against_limit(audit, result)}."
     )
