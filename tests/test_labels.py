@@ -56,6 +56,8 @@ def test_lists_as_people_keep_them(text):
         (",road\n1,snake\n2,cloud", "heading or class 0"),
         ('// exported\n["road", "snake"]', "keep only the list"),
         ("road", "two or more"),
+        ("index,name", "no class names"),
+        ("index\n0\n1", "no class names"),
         ('["road", 7]', "not a class name"),
     ],
 )

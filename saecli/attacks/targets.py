@@ -11,9 +11,9 @@ ALL = "all"
 
 def expand_targets(typed: Sequence[str], learned: Sequence[str]) -> list[str]:
     """A text is first taken whole, since a class may have a comma in its name, or be called all."""
-    names = []
+    names, spellings = [], set(map(_spelling, learned))
     for text in typed:
-        if any(_spells(text, name) for name in learned):
+        if _spelling(text) in spellings:
             names.append(text)
         elif name_key(text) == ALL:
             names += learned
@@ -22,9 +22,9 @@ def expand_targets(typed: Sequence[str], learned: Sequence[str]) -> list[str]:
     return names
 
 
-def _spells(text: str, name: str) -> bool:
+def _spelling(name: str) -> str:
     """Names usually match by their first words too, which would take "road,table" for road."""
-    return name_key(",".join(synonyms(text))) == name_key(",".join(synonyms(name)))
+    return name_key(",".join(synonyms(name)))
 
 
 def learned_classes(spec: ModelSpec) -> tuple[str, ...]:

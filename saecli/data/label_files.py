@@ -121,6 +121,10 @@ def _from_lines(text: str, evidence: Evidence) -> tuple[str, ...]:
         raise ValueError(f"it mixes plain lines with {stray[:30]!r}; keep only the list itself")
     if len(lines) == 1:
         lines = re.split(r"[,;\t]", lines[0].strip(" ,;"))
+    if lines and name_key(lines[0]) in INDEX_HEADERS[1:] and not evidence.shown(lines[:1]):
+        rest = {name_key(line) for line in lines[1:]}
+        if rest and all(own.isdecimal() or own in NAME_HEADERS for own in rest):
+            raise ValueError("it has a heading, and no class names")
     for delimiter in "\t;,":
         if (entries := from_table(lines, delimiter)) is not None:
             return _in_order(entries)

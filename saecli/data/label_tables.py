@@ -20,7 +20,9 @@ def from_table(lines: list[str], delimiter: str) -> Entries | None:
     """None if the lines aren't columns: commas also separate the synonyms of one name."""
     rows = [
         [cell.strip() for cell in row]
-        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        for row in csv.reader(
+            (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
+        )
     ]
     # Whatever stands above the first row of several cells is a title.
     start = next((n for n, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))

@@ -35,7 +35,9 @@ def synonyms(name: str) -> list[str]:
 
 
 def short_name(name: str) -> str:
-    return synonyms(name)[0] if wnid(name) else name
+    """Only WordNet's synonyms are dropped, since other commas may tell two classes apart."""
+    is_synset = wnid(name) or ("," in name and name in _lemmas())
+    return synonyms(name)[0] if is_synset else name
 
 
 def is_placeholder(name: str) -> bool:
@@ -52,6 +54,11 @@ def imagenet_table(file: str) -> list[str]:
 def _wordnet() -> dict[str, str]:
     lines = imagenet_table("imagenet_synset_to_lemma.txt")
     return {line[:9]: line[10:] for line in lines}
+
+
+@cache
+def _lemmas() -> frozenset[str]:
+    return frozenset(_wordnet().values())
 
 
 def imagenet_ids(names: Sequence[str]) -> list[str | None] | None:
