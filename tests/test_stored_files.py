@@ -43,3 +43,13 @@ def test_the_folder_remembers_its_data(cli):
     toy.write_folders(toy.images(), "sae-run/images/test")
     toy.write_folders(toy.images(1), "sae-run/images/train")
     assert "100 images" in cli("evaluate").out
+
+
+@pytest.mark.parametrize("name", ["without-checksum", "with-checksum"])
+def test_a_stored_attack_is_not_made_again(cli, audit, name):
+    shutil.copytree(Path(__file__).parent / "stored/attacks-format-1", "old")
+    shutil.copy("old/v1.onnx", "models")
+    flags = "--model models --pood pood --target bicycle --clip none --method sae-plus --steps 5"
+    assert "so it is kept" in cli(f"attack {flags} --device cpu --out old/{name}.safetensors").err
+    stored = load_perturbation(f"old/{name}.safetensors")
+    assert stored.sha256 == load_result("old/result.json").perturbation_sha256

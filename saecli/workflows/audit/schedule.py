@@ -148,15 +148,12 @@ class Schedule:
 
     def _note(self, result: Result, among: dict[tuple[str, int], Result]) -> None:
         gate, case = self.inherited.gate, (result.target, result.eps)
-        earlier = among.get(case)
-        if not (earlier and earlier.verdict and earlier.verdict.status == "failed") or harm(
-            result, gate
-        ) >= harm(earlier, gate):
-            among[case] = result
+        earlier = among.get(case, result)
+        has_failed = earlier.verdict and earlier.verdict.status == "failed"
+        among[case] = earlier if has_failed and harm(earlier, gate) > harm(result, gate) else result
         self.has_failed |= bool(result.verdict and result.verdict.status == "failed")
         self.clock.may_stop = True
-        pictured = [own for own in among.values() if own.pictures]
-        for own in worst_first(pictured, gate)[
-            PICTURED:
-        ]:  # or a thousand targets' would fill memory
+        # Only the worst keep their pictures, or a thousand targets' would fill the memory.
+        pictured = worst_first([own for own in among.values() if own.pictures], gate)
+        for own in pictured[PICTURED:]:
             among[own.target, own.eps] = own.model_copy(update={"pictures": None})
