@@ -19,6 +19,7 @@ from cil_export.common.files import write_atomically
 from cil_export.export import export_sequence
 from cil_export.plan import data_digest
 from saecli import InputError, load_images, load_perturbation
+from saecli.common.outputs import file_name, folder_names
 from saecli.workflows.run_folder import RunFolder, images_to_test
 from tests.support import toy
 from tests.support.grids import write_grid
@@ -157,6 +158,25 @@ def test_links_count_no_image_twice(audit):
     Path("images/road/other").symlink_to("../snake")
     with pytest.raises(InputError, match="one image of two classes"):
         load_images("images")
+
+
+def test_a_link_to_a_lost_folder_is_never_skipped(audit):
+    Path("images/road/more").symlink_to("/unmounted/road")
+    with pytest.raises(InputError, match="folder that is gone"):
+        load_images("images")
+
+
+def test_any_name_can_become_a_file():
+    for name in (*folder_names(["caf\udce9", "猫" * 99]), f"{file_name('猫' * 99)}.png"):
+        Path(name).touch()
+    assert len([*Path().iterdir()]) == 3
+
+
+def test_weights_that_are_cut_short_are_named(measure):
+    toy.model("models/v10.onnx", external=True)
+    (weights,) = (path for path in Path("models").iterdir() if path.suffix not in (".onnx", ".txt"))
+    weights.write_bytes(weights.read_bytes()[:-8])
+    assert "cut short" in measure(expect=2)
 
 
 def test_an_unreadable_folder_is_never_skipped(audit, monkeypatch):

@@ -39,6 +39,28 @@ def read(text):
         "road, palm tree, snake",
         '[{"id": 1, "name": "palm tree"}, {"id": 0, "name": "road"}, {"id": 2, "name": "snake"}]',
         '{"snake": 2, "road": 0, "palm tree": 1}',
+        '[{"class_id": 2, "name": "snake"}, {"class_id": 0, "name": "road"}, '
+        '{"class_id": 1, "name": "palm tree"}]',
+        '[{"label": 3, "name": "snake"}, {"label": 1, "name": "road"}, '
+        '{"label": 2, "name": "palm tree"}]',
+        '[{"id": "r", "name": "road"}, {"id": "p", "name": "palm tree"}, '
+        '{"id": "a", "name": "snake"}]',
+        '{"class_to_idx": {"snake": 2, "road": 0, "palm tree": 1}}',
+        "CLASSES: list[str] = ['road', 'palm tree', 'snake']",
+        "CLASSES = ('road', 'palm tree', 'snake')  # in order",
+        "from collections import OrderedDict\nC = OrderedDict([(1, 'palm tree'), (0, 'road'), "
+        "(2, 'snake')])",
+        "- road\n- palm tree\n- snake",
+        "---\n1: palm tree\n0: road\n2: snake",
+        '[[1, "palm tree"], [0, "road"], [2, "snake"]]',
+        "0|road\n1|palm tree\n2|snake",
+        "name,count\nroad,3\npalm tree,1\nsnake,2",
+        '{"classes": ["snake", "road"], "id2label": ["road", "palm tree", "snake"]}',
+        "[road, palm tree, snake]",
+        "id2label:\n  # by output\n  '1': palm tree\n  '0': road\n  '2': snake",
+        "'1': palm tree\n'0': road\n'2': snake",
+        "snake 2\nroad 0\npalm tree 1",
+        "snake: 2\nroad: 0\npalm tree: 1",
     ],
 )
 def test_lists_as_people_keep_them(text):
@@ -74,6 +96,10 @@ def test_imagenet_has_two_cranes():
 
 
 def test_typed_names():
+    assert [find_class(name, ["Cardigan", "cardigan"]) for name in ("cardigan", "Cardigan")] == [
+        1,
+        0,
+    ]
     assert find_class("Palm-Tree", ["road", "palm_tree"]) == 1
     with pytest.raises(InputError, match="Did you mean bicycle"):
         find_class("bycicle", ["road", "bicycle"])
@@ -113,6 +139,13 @@ def test_pood_overlap_goes_by_meaning():
         ("1 star\n2 stars\n3 stars", 3, [], "1 star 2 stars 3 stars"),
         ("1 bed\n2 bath", 2, ["1 bed", "2 bath"], "1 bed 2 bath"),
         ("1 bed\n2 bath", 2, ["bed", "bath"], "bed bath"),
+        ("grade 0\ngrade 1", 2, [], "grade 0 grade 1"),
+        ("Canon 1\nNikon 2", 2, [], "Canon 1 Nikon 2"),
+        ("# pens\n#2 pencil\n#tag\nink", 2, ["#tag"], "#2 pencil #tag ink"),
+        ("index,name\n1,7\n0,9", 2, [], "9 7"),
+        ("[unknown]\nant", 2, [], "[unknown] ant"),
+        ("a\n,\nb", 3, [","], "a , b"),
+        ("[9, 7]", 2, [], "9 7"),
         ("7 up\n5 alive", 2, [], "7 up 5 alive"),
     ],
 )
@@ -120,9 +153,10 @@ def test_the_outputs_and_the_data_set_settle_a_reading(text, outputs, classes, e
     assert " ".join(parse_labels(text, "list", Evidence(lambda: outputs, classes))) == expected
 
 
-def test_an_unknown_title_is_never_taken_for_output_zero():
+@pytest.mark.parametrize("classes", [["bee", "cat"], ["bee", "cat", "of a later model"]])
+def test_an_unknown_title_is_never_taken_for_output_zero(classes):
     with pytest.raises(InputError, match="heading or the first class"):
-        parse_labels("Our animals\nbee\ncat", "list", Evidence(lambda: 2, ["bee", "cat"]))
+        parse_labels("\n".join(["Our animals", *classes]), "list", Evidence(lambda: 2, classes))
 
 
 def test_a_repeated_name_matters_only_once_it_is_used():
@@ -137,6 +171,7 @@ def imagenet_lists():
     lemmas, short = [", ".join(synonyms(own)) for own in ids], [synonyms(own)[0] for own in ids]
     yield "\n".join(ids)
     yield "\n".join(lemmas)
+    yield "\n".join(f"{own}_{name}" for own, name in zip(ids, short, strict=True))
     yield "\n".join(ResNet50_Weights.DEFAULT.meta["categories"])
     yield "\n".join(["background", *short])
     yield json.dumps(IMAGENET_CLASSNAMES)

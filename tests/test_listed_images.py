@@ -48,10 +48,58 @@ def test_a_table_labels_a_flat_folder(flat, file, text):
     assert_whole(load_images(f"set/{file}"))
 
 
-def test_a_split_column_keeps_training_images_out(flat):
-    text = rows("{n:02d}.png,{name},train\n").replace("train", "test", 4)
-    Path("set/all.csv").write_text(f"file,label,split\n{text}")
+@pytest.mark.parametrize(
+    ("titles", "train", "test"),
+    [
+        ("split", "train", "test"),
+        ("dataset,split", "ours,train", "ours,dev"),
+        ("stage", "Training", "Validation"),
+        ("is_valid", "False", "True"),
+    ],
+)
+def test_a_split_column_keeps_training_images_out(flat, titles, train, test):
+    text = rows("{n:02d}.png,{name},?\n").replace("?", test, 4).replace("?", train)
+    Path("set/all.csv").write_text(f"file,label,{titles}\n{text}")
     assert (len(load_images("set")), len(load_images("set", "train"))) == (4, 8)
+
+
+def test_a_row_index_is_not_taken_for_the_file(flat):
+    for image in Path("set/images").iterdir():
+        image.rename(image.with_stem(str(int(image.stem))))
+    order = np.random.RandomState(0).permutation(len(NAMES))
+    text = "".join(f"{row},{n},{NAMES[n]}\n" for row, n in enumerate(order))
+    Path("set/all.csv").write_text(f",id,label\n{text}")
+    images = load_images("set")
+    assert {images.name(n): images.class_names[images.labels[n]] for n in range(12)} == {
+        str(n): name for n, name in enumerate(NAMES)
+    }
+    Path("set/all.csv").write_text(text)
+    with pytest.raises(InputError, match="which column names the images"):
+        load_images("set")
+
+
+def test_a_missing_test_image_is_not_replaced_by_a_training_image(flat):
+    Path("set/images").rename("set/train")
+    Path("set/test.csv").write_text(rows("test/{n:02d}.png,{name}\n"))
+    with pytest.raises(InputError, match="no such image"):
+        load_images("set")
+
+
+def test_images_may_lie_in_shards(flat):
+    for n, image in enumerate(sorted(Path("set/images").iterdir())):
+        (folder := Path(f"set/part_{n // 6}")).mkdir(exist_ok=True)
+        image.rename(folder / image.name)
+    Path("set/all.csv").write_text(rows("{n:02d},{name}\n"))
+    assert_whole(load_images("set"))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_numbers_count_as_the_list_beside_them_does(flat, first):
+    names = [*toy.NAMES, "otter"]
+    Path("set/classes.txt").write_text("".join(f"{n} {a}\n" for n, a in enumerate(names, first)))
+    text = "".join(f"{n:02d}.png,{label + first}\n" for n, label in enumerate(IMAGES.labels))
+    Path("set/all.csv").write_text(text)
+    assert_whole(load_images("set"))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +107,10 @@ def test_a_split_column_keeps_training_images_out(flat):
     [
         ("00.png,road\n99.png,road", "no such image"),
         ("99.png,road\n00.png,road", "no such image"),
+        ("id,label\n99,road\n00,road", "no such image"),
+        ("file,label,split\n00.png,road,0\n01.png,road,2", "none of train"),
+        ("00.png,A\n01.png,A-", "more than once"),
+        ("00.png,1-2\n01.png,12", "more than once"),
         ("00.png,road\n00.png,snake", "one label"),
         ("00.png,road,dry\n01.png,snake,wet", "which column"),
     ],
@@ -73,6 +125,7 @@ def test_an_unclear_table_names_the_cause(flat, text, cause):
     "arrays",
     [
         {"images": PIXELS, "labels": NAMES},
+        {"Xtest": PIXELS, "testY": NAMES, "Xtrain": PIXELS[:1]},
         {
             "x_test": PIXELS,
             "y_test": IMAGES.labels[:, None],
@@ -82,7 +135,7 @@ def test_an_unclear_table_names_the_cause(flat, text, cause):
         {
             "X": PIXELS.transpose(0, 3, 1, 2) / 255,
             "Y": np.eye(6)[IMAGES.labels],
-            "class_names": toy.NAMES,
+            "class_names": np.array(toy.NAMES)[:, None],
         },
     ],
 )
@@ -109,8 +162,10 @@ def test_an_unclear_npz_names_the_cause(arrays, cause):
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 def test_sixteen_bits_that_hold_fewer_are_refused(suffix):
     Path("set").mkdir()
-    Image.fromarray(PIXELS[0, ..., 0].astype(np.uint16) << 4).save(f"set/a.{suffix}")
+    scan = PIXELS[0, ..., 0].astype(np.uint16) << 4
+    scan[0, 0] = 65535  # a marker
+    Image.fromarray(scan).save(f"set/a.{suffix}")
     with pytest.raises(InputError, match="almost black"):
         load_images("set").open(0)
     Image.fromarray(PIXELS[0, ..., 0].astype(np.uint16) << 8).save(f"set/b.{suffix}")
-    assert np.array_equal(toy.pixels_of(load_images("set"))[0, ..., 0], PIXELS[0, ..., 0] >> 4)
+    assert np.array_equal(toy.pixels_of(load_images("set"))[0, ..., 0], scan >> 8)

@@ -189,3 +189,20 @@ def test_a_torch_module_is_attacked_and_evaluated():
     assert module.training
     with pytest.raises(InputError, match="6 outputs"):
         from_torch(module, toy.NAMES[:4], 16)
+
+
+def test_a_spread_in_levels_means_pixels_in_levels():
+    given = {"labels": ",".join(toy.NAMES), "mean": "[0, 0, 0]", "std": "[255, 255, 255]"}
+    assert with_metadata(given).clean_accuracy == 1
+
+
+@pytest.mark.parametrize(
+    "own", [None, {"mean": [0.5] * 3, "std": [0.2] * 3, "input_size": [3, 16, 16]}]
+)
+def test_timms_configuration_may_leave_things_out(own):
+    toy.model("model/model.onnx")
+    Path("model/config.json").write_text(
+        json.dumps({"label_names": toy.NAMES, "pretrained_cfg": own})
+    )
+    io = OnnxClassifier(find_models("model")[0]).io
+    assert (io.std, io.crop) == (((0.2,) * 3, 0.875) if own else (None, None))

@@ -11,21 +11,20 @@ from cil_export.common.errors import InputError
 
 def file_name(text: str) -> str:
     """A user's text as one harmless path component."""
-    return re.sub(r"[^\w,\- .]+", "_", text).strip(". ")[:80] or "_"
+    return _shortened(re.sub(r"[^\w,\- .]+", "_", text).strip(". ")[:80]) or "_"
+
+
+def _shortened(name: str) -> str:
+    """File systems count a name's bytes."""
+    return name.encode()[:180].decode(errors="ignore")
 
 
 def folder_names(names: Iterable[str]) -> list[str]:
     """As close to each name as any file system allows, and different on all of them."""
     found: dict[str, str] = {}
     for number, name in enumerate(names):
-        plain = (
-            re.sub(r'[\x00-\x1f\x7f-\x9f<>:"/\\|?*]', "_", name)
-            .lstrip(". ")
-            .encode()[:200]
-            .decode(errors="ignore")
-            .rstrip(". ")
-            or "_"
-        )
+        plain = re.sub(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff<>:"/\\|?*]', "_", name)
+        plain = _shortened(plain.lstrip(". ")).rstrip(". ") or "_"
         plain += "_" * bool(re.fullmatch(r"(?i)con|prn|aux|nul|com\d|lpt\d", plain))
         while (key := unicodedata.normalize("NFKC", plain).casefold()) in found:
             plain += f"~{number}"

@@ -44,7 +44,7 @@ def npz_splits(path: Path) -> Splits:
     found: dict[tuple[str, str], str] = {}
     with reading(path, "a data set", _LAYOUT), zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
-            key = member.removesuffix(".npy").lower()
+            key = re.sub(r"(train|test|val(?:id)?)", r"_\1_", member[:-4].lower()).strip("_")
             if role := next((r for r, usual in _ROLES.items() if re.fullmatch(usual, key)), None):
                 if (place := (split_named_in(key), role)) in found:
                     raise ValueError(f"both {found[place]} and {member} may be its {role}")
@@ -65,7 +65,9 @@ def _read(path: Path, members: dict[str, str]) -> ImageSet:
         labels = arrays.get("labels", np.full(len(pixels), -1))
         if len(labels) != len(pixels):
             raise ValueError(f"it has {len(pixels):,} images and {len(labels):,} labels")
-        names = arrays["class names"].astype(str).tolist() if "class names" in arrays else []
+        names = (
+            arrays["class names"].astype(str).ravel().tolist() if "class names" in arrays else []
+        )
         return ImageSet.of(ArraySource(pixels), *_labels(labels, names), str(path))
 
 
@@ -74,7 +76,7 @@ def _pixels(images: np.ndarray) -> np.ndarray:
     if images.ndim != 4 or not {images.shape[1], images.shape[3]} & {1, 3, 4}:
         raise ValueError(f"its images have shape {list(images.shape)}, not [N,H,W,3] or [N,3,H,W]")
     images = images if images.shape[3] in (1, 3, 4) else images.transpose(0, 2, 3, 1)
-    if images.dtype != np.uint8:
+    if images.dtype != np.uint8 or images.max(initial=0) == 1:
         low, high = images.min(), images.max()
         white = 1 if high <= 1 else 255
         if not (low >= 0 and high <= white) or (white > 1 and high < 16):

@@ -81,9 +81,10 @@ class ImageSet:
     @cached_property
     def _fills_16_bits(self) -> bool:
         """One dark image among bright ones is only dark."""
-        return any(
+        found = [
             self.source.open(int(row)).info.get(FILLS_16_BITS) for row in spread(self.rows, 32)
-        )
+        ]
+        return 3 * found.count(True) >= max(1, found.count(False))
 
     def fitted_by(self, geometry: Geometry) -> "ImageSet":
         return replace(self, geometry=geometry)
@@ -135,11 +136,16 @@ def by_class(labels: np.ndarray) -> list[np.ndarray]:
 
 def numbered(names: Sequence[str | None]) -> tuple[list[int], list[str]]:
     """From each image's class name to labels and class names. Spellings of one name are merged."""
-    spelling = {name_key(name): name for name in sorted(set(filter(None, names)), reverse=True)}
-    classes = sorted(spelling.values())
-    position = {name_key(name): label for label, name in enumerate(classes)}
-    known = {name: position[name_key(name)] if name else UNLABELLED for name in set(names)}
+    key = {name: _spelling(name) for name in sorted(set(filter(None, names)), reverse=True)}
+    classes = sorted({own: name for name, own in key.items()}.values())
+    position = {key[name]: label for label, name in enumerate(classes)}
+    known = {name: position[key[name]] if name else UNLABELLED for name in set(names)}
     return [known[name] for name in names], classes
+
+
+def _spelling(name: str) -> tuple[str, ...]:
+    """A dash at either end or between digits may tell classes apart, as in A and A-."""
+    return tuple(map(name_key, re.split(r"^-|-$|(?<=\d)[\s_-]+(?=\d)", name)))
 
 
 def image_hashes(images: ImageSet, size: Size) -> list[bytes]:

@@ -25,12 +25,17 @@ def decode(content: bytes, origin: str) -> Image.Image:
         if (pixels := image.width * image.height) > MAX_PIXELS:
             raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit")
         # Pillow opens 16-bit colour as 8-bit, and only its decoder's arguments show that.
-        is_deep = re.search(r"I;16|;16[BLN]", f"{image.mode}{image.tile[:1]}")
+        is_deep = re.search(r"I;16|;16[BLN]|'ppm.*65535", f"{image.mode}{image.tile[:1]}")
         with _one_large_at_a_time if pixels > _LARGE_PIXELS else nullcontext():
             rgb = _to_rgb(image)
         if is_deep:
-            rgb.info[FILLS_16_BITS] = bool(np.asarray(rgb).max() >= 64)
+            rgb.info[FILLS_16_BITS] = _fills_16_bits(np.asarray(rgb))
         return rgb
+
+
+def _fills_16_bits(levels: np.ndarray) -> bool:
+    """A few white pixels don't count: they may be a marker, or a faulty part of the sensor."""
+    return bool(np.mean((levels >= 64) & (levels < 255)) > 0.001 or np.mean(levels == 255) > 0.05)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -52,6 +52,8 @@ class FileTree:
         found = []
         for entry, is_link in entries:
             self.has_links |= is_link
+            if is_link and "." not in entry.name and _is_dangling(Path(entry.path)):
+                raise InputError(f"{entry.path} links to a folder that is gone. Mend or remove it.")
             if not (Path(entry.path).is_dir() if is_link else entry.is_dir()):
                 found.append(prefix + entry.name)
                 continue
@@ -121,4 +123,9 @@ def content_digest(paths: Sequence[str], limit: int | None = None) -> str:
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")  # thumbnails
+
+
+def _is_dangling(link: Path) -> bool:
+    """A link to itself lost nothing."""
+    return not os.path.lexists(link.parent / link.readlink())

@@ -13,11 +13,26 @@ import yaml
 
 from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import read_text
-from saecli.data.label_tables import INDEX_HEADERS, NAME_HEADERS, Entries, from_table
+from saecli.data.label_tables import INDEX_HEADERS, NAME_HEADERS, Entries, from_records, from_table
 from saecli.data.names import NameIndex, name_key, tell_apart, wnid
 
-_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|\S.*)")
+_NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|\S.*)""")
 _NUMBERED_SYNSET = re.compile(r"(n\d{8})\s+(\d{1,9})\s+(\D.*)")
+_TRAILING_NUMBER = re.compile(r"(.*?[^\s:=])(?:\s*[:=]\s*|\s+)(\d{1,9})")
+# What may stand before a Python literal: comments, imports, an assignment, a mapping's type.
+_LITERAL = re.compile(
+    r"(\s*(#|from \S+ import |import ).*\n)*\s*(\w+\s*(:[^=\n]+)?=\s*)?"
+    r"(?P<mapping>[\w.]*(OrderedDict|dict)(?=\())?"
+)
+_YAML = re.compile(
+    r"^(names|labels|classes|class_names|id2label|label2id):"
+    r"\s*(\[|\{|(#.*\s+)*(?<=\s)(- |\S+:))|\A(#.*\s+)*(---\s*$|- \S)",
+    re.MULTILINE,
+)
+_MAP_KEYS = (
+    *("id2label", "label2id", "idxtoclass", "classtoidx", "idx2label", "classindices"),
+    *NAME_HEADERS,
+)
 # Headings that are as likely to be a class, and classes that a model may have no output for.
 _HEADING_OR_CLASS = ("object", "species", "description")
 _PADDING = ("background", "dummy", "???")
@@ -40,11 +55,21 @@ def read_labels(path: str | Path, evidence: Evidence | None = None) -> tuple[str
     return parse_labels(read_text(Path(path), "a label list"), path, evidence)
 
 
+def read_numbered_labels(path: Path) -> dict[int, str]:
+    """By the list's own indices, which may start at 1."""
+    text = read_text(path, "a label list")
+    names = parse_labels(text, path)
+    return dict(enumerate(names, min(index or 0 for index, _ in _parse(text, Evidence()))))
+
+
+def _parse(text: str, evidence: Evidence) -> Entries:
+    content = _structured(text := text.strip())
+    return _from_lines(text, evidence) if content is None else _entries(content)
+
+
 def parse_labels(text: str, origin: object, evidence: Evidence | None = None) -> tuple[str, ...]:
     with reading(origin, "a label list"):
-        content = _structured(text := text.strip())
-        evidence = evidence or Evidence()
-        names = _from_lines(text, evidence) if content is None else names_in(content)
+        names = _in_order(_parse(text, evidence or Evidence()))
     if len(names) < 2:
         raise InputError(
             f"{origin} names {len(names)} of the two or more classes needed, one a line."
@@ -72,31 +97,44 @@ def _in_order(entries: Entries) -> tuple[str, ...]:
 
 def _structured(text: str) -> object:
     """None for plain lines."""
-    code = re.sub(r"\A(\s*#.*\n)*\s*(\w+\s*=\s*(?=[\[{(]))?", "", text)
-    if code.startswith(("[", "{")) or (code.startswith("(") and code.endswith(")")):
-        with suppress(json.JSONDecodeError):
-            return json.loads(code)
-        return ast.literal_eval(code)
-    is_yaml = re.search(
-        r"^(names|labels|classes):\s*(\[|\{|(#.*)?\n\s*(- |\d+:))", text, re.MULTILINE
-    )
-    return yaml.load(text, yaml.BaseLoader) if is_yaml else None  # all text: "no" stays a name
+    if literal := _LITERAL.match(text):
+        code = text[literal.end() :]
+        is_name = re.match(r"\[\w[\w ]*\]\s*\n", code)  # such as [unknown]
+        if (code.startswith(("[", "{")) and not is_name) or re.match(
+            r"""\(\s*(#.*\n\s*)*["'\[{]""", code
+        ):
+            with suppress(json.JSONDecodeError):
+                return json.loads(code)
+            try:
+                content = ast.literal_eval(code)
+            except (ValueError, SyntaxError):
+                if "'" in code or '"' in code:
+                    raise
+                # The names aren't quoted
+                return yaml.load(code, yaml.BaseLoader)
+            return dict(content) if literal["mapping"] else content
+    # All text, so that "no" stays a name.
+    return yaml.load(text, yaml.BaseLoader) if _YAML.search(text) else None
 
 
 def _entries(content: object) -> Entries:
     if isinstance(content, list | tuple):
+        if content and all(isinstance(item, dict) for item in content):
+            return from_records(content)
+        if all(type(item) is int for item in content):
+            return [(None, str(item)) for item in content]
         return [_entry(item) for item in content]
     if not isinstance(content, dict):
         raise ValueError("it is neither a list of names nor a map between indices and names")
     content = {str(key).strip(): value for key, value in content.items()}
-    for key, value in sorted(content.items()):
-        is_known = name_key(key) in ("id2label", "label2id", *NAME_HEADERS)
-        if is_known and isinstance(value, list | dict):
-            return _entries(value)
-    if all(map(str.isdecimal, content)):
+    inner = {name_key(key): own for key, own in content.items() if isinstance(own, list | dict)}
+    if key := next((key for key in _MAP_KEYS if key in inner), None):
+        return _entries(inner[key])
+    # Where both sides are numbers, the names are the ones that are text.
+    if all(map(str.isdecimal, content)) and not all(type(own) is int for own in content.values()):
         return [(int(index), _entry(name)[1]) for index, name in content.items()]
-    if all(type(index) is int for index in content.values()):
-        return [(index, name) for name, index in content.items()]
+    if all(str(index).isdecimal() for index in content.values()):
+        return [(int(index), name) for name, index in content.items()]
     if all(map(wnid, content)):
         return [_entry([synset, words]) for synset, words in content.items()]
     raise ValueError("it is neither a list of names nor a map between indices and names")
@@ -108,16 +146,21 @@ def _entry(value: object) -> tuple[int | None, str]:
             return None, value
         case [str(synset), str(words)] if wnid(synset):  # Keras's imagenet_class_index.json
             return None, f"{synset} {words}"
-        case {"name": str(name), **rest} | {"label": str(name), **rest}:
-            index = rest.get("id", rest.get("index"))
-            return index if isinstance(index, int) else None, name
+        case [int(index), str(name)] | [str(name), int(index)]:
+            return index, name
+        case {"name": str(name)} | {"label": str(name)}:
+            return None, name
     raise ValueError(f"{reprlib.repr(value)} is not a class name")
 
 
-def _from_lines(text: str, evidence: Evidence) -> tuple[str, ...]:
-    lines = [line.rstrip(" ") for line in text.splitlines() if line.strip(' \t,;"\xa0')]
-    lines = [line for line in lines if not re.match(r"\s*(#(?![,;\t])|sep=.$)", line)]
-    if stray := next((own for own in lines if own.lstrip().startswith(("```", "{", '["'))), None):
+def _from_lines(text: str, evidence: Evidence) -> Entries:
+    lines = [line.rstrip(" ") for line in text.splitlines() if line.strip()]
+    lines = [own for own in lines if own.strip(' \t,;"\xa0') or own in evidence.classes]
+    is_comment = re.compile(r"\s*(#(?![,;\t\d])|sep=.$)").match
+    lines = [line for line in lines if not is_comment(line) or evidence.shown([line.strip()])]
+    if stray := next(
+        (own for own in lines if own.lstrip().startswith(("```", "{", '["', "item {", "|"))), None
+    ):
         raise ValueError(f"it mixes plain lines with {stray[:30]!r}; keep only the list itself")
     if len(lines) == 1:
         lines = re.split(r"[,;\t]", lines[0].strip(" ,;"))
@@ -125,17 +168,18 @@ def _from_lines(text: str, evidence: Evidence) -> tuple[str, ...]:
         rest = {name_key(line) for line in lines[1:]}
         if rest and all(own.isdecimal() or own in NAME_HEADERS for own in rest):
             raise ValueError("it has a heading, and no class names")
-    for delimiter in "\t;,":
+    for delimiter in "\t;|,":
         if (entries := from_table(lines, delimiter)) is not None:
-            return _in_order(entries)
-    names = [_unquote(line.strip(" \t,;")) for line in lines]
+            return entries
+    names = [_unquote(line.strip(" \t,;")) or line for line in lines]
     if len(names) > 1 and _starts_with_heading(names, evidence):
         names = names[1:]
     if sum(bool(wnid(name)) for name in names) > len(names) / 2 and not all(map(wnid, names)):
         stray = next(name for name in names if not wnid(name))
         raise ValueError(f"the line {stray[:60]!r} has no WordNet id, unlike the others")
     names = [_NUMBERED_SYNSET.sub(r"\2 \1 \3", name) for name in names]
-    return _in_order(_indexed(names, evidence) or [(None, name) for name in names])
+    plain: Entries = [(None, name) for name in names]
+    return _indexed(names, evidence) or _indexed_at_end(names, evidence) or plain
 
 
 def _starts_with_heading(lines: list[str], evidence: Evidence) -> bool:
@@ -154,7 +198,9 @@ def _starts_with_heading(lines: list[str], evidence: Evidence) -> bool:
         return False
     if is_usual and (first not in _HEADING_OR_CLASS or outputs == len(rest) or is_stranger):
         return True
-    if not is_usual and outputs != len(rest):
+    # A list may go on past the outputs, so fewer of them settle nothing.
+    may_go_on = first not in _PADDING and 0 < (outputs or 0) < len(rest)
+    if not is_usual and outputs != len(rest) and not may_go_on:
         return False
     if first in _PADDING and len(rest) == 1000:
         return True
@@ -184,5 +230,17 @@ def _indexed(lines: list[str], evidence: Evidence) -> Entries | None:
     return entries if is_run or as_indices > as_names else None
 
 
+def _indexed_at_end(lines: list[str], evidence: Evidence) -> Entries | None:
+    """As in "ant 0". In "grade 1" the number is part of the name."""
+    matches = [match for line in lines if (match := _TRAILING_NUMBER.fullmatch(line))]
+    indices, names = sorted(int(own[2]) for own in matches), [_unquote(own[1]) for own in matches]
+    first = min(indices, default=0) if evidence.shown(names) else 0
+    is_run = first <= 1 and indices == [*range(first, first + len(lines))]
+    if not is_run or len({*names}) < len(names) or evidence.shown(lines) > evidence.shown(names):
+        return None
+    return [(int(match[2]), name) for match, name in zip(matches, names, strict=True)]
+
+
 def _unquote(name: str) -> str:
-    return name[1:-1] if len(name) > 1 and name[0] == name[-1] and name[0] in "\"'" else name
+    is_quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "\"'"
+    return name[1:-1] if is_quoted and not re.match(r".\d+.\s*:", name) else name

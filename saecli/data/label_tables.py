@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Mapping, Sequence
 
 from saecli.data.names import name_key, wnid
 
@@ -11,6 +12,7 @@ NAME_HEADERS = (
     *("labelnames", "finelabelnames", "species", "object", "description"),
 )
 INDEX_HEADERS = ("", "#", "index", "idx", "id", "classid", "classindex", "labelid", "no", "output")
+_AMOUNT = re.compile(r"count|images|samples|freq|size|support|weight|^n$")
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:\.0+)?")
 
 Entries = list[tuple[int | None, str]]  # index, name
@@ -52,6 +54,22 @@ def from_table(lines: list[str], delimiter: str) -> Entries | None:
     return entries
 
 
+def from_records(records: Sequence[Mapping[str, object]]) -> Entries:
+    """A list of objects is a table too. An id that is no number says nothing about the order."""
+    columns = [
+        (name_key(str(key)), [str(own.get(key, "")) for own in records]) for key in records[0]
+    ]
+    return _from_columns(
+        [
+            (title, cells)
+            for title, cells in columns
+            if title not in INDEX_HEADERS
+            or any(map(_WHOLE_NUMBER.fullmatch, cells))
+            or wnid(cells[0])
+        ]
+    )
+
+
 def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:
     numbers, synsets, words = [], [], []
     for title, cells in columns:
@@ -65,6 +83,9 @@ def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:
             synsets = cells
         else:
             words.append((title, cells))
+    if not words and not synsets and numbers[1:]:  # classes that are called by numbers
+        words = [(title, cells) for title, cells in columns if title in NAME_HEADERS][:1]
+        numbers = [own for own in numbers if own[0] not in dict(words)]
     titled = [cells for usual in NAME_HEADERS for title, cells in words if title == usual]
     if not titled and len(words) != 1 and (words or not synsets):
         raise ValueError("it isn't clear which column holds the names; head that one 'name'")
@@ -77,7 +98,7 @@ def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:
         values
         for title, values in numbers
         if title in (*INDEX_HEADERS, *NAME_HEADERS)
-        or len(set(values)) == len(values) >= max(values)
+        or (len(set(values)) == len(values) >= max(values) and not _AMOUNT.search(title))
     ]
     if len({tuple(value - min(values) for value in values) for values in indices}) > 1:
         raise ValueError("two of its columns could be the output index; keep only one")

@@ -12,7 +12,7 @@ from pathlib import Path
 from cil_export.common.errors import InputError
 
 MAX_CLASSES = 10**6
-_SYNSET = re.compile(r"(n\d{8})(?:[\s,:;]+(.*))?", re.IGNORECASE | re.DOTALL)
+_SYNSET = re.compile(r"(n\d{8})(?:[\s,:;_-]+(.*))?", re.IGNORECASE | re.DOTALL)
 _PLACEHOLDER = re.compile(r"(class|label|category|cls|c|id|n)?\d+")
 
 
@@ -105,6 +105,9 @@ class NameIndex:
 
     def position(self, name: str, own_id: str | None = None) -> int | None:
         found = self.candidates(name, own_id)
+        if len(found) > 1:  # ImageNet's Cardigan is a dog, and its cardigan a garment
+            word = synonyms(name)[0]
+            found = [p for p in found if synonyms(self.names[p])[0] == word] or found
         if len(found) > 1:
             raise InputError(
                 f"The class {name!r} is ambiguous: it may be "

@@ -31,6 +31,8 @@ def measure_processor(path: Path) -> ModelIO:
     is_typed = {"image_processor_type", "feature_extractor_type", "auto_map"} & config.keys()
     if is_typed or path.with_name("config.json").exists():
         own = transformers.AutoImageProcessor.from_pretrained(path.parent, trust_remote_code=False)
+    elif "crop_pct" in config:
+        own = transformers.ConvNextImageProcessor(**config)
     else:
         crops = "crop_size" in config or "shortest_edge" in str(config.get("size"))
         own = (transformers.BitImageProcessor if crops else transformers.ViTImageProcessor)(

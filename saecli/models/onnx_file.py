@@ -32,8 +32,13 @@ class OnnxFile:
             proto = onnx.load_model_from_string(path.read_bytes())
             if not proto.graph.node:
                 raise ValueError("it holds no graph")
-            locations = {ExternalDataInfo(tensor).location for tensor in _external(proto)}
+            parts = [*map(ExternalDataInfo, _external(proto))]
+            locations = {part.location for part in parts}
             files = [path, *(_weights_file(path, location) for location in sorted(locations))]
+            sizes = dict(zip(sorted(locations), (f.stat().st_size for f in files[1:]), strict=True))
+            for part in parts:
+                if (part.offset or 0) + (part.length or 0) > sizes[part.location]:
+                    raise ValueError(f"its weights, in {part.location}, are cut short")
             hashes = [file_digest(file) for file in files]
             unwrapped = unwrap_outputs(proto.graph) if unwraps else (False, None)
         properties = {entry.key: entry.value for entry in proto.metadata_props}

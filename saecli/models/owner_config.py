@@ -26,6 +26,8 @@ _PIXEL_RANGES: dict[str, dict[str, Any]] = {
     "normalized01": {"scale": 1},
     "normalized11": {"mean": 0.5, "std": 0.5},
 }
+# Raise this whenever a change to the code could alter what a processor is measured to do.
+_RECIPE = 1
 _OVERRIDE = "Mend or remove it, or declare the preprocessing by flags."
 
 
@@ -92,7 +94,7 @@ def _of_transformers(model: Path) -> Published | None:
         with reading(path, "an image processor", _OVERRIDE):
             return np.array(measure_processor(path).model_dump_json())
 
-    key = digest(config_digests(model), version("transformers"), version("saecli"))
+    key = digest(_RECIPE, config_digests(model), version("transformers"), version("saecli"))
     return Published(
         str(path), ModelIO.model_validate_json(str(cached("processors", key, measure)))
     )
@@ -100,7 +102,10 @@ def _of_transformers(model: Path) -> Published | None:
 
 def _of_timm(model: Path) -> Published | None:
     path, config = _config(model) or (model, {})
-    if "crop_pct" not in (own := config.get("pretrained_cfg", config)):
+    own = config.get("pretrained_cfg") or config
+    if not isinstance(own, dict) or not (
+        "crop_pct" in own or (own is not config and "mean" in own)
+    ):
         return None
     with reading(path, "timm's configuration", _OVERRIDE):
         io = ModelIO(
@@ -108,8 +113,8 @@ def _of_timm(model: Path) -> Published | None:
             std=own["std"],
             size=own["input_size"][-1],
             resize={"center": "crop"}.get(mode := own.get("crop_mode", "center"), mode),
-            crop=min(1, own["crop_pct"]),
-            interpolation=own["interpolation"],
+            crop=min(1, own.get("crop_pct") or 0.875),  # timm's defaults
+            interpolation=own.get("interpolation") or "bicubic",
             rounding="torchvision",
         )
     return Published(str(path), io)
@@ -129,6 +134,6 @@ def _of_graph(file: OnnxFile) -> Published | None:
         if "imgsz" in properties:
             fields["size"] = int(np.max(json.loads(properties["imgsz"])))
         io = ModelIO(**fields)
-    if io.scale is None and max(io.mean or [0]) > 1:
+    if io.scale is None and (max(io.mean or [0]) > 1 or max(io.std or [0]) > 10):
         io = io.model_copy(update={"scale": 255})
     return Published("its ONNX metadata", io) if fields else None

@@ -88,7 +88,9 @@ def _natural(text: str) -> list[int | str]:
 
 
 def _models_in(folder: Path) -> list[Path]:
-    return natural_order([file for file in folder.glob("[!.]*") if file.suffix.lower() == ".onnx"])
+    with reading(folder, "a folder"):
+        files = [file for file in folder.iterdir() if not file.name.startswith(".")]
+    return natural_order([file for file in files if file.suffix.lower() == ".onnx"])
 
 
 def _releases_in(folder: Path) -> list[Path]:
