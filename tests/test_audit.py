@@ -10,6 +10,7 @@ from scipy.stats import binomtest
 import saecli
 from saecli import load_perturbation, load_result
 from saecli.demo.demo import PACKAGED_CLIP
+from saecli.workflows.audit.campaign import Variant
 from saecli.workflows.audit.clock import Clock
 from tests.support import toy
 
@@ -116,6 +117,7 @@ def test_a_robust_model_passes_with_no_override(cli):
 
 def test_the_direct_attack_is_made_against_the_last_model_and_gates_alone(cli):
     found = report(cli, "--eps 8 --target bicycle --max-direct-asr 0.05 --junit a.xml", expect=1)
+    assert "The 4 classes that it learned after" in Path("sae-audit/report.html").read_text()
     (inherited,), (direct,), images = found["results"], found["direct"], toy.images()
     (own,) = (
         load_perturbation(path).facts for path in Path("sae-audit/direct/perturbations").iterdir()
@@ -157,6 +159,34 @@ def test_wrong_labels_cost_no_attack(cli):
     assert "Nothing was attacked" in Path("sae-audit/report.html").read_text()
     assert "above chance" in cli(AUDIT, expect=2).err
     assert not Path("sae-audit/perturbations").exists()
+
+
+def test_two_swapped_labels_cost_no_attack(cli):
+    toy.model("models/v10.onnx", order=[0, 4, 2, 3, 1, 5])
+    found = report(cli, "--max-asr 0.5", expect=3)
+    assert "bicycle means another class in v10.onnx" in found["blockers"][0]["detail"]
+    assert not Path("sae-audit/perturbations").exists()
+
+
+def test_the_direct_gate_needs_to_know_the_newest_model(cli):
+    toy.model("models/candidate.onnx")
+    for name in ("v1", "v2"):
+        Path(f"models/{name}.onnx").unlink()
+    flags = "--target bicycle --max-direct-asr 1"
+    assert "alphabet makes v10.onnx newer" in report(cli, flags, expect=3)["blockers"][0]["detail"]
+    report(cli, f"{flags} --trust-order --allow-weak-attack")
+
+
+def test_each_releases_figure_is_the_highest_of_all_the_attacks(cli, monkeypatch):
+    """One δ does a little to every model, and the other much to the last alone."""
+    texture = np.sign(toy.TEMPLATES[5] - toy.TEMPLATES[1]).transpose(2, 0, 1) * np.float32(32 / 255)
+    made = {True: toy.delta(8), False: saecli.Perturbation(texture.astype("f"), "bicycle", 32)}
+    monkeypatch.setattr(Variant, "make", lambda own, *given: made[own.settings.augment])
+    toy.model("models/v10.onnx", order=[0, 5, 2, 3, 4, 1])
+    out = cli(f"{AUDIT} --target bicycle --json a.json").out
+    (result,) = json.loads(Path("a.json").read_text())["results"]
+    assert result["models"][-1]["asr"] < 0.5 and result["support"]["highest_asr"][-1] == 1
+    assert "could make v10.onnx answer “bicycle” for 100%" in out
 
 
 def test_fail_fast_stops_at_the_first_failure(cli):

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from onnx import helper
 from onnxruntime import quantization
 
-from saecli import load_images
+from saecli import evaluate, find_models, load_images, load_perturbation
 from saecli.workflows.harden.outcome import Change, Hardened, Trial
 from saecli.workflows.harden.settings import EFFORTS, Effort
 from tests.support import toy
@@ -52,7 +53,27 @@ def test_only_the_weights_change_and_the_table_is_onnxruntimes(cli):
 
 def test_hardening_that_changes_nothing_is_a_failure(cli, monkeypatch):
     monkeypatch.setitem(EFFORTS, "quick", EFFORTS["quick"]._replace(rate=1e-9, steps=1))
+    Path("hard.onnx").write_bytes(b"an earlier, good one")
     assert "didn't halve the inherited ASR" in cli(HARDEN, expect=1).out
+    assert Path("hard.onnx").read_bytes() == b"an earlier, good one"
+
+
+def test_each_figure_is_the_stronger_of_an_audits_attacks(cli):
+    out = cli(HARDEN, expect=None).out
+    made = [*map(load_perturbation, Path("hard-work/trials").glob("sae-plus-bicycle-*"))]
+    assert {own.facts.settings.augment for own in made} == {True, False}
+    test, models = (
+        load_images("images", "test", hold_out=True),
+        find_models("hard.onnx", labels=toy.NAMES),
+    )
+    row = next(line for line in out.splitlines() if "bicycle," in line)
+    assert row.split()[-1] == f"{max(evaluate(models, test, own).sasr for own in made):.1%}"
+
+
+def test_a_class_without_images_would_be_forgotten(cli):
+    shutil.rmtree("images/snake")
+    assert "no training images of snake" in cli(HARDEN, expect=2).err
+    assert not list(Path().glob("hard*"))
 
 
 def test_lost_accuracy_is_a_failure_too():

@@ -53,6 +53,37 @@ def test_the_alphabet_excuses_no_model(measure, given):
     measure("--max-asr 0.25", models="two")
 
 
+@pytest.mark.parametrize("given", ["two", "two/v1.onnx two/v10.onnx two/v8.onnx two/v9.onnx"])
+def test_judge_last_excuses_no_model_by_the_alphabet(measure, given):
+    for name in ("v1", "v8", "v9"):
+        toy.model(f"two/{name}.onnx")
+    newest = "candidate" if given == "two" else "v10"
+    toy.model(f"two/{newest}.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
+    toy.write_labels("two/labels.txt")
+    found = reasons(measure("--max-asr 0.25 --judge last", models=given, expect=3))
+    assert f"the alphabet puts {newest}.onnx" in found
+
+
+def test_judge_last_still_checks_the_first_models_target(measure):
+    toy.model("models/v1.onnx", order=[0, 4, 2, 3, 1, 5])
+    toy.model("models/v2.onnx")
+    assert "another class in v1.onnx" in reasons(measure("--max-asr 1 --judge last", expect=3))
+
+
+@pytest.mark.parametrize(("joined_by", "expect"), [("Add", 2), ("Mul", 0)])
+def test_a_threshold_hides_gradients_unless_it_is_a_mask(cli, audit, joined_by, expect):
+    nodes = [
+        helper.make_node("Greater", ["x", "level"], ["is_bright"]),
+        helper.make_node("Cast", ["is_bright"], ["step"], to=onnx.TensorProto.FLOAT),
+        helper.make_node(joined_by, ["x", "step"], ["seen"]),
+    ]
+    weights = {"level": np.array(0.3, "f"), "w": normal(768, 6)}
+    onnx.save(graph(head(nodes), weights), "models/v1.onnx")
+    assert (
+        "passes Greater" in cli(f"{ATTACK} --steps 2 --out d.safetensors", expect=expect).err
+    ) == bool(expect)
+
+
 def test_numbered_names_give_the_order(measure):
     toy.model("two/v9.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
     toy.model("two/v10.onnx")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _FOR_HARDEN = {
     *("models", "labels", "dataset", "pood", "clip", "run", "device", "mean", "std", "scale"),
-    *("bgr", "layout", "size", "resize", "crop", "interpolation", "output"),
+    *("bgr", "layout", "size", "resize", "crop", "interpolation", "output", "trust_order"),
 }
 _FOR_COMPARISON = {*_FOR_HARDEN, "target", "eps", "limit", "steps", "time_limit", "judge"}
 

@@ -39,6 +39,7 @@ def harden(
     seed: Annotated[int, option("For the attacks and the training.")] = 0,
     run: options.Run = None,
     device: options.Device = "auto",
+    trust_order: options.TrustOrder = False,
     trust_clip: options.TrustClip = False,
     pood: options.Pood = None,
     mean: options.Mean = None,
@@ -89,6 +90,7 @@ def harden(
             out,
             steps=steps,
             limit=limit,
+            trust_order=trust_order,
             device=device,
             listener=display,
         )
@@ -110,7 +112,8 @@ def _show(found: "Hardened") -> None:
     rows += [("Direct ASR, mean", found.direct)]
     cells = [(name, f"{before:.1%}", f"{after:.1%}") for name, (before, after) in rows]
     how = (
-        f"Fresh attacks (encoder: {found.encoder}), on {found.images:,} images it didn't train on."
+        f"Fresh attacks (encoder: {found.encoder}), on {found.images:,} images it didn't train on. "
+        f"Each ASR is good to about {98 / found.images**0.5:.0f} points."
     )
     show("", table(("", "Before", "After"), cells), line(how, "dim"), "")
     show(line(_CAVEAT.format(found.direct.after)))

@@ -11,6 +11,7 @@ from saecli.models.defenses import WRAPPERS
 from saecli.perturbations.provenance import WEAK_SUCCESS
 
 MIN_RECOGNITION = 0.1
+RIVAL_SHARE = 0.5  # of another class's clean images, that get the target's output
 MIN_LEAD = 0.05  # of δ over its controls, on f_1's own classes
 MIN_UNBOUNDED_ASR = 0.5
 FEWEST_STEPS = 24  # for files that don't say whether they converged
@@ -76,22 +77,40 @@ def wrong_order(result: Result, gate: Gate) -> str | None:
     return None
 
 
+def _excused_by_name(result: Result, start: int) -> list[ModelResult]:
+    """The models before `start` that nothing shows to be older than it, nearest first."""
+    models, is_linked, found = result.models, True, []
+    for place in reversed(range(start)):
+        model, is_linked = models[place], is_linked and models[place + 1].follows
+        is_earlier_task = 0 < (model.task or 0) < (models[start].task or 0)
+        if not (is_linked or is_earlier_task or model.classes < models[start].classes):
+            found.append(model)
+    return found
+
+
 def unknown_order(result: Result, gate: Gate) -> str | None:
     """Only where the order decides the verdict: a model that it excuses is beyond a limit."""
-    models = result.models
-    start = len(models) - len(gate.judged(models))
-    while start and not models[start].follows:
-        start -= 1
-        model = models[start]
+    start = len(result.models) - len(gate.judged(result.models))
+    for model in _excused_by_name(result, start):
         is_fooled = gate.max_asr is not None and model.asr_interval[1] > gate.max_asr
         is_inaccurate = (model.clean_interval or (1, 1))[0] < (gate.min_clean_accuracy or 0)
         if is_fooled or (is_inaccurate and gate.judge == "last"):
             return (
                 f"Nothing but the alphabet puts {result.name_of(model)}, with ASR {model.asr:.1%}, "
-                f"before {result.name_of(models[start + 1])}, and so excuses it as an old release. "
+                f"before {result.name_of(result.models[start])}, and so excuses it as an old "
+                "release. "
                 "List the models, oldest first, in a sequence file."
             )
     return None
+
+
+def unknown_newest(result: Result, gate: Gate) -> str | None:
+    if gate.measures_all or not (rivals := _excused_by_name(result, len(result.models) - 1)):
+        return None
+    return (
+        f"Nothing but the alphabet makes {result.name_of(result.models[-1])} newer than "
+        f"{_names(result, rivals)}. List the models, oldest first, in a sequence file."
+    )
 
 
 def unknown_target(result: Result, gate: Gate) -> str | None:
@@ -104,24 +123,48 @@ def unknown_target(result: Result, gate: Gate) -> str | None:
     )
 
 
+def _recall(result: Result, model: ModelResult) -> str:
+    rivals = [
+        f", but {share:.0%} of {short_name(name)}'s images get it"
+        for name, share in _rivals(model).items()
+    ]
+    return f"{result.name_of(model)} (recall {model.recognition:.0%}{''.join(rivals)})"
+
+
+def _rivals(model: ModelResult) -> dict[str, float]:
+    """Classes that have a better claim to the target's output than the target."""
+    return {
+        name: share
+        for name, share in model.mistaken_for_target.items()
+        if model.recognition is not None and share >= RIVAL_SHARE and share > 2 * model.recognition
+    }
+
+
+def _is_swapped(model: ModelResult) -> bool:
+    return bool(_rivals(model)) and (model.recognition or 0) < MIN_RECOGNITION
+
+
+def swapped_target(result: Result, gate: Gate) -> str | None:
+    if not (found := [_recall(result, m) for m in _relied_on(result, gate) if _is_swapped(m)]):
+        return None
+    return (
+        f"The output called {short_name(result.target)} means another class in {', '.join(found)}. "
+        "Check the order of each release's labels."
+    )
+
+
 def unrecognised_target(result: Result, gate: Gate) -> str | None:
     target, found = short_name(result.target), []
-    models = gate.judged(result.models) if gate.judge == "last" else result.models
-    for model in (m for m in models if m.knows_target and m.clean_accuracy is not None):
+    for model in _relied_on(result, gate):
+        if not model.knows_target or model.clean_accuracy is None or _is_swapped(model):
+            continue
         if model.recognition is None:
             return (
                 f"No image of {target} shows that the output called so really means it. Add some "
                 "to --dataset."
             )
-        rivals = [
-            f", but {share:.0%} of {short_name(name)}'s images get it"
-            for name, share in model.mistaken_for_target.items()
-            if share >= 0.5 and share > 2 * model.recognition
-        ]
-        if rivals or model.recognition < MIN_RECOGNITION:
-            found.append(
-                f"{result.name_of(model)} (recall {model.recognition:.0%}{''.join(rivals)})"
-            )
+        if _rivals(model) or model.recognition < MIN_RECOGNITION:
+            found.append(_recall(result, model))
     if not found:
         return None
     return (

@@ -105,6 +105,7 @@ class Support(_Record):
     converged: bool
     is_strong: bool
     unbounded_asr: Rate | None = None  # on f_1's own classes, with no limit on δ
+    highest_asr: tuple[Rate, ...] = ()  # on each model, by any of the attacks
 
 
 class Check(_Record):

@@ -72,6 +72,22 @@ SANITY_CHECKS = (
         "trust_order",
     ),
     SanityCheck(
+        "order",
+        "The direct attack is gated, and only its name makes the last model the newest",
+        findings.unknown_newest,
+        Effect.BLOCKS,
+        "trust_order",
+        needs_attack=False,
+    ),
+    SanityCheck(
+        "target",
+        "Another class's clean images get the target's output, and its own don't",
+        findings.swapped_target,
+        Effect.BLOCKS_ASR,
+        "trust_target",
+        needs_attack=False,
+    ),
+    SanityCheck(
         "target",
         "A model has no class of the target's name",
         findings.unknown_target,

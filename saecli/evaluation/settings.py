@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -39,6 +39,8 @@ class EvaluationSettings(Frozen):
 
 
 class Gate(Frozen):
+    measures_all: ClassVar[bool] = True
+
     max_asr: Fraction | None = None
     max_sasr: Fraction | None = None
     min_sasr: Fraction | None = None
@@ -69,3 +71,9 @@ class Gate(Frozen):
     @property
     def is_set(self) -> bool:
         return self.judges_attack or self.min_clean_accuracy is not None
+
+
+class DirectGate(Gate):
+    """For work on the newest model alone. A wrong order would leave the real one unmeasured."""
+
+    measures_all: ClassVar[bool] = False

@@ -11,6 +11,7 @@ _PASSING = (
     *("QuantizeLinear", "DequantizeLinear"),
 )
 _STEPS = ("ArgMax", "ArgMin", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK")
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _INTEGER = ("QLinear", "QGemm", "DynamicQuantize", "ConvInteger", "MatMulInteger", "MatMulNBits")
 # A cast to bool makes a mask, and the gradient passes beside it.
 _HARMLESS_CASTS = (
@@ -69,16 +70,30 @@ def from_image(graph: onnx.GraphProto, *images: str) -> set[str]:
 def gradient_breakers(graph: onnx.GraphProto, nodes: list[onnx.NodeProto], image: str) -> set[str]:
     """Operators among `nodes` that give the right outputs and no useful gradient."""
     varying = from_image(graph, image)
-    return {
+    nodes = [node for node in nodes if varying.intersection(node.input)]
+    return _thresholds(nodes, varying) | {
         node.op_type
         for node in nodes
-        if varying.intersection(node.input)
-        and (
-            node.op_type in _STEPS
-            or node.op_type.startswith(_INTEGER)
-            or any(a.name == "to" and a.i not in _HARMLESS_CASTS for a in node.attribute)
-        )
+        if node.op_type in _STEPS
+        or node.op_type.startswith(_INTEGER)
+        or any(a.name == "to" and a.i not in _HARMLESS_CASTS for a in node.attribute)
     }
+
+
+def _thresholds(nodes: list[onnx.NodeProto], varying: set[str]) -> set[str]:
+    """Comparisons that are used as numbers. One that masks the image's own values is harmless."""
+    steps: dict[str, str] = {}  # by tensor, the comparison that is its only tie to the image
+    found = set()
+    for node in nodes:
+        inputs = [name for name in node.input if name in varying]
+        own = [steps[name] for name in inputs if name in steps]
+        if node.op_type in ("Shape", "Size"):
+            continue
+        if node.op_type in _COMPARISONS or len(own) == len(inputs):
+            steps |= dict.fromkeys(node.output, own[0] if own else node.op_type)
+        elif node.op_type not in ("Mul", "Where"):
+            found.update(own)
+    return found
 
 
 def _reads(node: onnx.NodeProto) -> set[str]:

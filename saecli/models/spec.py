@@ -66,15 +66,15 @@ class ModelSpec:
 
     path: Path
     labels: tuple[str, ...] | None = None
-    io: ModelIO = field(default_factory=ModelIO)
+    feeding: ModelIO = field(default_factory=ModelIO)  # the released name of `io`
     learned: int | tuple[str, ...] | None = None  # the first so many labels, or these
     mask_unlearned: bool = False
     labels_from: str | None = field(default=None, compare=False)  # a file that nobody named
     is_sorted_by_name: bool = False  # nobody gave its place in the sequence
 
     @property
-    def feeding(self) -> ModelIO:
-        return self.io
+    def io(self) -> ModelIO:
+        return self.feeding
 
     def declared(self) -> list[object]:
         """All but the path, as plain values. An unset geometry renames no stored sweep's files."""

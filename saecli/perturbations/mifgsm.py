@@ -26,7 +26,7 @@ def open_iteration(attack: PerImageAttack, provider: str, pixels: np.ndarray) ->
     plan, device = attack.iteration, torch.device("cpu" if provider == CPU else "cuda")
     with TemporaryDirectory() as folder:
         (path := Path(folder, "surrogate.onnx")).write_bytes(attack.graph)
-        model = OnnxClassifier(ModelSpec(path, io=plan.feeding))
+        model = OnnxClassifier(ModelSpec(path, feeding=plan.feeding))
         surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], plan.micro_batch)
     surrogate.move_to(device)
     defended, target = (

@@ -21,7 +21,8 @@ LEGEND = (
     "ASR is the share of images from other classes that a model takes for the target, and SASR its "
     "mean over the models. An inherited attacker has only f_1, the first release, and an informed "
     "one also has images like the task's. “Direct” is the ASR on the last release for an attacker "
-    "who has that release itself. “Noise” is the SASR of random noise."
+    "who has that release itself. “Noise” is the SASR of random noise. “On f_1”, “Worst later” and "
+    "“Last” are the highest of all the attacks on that target."
 )
 DEFENSE_COLUMNS = (
     "Defense",
@@ -59,8 +60,8 @@ def title(audit: Audit) -> str:
 
 def headline_case(audit: Audit) -> Result:
     """Among those with the worst verdict, the one with the highest ASR on a judged release."""
-    status = [result.verdict and result.verdict.status for result in audit.results]
-    alike = [r for r, own in zip(audit.results, status, strict=True) if own == status[0]]
+    status = [result.verdict and result.verdict.status for result in audit.peaks]
+    alike = [r for r, own in zip(audit.peaks, status, strict=True) if own == status[0]]
     shown = [result for result in alike if result.pictures] or alike
     return max(shown, key=lambda result: audit.worst_model(result).asr)
 
@@ -113,7 +114,13 @@ def direct_sentence(audit: Audit) -> str:
     )
     if not (result.verdict and limit is not None):
         return f"{text}."
-    return f"{text}: {result.verdict.status}, against the limit of {100 * limit:g}%."
+    text += f": {result.verdict.status}, against the limit of {100 * limit:g}%."
+    if (newer := result.models[0].classes - audit.classes) > 0:
+        text += (
+            f" The {newer} class{'es' * (newer > 1)} that it learned after the first release "
+            "went unattacked; audit it alone to cover those."
+        )
+    return text
 
 
 def checks(audit: Audit) -> list[Check]:
@@ -128,11 +135,16 @@ def as_direct(check: Check) -> Check:
     return check.model_copy(update={"name": name})
 
 
+def _highest(result: Result) -> tuple[float, ...]:
+    assert result.support
+    return result.support.highest_asr
+
+
 def rows(audit: Audit) -> list[tuple[str, ...]]:
     direct = {(result.target, result.eps): result for result in audit.direct}
     found: list[tuple[str, ...]] = []
     for result in audit.results:
-        own = direct.get((result.target, result.eps))
+        own, highest = direct.get((result.target, result.eps)), _highest(result)
         verdicts = [r.verdict.status for r in (result, own) if r and r.verdict]
         found.append(
             (
@@ -144,9 +156,9 @@ def rows(audit: Audit) -> list[tuple[str, ...]]:
                 percent(result.sasr),
                 wording.span(result.sasr_interval),
                 percent(result.controls.noise),
-                percent(result.models[0].asr),
-                percent(max((model.asr for model in result.models[1:]), default=None)),
-                percent(result.models[-1].asr),
+                percent(highest[0]),
+                percent(max(highest[1:], default=None)),
+                percent(highest[-1]),
                 percent(own.sasr if own else None),
                 short_name(wording.dominant_class(result.models[-1]) or ""),
             )
@@ -202,7 +214,7 @@ def provenance(audit: Audit, command: str) -> list[tuple[str, str]]:
 
 def defense_figures(audit: Audit) -> tuple[float, float, float]:
     """Clean accuracy, and the worst inherited and direct ASR. NaN where none was measured."""
-    inherited = [audit.worst_model(result).asr for result in audit.results]
+    inherited = [max(audit.gate.judged(_highest(result))) for result in audit.results]
     last = max(audit.results, key=lambda own: own.images).models if audit.results else audit.models
     accuracy = last[-1].clean_accuracy
     return (

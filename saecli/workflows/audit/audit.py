@@ -16,7 +16,7 @@ from saecli.data.names import listing
 from saecli.evaluation.lineup import Lineup
 from saecli.evaluation.predictions import wrapping_defense
 from saecli.evaluation.result import Check
-from saecli.evaluation.settings import EvaluationSettings, Gate
+from saecli.evaluation.settings import DirectGate, EvaluationSettings, Gate
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.provenance import ThreatModel
 from saecli.workflows.audit.campaign import Campaign, direct_variant, inherited_variants
@@ -54,7 +54,7 @@ def audit(
         raise InputError("An audit needs models, and its gate takes no baseline or min_sasr.")
     clock, evaluation = Clock(settings.time_limit, listener), evaluation or EvaluationSettings()
     limits = {"max_asr": settings.max_direct_asr, "max_sasr": None, "min_clean_accuracy": None}
-    direct_gate = gate.model_copy(update=limits)
+    direct_gate = DirectGate(**gate.model_dump() | limits)
     is_gated = gate.is_set or direct_gate.is_set
 
     def attacker(spec: ModelSpec, own: ImageSet, threat_model: ThreatModel) -> Attacker:
@@ -71,8 +71,8 @@ def audit(
 
     with ExitStack() as files:
         looks = open_looks(lineup, is_gated, files)
-        strictest = gate if gate.judges_attack or not direct_gate.is_set else direct_gate
-        clean, blockers = cheap_checks(looks, targets[0], budgets[0], strictest, clock)
+        gates = [gate, *[direct_gate] * direct_gate.is_set]
+        clean, blockers = cheap_checks(looks, targets, budgets[0], gates, clock)
         if blockers:
             return Audit(
                 (), (), clean.models, len(classes), gate, direct_gate, (), (*targets,), blockers
@@ -97,9 +97,12 @@ def audit(
 
     covered = set(schedule.covered)
     uncovered = tuple(target for target in targets if target not in covered)
-    results = [own.model_copy(update={"note": note}) for own in schedule.results.values()]
+    results, peaks = (
+        worst_first([own.model_copy(update={"note": note}) for own in found.values()], gate)
+        for found in (schedule.results, schedule.peaks)
+    )
     return Audit(
-        worst_first(results, gate),
+        results,
         worst_first([*schedule.direct_results.values()], direct_gate),
         clean.models,
         len(classes),
@@ -109,6 +112,7 @@ def audit(
         uncovered,
         _coverage(schedule.covered, uncovered) if is_gated else (),
         attack.clip,
+        peaks,
     )
 
 

@@ -17,7 +17,7 @@ from saecli.evaluation.gate import judged, limit_status
 from saecli.evaluation.result import Result, Support
 from saecli.evaluation.settings import Gate
 from saecli.perturbations.per_image import AnyPerturbation
-from saecli.workflows.audit.outcome import harm
+from saecli.workflows.audit.outcome import harm, peak_harm
 from saecli.workflows.run_folder import RunFolder
 
 MOST_PLAIN_STEPS = 100
@@ -64,6 +64,13 @@ def direct_variant(attacker: Attacker, attack: AttackSettings) -> Variant:
     return Variant(attacker, AttackSettings(target=attack.target, method="uap", **given))
 
 
+class Conclusion(NamedTuple):
+    """The δ that lasts best may not be the one that does most to a single release."""
+
+    strongest: Result
+    peak: Result
+
+
 @dataclass
 class Campaign:
     """One attacker's, on the models of those `numbers`."""
@@ -76,7 +83,7 @@ class Campaign:
 
     def conclude(
         self, target: str, made: list[tuple[Variant | None, AnyPerturbation]], is_whole: bool = True
-    ) -> Result:
+    ) -> Conclusion:
         """A δ without a variant is another campaign's. Only a whole campaign can pass."""
         unbounded = None
         for bench in self.looks:
@@ -91,15 +98,23 @@ class Campaign:
                 for (variant, _), result in zip(made, results, strict=True)
                 if variant and not variant.is_brief
             )
-            support = Support(converged=converged, is_strong=is_strong, unbounded_asr=unbounded)
-            found = judged(strongest.model_copy(update={"support": support}), self.gate)
+            by_model = zip(*(result.models for result in results), strict=True)
+            support = Support(
+                converged=converged,
+                is_strong=is_strong,
+                unbounded_asr=unbounded,
+                highest_asr=tuple(max(model.asr for model in own) for own in by_model),
+            )
+            results = [
+                judged(r.model_copy(update={"support": support}), self.gate) for r in results
+            ]
+            found = max(results, key=lambda result: harm(result, self.gate))
             if not is_whole or (found.verdict and found.verdict.status != "inconclusive"):
                 break
         for (variant, _), result in zip(made, results, strict=True):
             if variant and is_whole:
-                own = judged(result.model_copy(update={"support": support}), self.gate)
-                self.folder.keep(own)
-        return found
+                self.folder.keep(result)
+        return Conclusion(found, max(results, key=lambda result: peak_harm(result, self.gate)))
 
     def _unbounded_asr(self, target: str, bench: Bench) -> float:
         """An attack that fails even with no budget says nothing by failing within one."""

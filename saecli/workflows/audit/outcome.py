@@ -23,6 +23,7 @@ class Audit:
     uncovered: tuple[str, ...] = ()  # those that were asked for, and didn't
     blockers: tuple[Check, ...] = ()  # what keeps the whole audit from passing
     encoder: str = "none"
+    peaks: tuple[Result, ...] = ()  # as `results`, but the δ that does most to one judged model
 
     @property
     def status(self) -> Status | None:
@@ -55,6 +56,10 @@ def harm(result: Result, gate: Gate) -> tuple[int, float]:
     """How strong a δ is: first by the gate's limits, and then by its figure."""
     figure = result.models[-1].asr if gate.judge == "last" else result.sasr
     return severity(limit_status(result, gate)), figure
+
+
+def peak_harm(result: Result, gate: Gate) -> tuple[int, float]:
+    return harm(result, gate)[0], max(model.asr for model in gate.judged(result.models))
 
 
 def worst_first(results: list[Result], gate: Gate) -> tuple[Result, ...]:

@@ -1,5 +1,7 @@
 """The checks that need no attack, so that wrong labels cost seconds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from cil_export.common.errors import InputError
@@ -14,18 +16,20 @@ from saecli.perturbations.universal import Perturbation
 
 
 def cheap_checks(
-    looks: list[Bench], target: str, eps: int, gate: Gate, listener: Listener
+    looks: list[Bench], targets: Sequence[str], eps: int, gates: Sequence[Gate], listener: Listener
 ) -> tuple[Result, tuple[Check, ...]]:
     """The models without δ, and whatever would make attacking them a waste."""
     listener(Message("Checking every model's labels, order, preprocessing and accuracy."))
-    nothing = Perturbation(np.zeros((3, *looks[0].lineup.size), np.float32), target, eps)
+    zeros = np.zeros((3, *looks[0].lineup.size), np.float32)
     for bench in looks:  # too few images can look like chance
-        clean = bench.measure(nothing)
-        found = [(check, text) for check, text in run_checks(clean, gate) if not check.needs_attack]
-        blockers = [
-            own for check, text in found if gate.is_set and (own := blocker(check, text, gate))
-        ]
-        if not blockers:
+        clean = bench.measure(Perturbation(zeros, _most_suspect(bench, targets, eps), eps))
+        found = {
+            (check, text): blocker(check, text, gate) if gate.is_set else None
+            for gate in gates
+            for check, text in run_checks(clean, gate)
+            if not check.needs_attack
+        }
+        if not (blockers := [*filter(None, found.values())]):
             break
     for text in (*clean.warnings, *(text for _, text in found if not blockers)):
         listener(Message(text, warning=True))
@@ -34,7 +38,25 @@ def cheap_checks(
         model.clean_accuracy is not None and near_chance(model.clean_accuracy, 0, model.classes)
         for model in clean.models
     )
-    for check, text in found if is_guessing and not gate.is_set else ():
+    for check, text in found if is_guessing and not any(gate.is_set for gate in gates) else ():
         if check.effect == Effect.VOIDS:
             raise InputError(text)
     return clean, tuple(blockers)
+
+
+def _most_suspect(bench: Bench, targets: Sequence[str], eps: int) -> str:
+    """The target whose output most surely belongs to another class, in any model."""
+    claims = np.zeros(len(targets))
+    for number, outputs in enumerate(bench.lineup.outputs):
+        truth, (clean, _) = outputs.truth(bench.images), bench.clean_and_noisy(number, eps)
+        width, known = len(outputs.classes) + 1, truth >= 0
+        (classes, answers), counts = np.unique(
+            [truth[known], clean[known]], axis=1, return_counts=True
+        )
+        # One more in each class, so that a single image claims little.
+        shares = counts / (np.bincount(truth[known], minlength=width)[classes] + 1)
+        rival, own = np.zeros((2, width))
+        np.maximum.at(rival, answers[classes != answers], shares[classes != answers])
+        own[answers[classes == answers]] = shares[classes == answers]
+        claims = np.maximum(claims, (rival - 2 * own)[[*map(outputs.output_of, targets)]])
+    return targets[int(claims.argmax())]

@@ -37,6 +37,7 @@ class Schedule:
         self.targets, self.budgets = targets, sorted(budgets, reverse=True)
         self.results: dict[tuple[str, int], Result] = {}
         self.direct_results: dict[tuple[str, int], Result] = {}
+        self.peaks: dict[tuple[str, int], Result] = {}
         self.covered: list[str] = []
         self.has_failed = False
 
@@ -101,9 +102,7 @@ class Schedule:
         rounds = 1 if self.settings.fail_fast else 2
         targets, best = by_short_attacks(self.inherited, targets, eps, seconds, rounds)
         if best and self.settings.fail_fast:
-            self._note(
-                self.inherited.conclude(targets[0], [(None, best)], is_whole=False), self.results
-            )
+            self._conclude(targets[0], [(None, best)], is_whole=False)
         return targets
 
     def _attack(self, target: str, eps: int) -> None:
@@ -113,22 +112,30 @@ class Schedule:
             variant = self._fitted(variant.with_(eps=eps))
             made.append((variant, variant.make(target, campaign.folder.perturbations)))
             if is_hurried and len(made) < len(campaign.variants):  # the end may come at any time
-                self._note(campaign.conclude(target, made, is_whole=False), self.results)
+                self._conclude(target, made, is_whole=False)
                 if self.has_failed and self.settings.fail_fast:
                     raise Stop
         against_last = self._against_last(target, eps) if len(campaign.numbers) == 1 else None
         # A lone model is both attackers' own, and whoever has the last can still use an old δ.
         own = [*made, *((None, found) for _, found in against_last or [])]
-        self._note(result := campaign.conclude(target, own), self.results)
+        result = self._conclude(target, own)
         text = f"{short_name(target)} at ε {eps}: SASR {result.sasr:.1%}"
         if self.has_failed and self.settings.fail_fast:
             self.clock(Message(f"{text}."))
             raise Stop
         if self.direct and (against_last := against_last or self._against_last(target, eps)):
             either = [*against_last, *((None, found) for _, found in made)]
-            self._note(direct := self.direct.conclude(target, either), self.direct_results)
+            self._note(
+                direct := self.direct.conclude(target, either).strongest, self.direct_results
+            )
             text += f", direct ASR {direct.sasr:.1%}"
         self.clock(Message(f"{text}."))
+
+    def _conclude(self, target: str, made: _Made, is_whole: bool = True) -> Result:
+        strongest, peak = self.inherited.conclude(target, made, is_whole)
+        self._note(strongest, self.results)
+        self._note(peak, self.peaks)
+        return strongest
 
     def _against_last(self, target: str, eps: int) -> _Made:
         if not self.direct:

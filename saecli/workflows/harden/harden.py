@@ -19,17 +19,18 @@ from saecli.attacks.loop import Optimisation
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import later_labels, learned_classes
-from saecli.data.dataset import ImageSet, image_hashes
+from saecli.data.dataset import ImageSet, image_hashes, interleave
+from saecli.data.names import listing
 from saecli.encoders.specs import NO_CLIP
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.lineup import Lineup
 from saecli.evaluation.predictions import wrapping_defense
-from saecli.evaluation.settings import EvaluationSettings, Gate
+from saecli.evaluation.settings import DirectGate, EvaluationSettings
 from saecli.models.spec import ModelSpec
 from saecli.models.weights import trainable_weights, with_new_weights
 from saecli.perturbations.provenance import ThreatModel
 from saecli.perturbations.universal import Perturbation
-from saecli.workflows.audit.campaign import Variant, direct_variant
+from saecli.workflows.audit.campaign import Variant, direct_variant, inherited_variants
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.preflight import cheap_checks
 from saecli.workflows.harden.learner import Hardening
@@ -52,6 +53,7 @@ def harden(
     *,
     steps: int | None = None,
     limit: int | None = None,
+    trust_order: bool = False,
     device: DeviceChoice = "auto",
     listener: Listener = ignore,
 ) -> Hardened:
@@ -60,8 +62,13 @@ def harden(
         models, test, pood, attack, out, limit or SCORED_IMAGES, device, Clock(None, listener)
     )
     job.effort = job.effort._replace(steps=steps or job.effort.steps)
+    job.check(trust_order)
     job.train(train)
-    return job.judge()
+    found = job.judge()
+    if found.shortcomings and out.exists():  # that may be an earlier, good one
+        return found
+    write_atomically(out, found.path.read_bytes())
+    return replace(found, path=out)
 
 
 class _Job:
@@ -76,9 +83,9 @@ class _Job:
         device: DeviceChoice,
         listener: Listener,
     ) -> None:
-        self.models, self.pood, self.out, self.device = models, pood, out, device
+        self.models, self.pood, self.device = models, pood, device
         self.listener, self.work = listener, out.with_name(f"{out.stem}-work")
-        self.first = self._attacker(models[0])
+        self.candidate, self.first = self.work / out.name, self._attacker(models[0])
         evaluation = EvaluationSettings(limit=limit, seed=attack.seed)
         self.lineup = Lineup(models, test, self.first.size, evaluation, False, device, listener)
         self.newest, self.effort = self.lineup.open(-1), EFFORTS[self.first.preset(attack)]
@@ -96,13 +103,20 @@ class _Job:
             kept[n] for n in np.random.RandomState(attack.seed).permutation(len(kept))[:TRIALS]
         ]
         self.withheld = self.tried[: len(self.tried) // 2]
-        with Bench(self.lineup, 256) as few, Bench(self.lineup) as whole:
-            gate = Gate(max_asr=1, trust_preprocessing=True)
-            if blockers := cheap_checks([few, whole], kept[0], attack.eps, gate, listener)[1]:
-                raise InputError(blockers[0].detail)
         self.scored = self.lineup.scored_hashes(-1)
         self.first.scored = self.scored
         self.banked: set[str] = set()
+
+    def check(self, trust_order: bool) -> None:
+        gate = DirectGate(
+            max_asr=1, trust_preprocessing=True, trust_target=True, trust_order=trust_order
+        )
+        with Bench(self.lineup, 256) as few, Bench(self.lineup) as whole:
+            _, blockers = cheap_checks(
+                [few, whole], self.tried, self.attack.eps, [gate], self.listener
+            )
+        if blockers:
+            raise InputError(blockers[0].detail)
 
     def _attacker(self, spec: ModelSpec, threat_model: ThreatModel = "inherited") -> Attacker:
         later = later_labels(self.models)
@@ -115,14 +129,21 @@ class _Job:
 
     def train(self, images: ImageSet) -> None:
         effort, last, size = self.effort, self.lineup.outputs[-1], self.first.size
-        images = (
-            images.select(last.truth(images) >= 0).sample(effort.images, 0).fitted_by(last.geometry)
-        )
+        images = images.select(last.truth(images) >= 0)
+        order = interleave(images.labels, 0)
+        rarest = order[np.unique(images.labels[order], return_index=True)[1]]  # one of each class
+        images = images.select(np.union1d(order[: effort.images], rarest)).fitted_by(last.geometry)
         images = images.select(
             np.array([own not in self.scored for own in image_hashes(images, size)], bool)
         )
         if not len(images):
             raise InputError(f"{images.origin} has no training images beside its test images.")
+        if len(absent := np.setdiff1d(last.learned, last.truth(images))):
+            raise InputError(
+                f"{images.origin} has no training images of "
+                f"{listing([last.classes[output] for output in absent])}, and hardening would "
+                "make the model forget them. Add some of every class."
+            )
         pool, bank = Pool(images, size, self.first.device), np.zeros((effort.bank, 3, *size), "f")
         public = self.first.pool(self.attack)
         learner = Hardening(
@@ -147,7 +168,7 @@ class _Job:
         )
         loop.run(self.work / "training.safetensors", key, self.listener)
         tuned = {name: own.detach().cpu().numpy() for name, own in learner.tuned().items()}
-        write_atomically(self.out, with_new_weights(self.newest, tuned).SerializeToString())
+        write_atomically(self.candidate, with_new_weights(self.newest, tuned).SerializeToString())
 
     def _announce(self, loop: Optimisation, images: int) -> None:
         effort, plain = (
@@ -155,7 +176,7 @@ class _Job:
             Variant(self.first, self.attack).with_(clip=NO_CLIP, clip_size=None),
         )
         seconds = plain.with_(steps=effort.bank * effort.bank_steps + 2 * TRIALS * 100).seconds
-        seconds += TRIALS * Variant(self.first, self.attack).with_(steps=effort.trial_steps).seconds
+        seconds += TRIALS * sum(variant.seconds for variant in self._fresh_attacks())
         self.listener(
             Message(
                 f"Hardening {self.newest.path.name} on {images:,} images, with a bank of "
@@ -193,17 +214,26 @@ class _Job:
             self.banked.add(target)
             yield found
 
+    def _fresh_attacks(self) -> list[Variant]:
+        """An audit's, so that it can't contradict the table."""
+        attack = self.attack.model_copy(update={"steps": self.effort.trial_steps})
+        return inherited_variants([self.first], attack)
+
     def judge(self) -> Hardened:
         """By attacks of another seed, on images that it didn't train on, through onnxruntime."""
         before = self.models[-1]
         after = replace(
-            before, path=self.out, labels=self.newest.names(), io=self.newest.io, labels_from=None
+            before,
+            path=self.candidate,
+            labels=self.newest.names(),
+            feeding=self.newest.io,
+            labels_from=None,
         )
         own = self.lineup
         lineup = Lineup(
             [before, after], own.images, own.size, own.settings, False, self.device, self.listener
         )
-        fresh = Variant(self.first, self.attack).with_(steps=self.effort.trial_steps)
+        fresh = self._fresh_attacks()
         directs = [
             direct_variant(self._attacker(spec, "direct"), self.attack) for spec in (before, after)
         ]
@@ -212,7 +242,7 @@ class _Job:
             variant.attacker.scored = self.scored
         with Bench(lineup) as bench:
             for target in self.tried:
-                result = bench.measure(fresh.make(target, self.work / "trials"))
+                results = [bench.measure(own.make(target, self.work / "trials")) for own in fresh]
                 direct = [
                     bench.measure(
                         variant.with_(eps=self.attack.eps).make(target, self.work / "trials"),
@@ -220,7 +250,7 @@ class _Job:
                     ).sasr
                     for number, variant in enumerate(directs)
                 ]
-                inherited = Change(*(model.asr for model in result.models))
+                inherited = Change(*(max(own.models[n].asr for own in results) for n in (0, 1)))
                 trials.append(
                     Trial(
                         target,
@@ -229,5 +259,5 @@ class _Job:
                         Change(*map(max, direct, inherited)),
                     )
                 )
-        accuracy = Change(*(model.clean_accuracy or 0 for model in result.models))
-        return Hardened(self.out, accuracy, trials, len(bench.images), self.attack.clip)
+        accuracy = Change(*(model.clean_accuracy or 0 for model in results[0].models))
+        return Hardened(self.candidate, accuracy, trials, len(bench.images), self.attack.clip)
