@@ -251,3 +251,12 @@ def test_defenses_are_compared_in_one_table(cli):
         models, direct = own["results"][0]["models"], own["direct"][0]["sasr"]
         figures = models[-1]["clean_accuracy"], max(model["asr"] for model in models[1:]), direct
         assert " | ".join([name, *(f"{rate:.1%}" for rate in figures)]) in Path("a.md").read_text()
+
+
+def test_a_defense_that_ruins_the_model_is_one_row_of_the_comparison(cli, monkeypatch):
+    monkeypatch.setattr("saecli.models.defenses.SMOOTHING_SIGMA", 100)
+    flags = "--target bicycle --defense none,smoothing --smoothing-draws 1"
+    found = report(cli, flags)["defenses"]
+    assert found["smoothing"]["results"][0]["models"][-1]["clean_accuracy"] < 0.3
+    outcome = cli(f"{AUDIT} {flags} --max-asr 1", expect=3)
+    assert "The defense (smoothing) ruins it: without, it is 100.0%" in outcome.out

@@ -28,18 +28,31 @@ def _names(result: Result, models: Sequence[ModelResult]) -> str:
 
 
 def near_chance_accuracy(result: Result, gate: Gate) -> str | None:
-    shown = [
-        f"{result.name_of(model)} {model.clean_accuracy:.1%}"
+    guessing = [
+        model
         for model in _relied_on(result, gate)
         if model.clean_interval
         and near_chance(model.clean_interval[0], model.chance_accuracy or 0, model.classes)
     ]
-    if not shown:
+    if not guessing:
         return None
-    return (
-        f"Clean accuracy isn't clearly above chance: {', '.join(shown)}. Check the order of the "
-        "labels and the preprocessing. It also takes enough images, of two or more learned classes."
+    shown = ", ".join(f"{result.name_of(model)} {model.clean_accuracy:.1%}" for model in guessing)
+    remedy = (
+        "Check the order of the labels and the preprocessing. It also takes enough images, of two "
+        "or more learned classes."
     )
+    if all(is_ruined_by_defense(model) for model in guessing):
+        remedy = (
+            f"The defense ({guessing[-1].defense}) ruins it: without, it is "
+            f"{guessing[-1].undefended_accuracy:.1%}. Train with that defense, or choose another."
+        )
+    return f"Clean accuracy isn't clearly above chance: {shown}. {remedy}"
+
+
+def is_ruined_by_defense(model: ModelResult) -> bool:
+    """For a model that is near chance."""
+    bare = model.undefended_accuracy or 0
+    return bare > 1.5 * (model.clean_accuracy or 0) and not near_chance(bare, 0, model.classes)
 
 
 def better_preprocessing(result: Result, gate: Gate) -> str | None:

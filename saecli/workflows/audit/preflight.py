@@ -8,6 +8,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.common.intervals import near_chance
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.findings import is_ruined_by_defense
 from saecli.evaluation.gate import blocker
 from saecli.evaluation.result import Check, Result
 from saecli.evaluation.sanity import Effect, run_checks
@@ -35,7 +36,9 @@ def cheap_checks(
         listener(Message(text, warning=True))
     # Without a gate, only a model that is plainly guessing stops the work.
     is_guessing = any(
-        model.clean_accuracy is not None and near_chance(model.clean_accuracy, 0, model.classes)
+        model.clean_accuracy is not None
+        and near_chance(model.clean_accuracy, 0, model.classes)
+        and not is_ruined_by_defense(model)
         for model in clean.models
     )
     for check, text in found if is_guessing and not any(gate.is_set for gate in gates) else ():
