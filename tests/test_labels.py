@@ -77,6 +77,8 @@ def test_lists_as_people_keep_them(text):
         ("n/a,road\n1,snake\n2,cloud", "heading or class 0"),
         (",road\n1,snake\n2,cloud", "heading or class 0"),
         ('// exported\n["road", "snake"]', "keep only the list"),
+        ('// exported\n[{"name": "road"}, {"name": "snake"}]', "keep only the list"),
+        ('[{"name": "road"}, {"name": null}]', "has no name"),
         ("road", "two or more"),
         ("index,name", "no class names"),
         ("index\n0\n1", "no class names"),

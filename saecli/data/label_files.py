@@ -159,7 +159,12 @@ def _from_lines(text: str, evidence: Evidence) -> Entries:
     is_comment = re.compile(r"\s*(#(?![,;\t\d])|sep=.$)").match
     lines = [line for line in lines if not is_comment(line) or evidence.shown([line.strip()])]
     if stray := next(
-        (own for own in lines if own.lstrip().startswith(("```", "{", '["', "item {", "|"))), None
+        (
+            own
+            for own in lines
+            if own.lstrip().startswith(("```", "{", '["', "['", "[{", "item {", "|"))
+        ),
+        None,
     ):
         raise ValueError(f"it mixes plain lines with {stray[:30]!r}; keep only the list itself")
     if len(lines) == 1:

@@ -57,7 +57,8 @@ def from_table(lines: list[str], delimiter: str) -> Entries | None:
 def from_records(records: Sequence[Mapping[str, object]]) -> Entries:
     """A list of objects is a table too. An id that is no number says nothing about the order."""
     columns = [
-        (name_key(str(key)), [str(own.get(key, "")) for own in records]) for key in records[0]
+        (name_key(str(key)), ["" if own.get(key) is None else str(own[key]) for own in records])
+        for key in records[0]
     ]
     return _from_columns(
         [
