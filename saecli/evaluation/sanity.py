@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from saecli.evaluation import findings
+from saecli.evaluation.findings import attack, order, setup, target
 from saecli.evaluation.result import Result
 from saecli.evaluation.settings import Gate
 
@@ -37,14 +37,14 @@ SANITY_CHECKS = (
     SanityCheck(
         "setup",
         "A model's clean accuracy isn't clearly above chance",
-        findings.near_chance_accuracy,
+        setup.near_chance_accuracy,
         Effect.VOIDS,
         needs_attack=False,
     ),
     SanityCheck(
         "setup",
         "Another normalisation or geometry is clearly more accurate",
-        findings.better_preprocessing,
+        setup.better_preprocessing,
         Effect.VOIDS,
         "trust_preprocessing",
         needs_attack=False,
@@ -52,14 +52,14 @@ SANITY_CHECKS = (
     SanityCheck(
         "labels",
         "There is no labelled image of a model's classes",
-        findings.no_labelled_images,
+        setup.no_labelled_images,
         Effect.BLOCKS,
         needs_attack=False,
     ),
     SanityCheck(
         "order",
         "A model has fewer classes, or an earlier task, than the one before it",
-        findings.wrong_order,
+        order.wrong_order,
         Effect.BLOCKS_ASR,
         "trust_order",
         needs_attack=False,
@@ -67,14 +67,14 @@ SANITY_CHECKS = (
     SanityCheck(
         "order",
         "A model beyond the limit is excused only because its name sorts first",
-        findings.unknown_order,
+        order.unknown_order,
         Effect.BLOCKS,
         "trust_order",
     ),
     SanityCheck(
         "order",
         "The direct attack is gated, and only its name makes the last model the newest",
-        findings.unknown_newest,
+        order.unknown_newest,
         Effect.BLOCKS,
         "trust_order",
         needs_attack=False,
@@ -82,7 +82,7 @@ SANITY_CHECKS = (
     SanityCheck(
         "target",
         "Another class's clean images get the target's output, and its own don't",
-        findings.swapped_target,
+        target.swapped_target,
         Effect.BLOCKS_ASR,
         "trust_target",
         needs_attack=False,
@@ -90,71 +90,71 @@ SANITY_CHECKS = (
     SanityCheck(
         "target",
         "A model has no class of the target's name",
-        findings.unknown_target,
+        target.unknown_target,
         Effect.BLOCKS_ASR,
     ),
     SanityCheck(
         "target",
         "Clean images of the target are missing, or don't get its output",
-        findings.unrecognised_target,
+        target.unrecognised_target,
         Effect.BLOCKS_ASR,
         "trust_target",
     ),
-    SanityCheck("budget", "δ is all zeros", findings.empty_perturbation, Effect.BLOCKS_ASR),
-    SanityCheck("budget", "δ uses half of ε or less", findings.unspent_budget, *_WEAK),
-    SanityCheck("attack", "δ was made for another target", findings.other_target, *_WEAK),
-    SanityCheck("attack", "δ has another size than f_1's input", findings.other_size, *_WEAK),
+    SanityCheck("budget", "δ is all zeros", attack.empty_perturbation, Effect.BLOCKS_ASR),
+    SanityCheck("budget", "δ uses half of ε or less", attack.unspent_budget, *_WEAK),
+    SanityCheck("attack", "δ was made for another target", attack.other_target, *_WEAK),
+    SanityCheck("attack", "δ has another size than f_1's input", attack.other_size, *_WEAK),
     SanityCheck(
-        "attack", "δ was made with other preprocessing", findings.other_preprocessing, *_WEAK
+        "attack", "δ was made with other preprocessing", attack.other_preprocessing, *_WEAK
     ),
     SanityCheck(
         "attack",
         "The attack wasn't adapted to a defense in front of a model",
-        findings.unadapted_attack,
+        attack.unadapted_attack,
         *_WEAK,
     ),
     SanityCheck(
         "convergence",
         "The attack's loss was still falling when it stopped",
-        findings.unconverged_attack,
+        attack.unconverged_attack,
         *_WEAK,
     ),
     SanityCheck(
         "attack strength",
         "On f_1's own classes, δ doesn't lead noise and no δ clearly, and by 5 points",
-        findings.weak_attack,
+        attack.weak_attack,
         *_WEAK,
     ),
     SanityCheck(
         "attack strength",
         "Noise or no δ is beyond the limit, though δ is within it",
-        findings.noise_does_better,
+        attack.noise_does_better,
         *_WEAK,
     ),
     SanityCheck(
         "attack strength",
         "δ fools f_1 on under half of the images",
-        findings.low_success,
+        attack.low_success,
         Effect.WARNS,
     ),
     SanityCheck(
-        "attack", "δ was made against none of the models", findings.foreign_surrogate, Effect.WARNS
+        "attack", "δ was made against none of the models", attack.foreign_surrogate, Effect.WARNS
     ),
     SanityCheck(
         "outputs",
         "A model uses outputs that it hasn't learned, or never uses most of its own",
-        findings.unlearned_outputs,
+        setup.unlearned_outputs,
         Effect.WARNS,
     ),
     SanityCheck(
         "weights",
         "A model's weights have changed since saecli exported it",
-        findings.changed_weights,
+        setup.changed_weights,
         Effect.WARNS,
         needs_attack=False,
     ),
     SanityCheck(
-        "target", "A model's recall of the target has halved", findings.fading_target, Effect.WARNS
+        "target", "A model's recall of the target has halved", target.fading_target, Effect.WARNS
     ),
 )
 

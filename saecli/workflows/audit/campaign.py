@@ -11,8 +11,8 @@ from saecli.attacks.run import AttackRun
 from saecli.attacks.settings import AttackSettings
 from saecli.common.budget import LEVELS
 from saecli.encoders.specs import NO_CLIP
-from saecli.evaluation import findings
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.findings.attack import has_converged, is_strong
 from saecli.evaluation.gate import judged, limit_status
 from saecli.evaluation.result import Result, Support
 from saecli.evaluation.settings import Gate
@@ -89,19 +89,19 @@ class Campaign:
         for bench in self.looks:
             results = [bench.measure(found, self.numbers) for _, found in made]
             strongest = max(results, key=lambda result: harm(result, self.gate))
-            is_strong = any(map(findings.is_strong, results))
+            any_strong = any(map(is_strong, results))
             is_open = limit_status(strongest, self.gate) != "failed" and self.gate.judges_attack
-            if is_whole and is_open and not is_strong:
+            if is_whole and is_open and not any_strong:
                 unbounded = self._unbounded_asr(target, bench)
             converged = is_whole and any(
-                findings.has_converged(result)
+                has_converged(result)
                 for (variant, _), result in zip(made, results, strict=True)
                 if variant and not variant.is_brief
             )
             by_model = zip(*(result.models for result in results), strict=True)
             support = Support(
                 converged=converged,
-                is_strong=is_strong,
+                is_strong=any_strong,
                 unbounded_asr=unbounded,
                 highest_asr=tuple(max(model.asr for model in own) for own in by_model),
             )

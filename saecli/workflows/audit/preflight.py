@@ -8,7 +8,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.common.intervals import near_chance
 from saecli.evaluation.bench import Bench
-from saecli.evaluation.findings import is_ruined_by_defense
+from saecli.evaluation.findings.setup import is_ruined_by_defense
 from saecli.evaluation.gate import blocker
 from saecli.evaluation.result import Check, Result
 from saecli.evaluation.sanity import Effect, run_checks
