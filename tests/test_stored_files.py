@@ -13,7 +13,7 @@ from tests.support import toy
 from tests.support.sequences import train
 
 
-@pytest.fixture(params=["format-1"], autouse=True)
+@pytest.fixture(params=["format-1", "format-1-with-checksums"], autouse=True)
 def stored(request):
     shutil.copytree(Path(__file__).parent / "stored" / request.param, "sae-run")
 
