@@ -30,7 +30,7 @@ from saecli.workflows.harden.trials import fresh_attacks, judge
 
 SCORED_IMAGES = 2000
 # Raise this whenever a change to the code alters what hardening learns.
-_RECIPE = 1
+_RECIPE = 2
 
 
 def harden(

@@ -15,10 +15,10 @@ from saecli.common.budget import LEVELS
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate_checks import checked_surrogate
 
-PERTURBED_SHARE = 0.5  # of the labelled images
-OVERLAY_SHARE = 0.25  # of the perturbations; the rest are the bank's
+PERTURBED_SHARE = 2 / 3  # of the labelled images
+OVERLAY_SHARE = 0.2  # of the perturbations; the rest are the bank's
 # Images of no known class are the easiest to move, so each batch gets some POOD images too.
-PUBLIC_SHARE = 0.25
+PUBLIC_SHARE = 0.5
 LABEL_SMOOTHING = 0.1
 SHIFT = 1 / 8  # of the side
 

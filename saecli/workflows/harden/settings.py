@@ -16,6 +16,6 @@ class Effort(NamedTuple):
 
 
 EFFORTS: dict[Preset, Effort] = {
-    "quick": Effort(48, 30, 2400, 32, 1e-2, 20_000, 150),
+    "quick": Effort(48, 30, 2000, 32, 1e-2, 20_000, 150),
     "paper": Effort(256, 100, 20_000, 128, 1e-2, 500_000, 600),
 }
