@@ -11,6 +11,7 @@ from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, file_digest
 from cil_export.common.metadata import ModelMetadata
 from saecli.common.inputs import MIB, require_file
+from saecli.models.graph_search import from_image
 from saecli.models.plain_outputs import unwrap_outputs
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
@@ -50,9 +51,14 @@ class OnnxFile:
 
     def training_operators(self) -> set[str]:
         """Those that normalise by the statistics of whatever batch they are given."""
+        graph = self.proto.graph
+        fed = {own.name for own in graph.input} - {own.name for own in graph.initializer}
+        varying = from_image(graph, *fed)
+        # BiT and NFNet standardise their weights by such a node, which never sees an image.
+        on_images = [node for node in graph.node if varying.intersection(node.input)]
         return {
             node.op_type
-            for node in _nodes(self.proto)
+            for node in (*on_images, *_nodes(self.proto)[len(graph.node) :])
             if node.op_type == "BatchNormalization"
             and (
                 any(node.output[1:])
@@ -98,6 +104,7 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The main graph's come first."""
     nodes = [node for graph in _graphs(model.graph) for node in graph.node]
     return nodes + [node for function in model.functions for node in function.node]
 
