@@ -183,7 +183,7 @@ def imagenet_lists():
     yield "\n".join(f"{own} {n + 1} {short[n].replace(' ', '_')}" for n, own in enumerate(ids))
 
 
-@pytest.mark.parametrize("text", imagenet_lists(), ids=lambda text: repr(text[:24]))
+@pytest.mark.parametrize("text", [*imagenet_lists()], ids=lambda text: repr(text[:24]))
 def test_imagenets_usual_lists_match_its_folders(text):
     labels = parse_labels(text, "list", Evidence(lambda: 1000))
     assert match_classes(imagenet_table("imagenet_synsets.txt"), labels) == [*range(1000)]
