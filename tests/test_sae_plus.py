@@ -7,7 +7,7 @@ from scipy.ndimage import uniform_filter
 from scipy.special import logsumexp
 
 from saecli import AttackSettings, ImageSet, InputError, attack, find_models
-from saecli.attacks.augmentation import crop
+from saecli.attacks.augmentation import crop, draw_aligned_crops
 from saecli.attacks.sae_plus import fine_colour, lead_loss, look_alikes
 from saecli.attacks.soft_gradients import SoftGradients
 from saecli.models.objective import Contest
@@ -84,9 +84,26 @@ def test_soft_gradients_leave_the_values_exact_and_reach_units_that_are_off():
     assert gradient[0, 0, 0].tolist() == pytest.approx(1 / (1 + np.exp([4, 4, -4, -4])))
 
 
-@pytest.mark.parametrize(("takes_any_size", "seen_side"), [(True, 80), (False, 160)])
+@pytest.mark.parametrize("whole", [(224, 224), (160, 299)])
+def test_an_aligned_crop_meets_a_repeated_tile_in_phase(whole):
+    tile, size = torch.rand(3, 32, 32), (96, 160)
+    images = tile.tile(8, 1, 10, 10)[..., : whole[0], : whole[1]]
+    drawn = draw_aligned_crops(8, torch.Generator().manual_seed(0), whole, size, 32)
+    assert len(drawn.unique(dim=0)) > 3
+    torch.testing.assert_close(crop(images, drawn, size), tile.tile(8, 1, 3, 5), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("takes_any_size", "augment", "tile", "crops"),
+    [
+        (True, True, 80, [80]),
+        (False, True, 80, [160]),
+        (True, False, 32, [96]),
+        (False, False, 32, []),
+    ],
+)
 def test_on_photos_delta_is_a_repeated_tile_learned_on_crops(
-    takes_any_size, seen_side, monkeypatch
+    takes_any_size, augment, tile, crops, monkeypatch
 ):
     pooling = ("GlobalAveragePool", 4) if takes_any_size else ("Identity", 4 * 10 * 10)
     nodes = [
@@ -101,6 +118,6 @@ def test_on_photos_delta_is_a_repeated_tile_learned_on_crops(
     monkeypatch.setattr(
         "saecli.attacks.sae_plus.crop", lambda *given: sizes.add(given[2]) or crop(*given)
     )
-    delta = run("p.onnx", steps=3).delta
-    assert delta.shape == (3, 160, 160) and sizes == {(seen_side, seen_side)}
-    assert np.array_equal(delta, np.tile(delta[:, :80, :80], (2, 2)))
+    delta = run("p.onnx", steps=3, augment=augment).delta
+    assert delta.shape == (3, 160, 160) and sizes == {(side, side) for side in crops}
+    assert np.array_equal(delta, np.tile(delta[:, :tile, :tile], (160 // tile,) * 2))

@@ -54,6 +54,17 @@ def augment(images: Tensor, drawn: Tensor) -> Tensor:
     return warped.masked_fill(patched, 0) + GREY
 
 
+def draw_aligned_crops(
+    count: int, generator: torch.Generator, whole: Size, size: Size, period: int
+) -> Tensor:
+    """For `crop`: no zoom, and a corner at a multiple of `period`, so no pixel is resampled."""
+    places = [
+        torch.randint(spare // period + 1, (count,), generator=generator) * period / spare
+        for spare in (whole[0] - size[0], whole[1] - size[1])
+    ]
+    return torch.stack([torch.full((count,), 0.5), *places], 1)
+
+
 def crop(images: Tensor, drawn: Tensor, size: Size) -> Tensor:
     """Of about `size`, and then resized to it. `drawn` is [N,3], uniform in [0,1]."""
     zoom, *places = (2 * drawn[:, :, None] - 1).unbind(1)

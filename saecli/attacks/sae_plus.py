@@ -4,6 +4,7 @@ Logits are measured in units of their spread over the POOD images, so that the w
 a model of any scale.
 """
 
+import math
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -12,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
-from cil_export.common.images import THUMBNAIL_SIDE
-from saecli.attacks.augmentation import crop, draw_augmentation
+from cil_export.common.images import THUMBNAIL_SIDE, Size
+from saecli.attacks.augmentation import crop, draw_aligned_crops, draw_augmentation
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import Added, form_of
 from saecli.attacks.pool import Pool
@@ -33,11 +34,15 @@ COLOUR_WINDOW = 5
 CLIP_WEIGHT = 5
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
-SMALLEST_TILE = 80  # any smaller, and the last layers of a usual network would see only its edges
+SMALLEST_CROP = 80  # any smaller, and the last layers of a usual network would see only its edges
+STRIDE = 32  # pixels between the cells of a usual network's last feature map
 
 
 class SaePlus(Universal):
-    """On photos it learns a repeating tile on crops, which costs less and carries further."""
+    """On photos it learns a repeating tile on crops, which costs less and carries further.
+
+    Without augmentation the tile is one stride wide, so every cell of f_1 sees the same pattern.
+    """
 
     penalties = ("colour",)
 
@@ -51,11 +56,12 @@ class SaePlus(Universal):
     ) -> None:
         form, view_size = form_of(settings.constraint, pool.size), pool.size
         is_photo, half = max(pool.size) > THUMBNAIL_SIDE, (pool.size[0] // 2, pool.size[1] // 2)
-        if isinstance(form, Added) and settings.augment and min(half) >= SMALLEST_TILE:
-            form = replace(form, tile=half)
+        if isinstance(form, Added) and min(half) >= SMALLEST_CROP:
+            form = replace(form, tile=half if settings.augment else (STRIDE, STRIDE))
+            wanted = half if settings.augment else _in_whole_strides(half)
             # An encoder and an upload path both need the whole image.
-            if not (semantics or model.passage.channel.steps) and (cropped := model.at(half)):
-                objective, view_size = replace(objective, model=cropped), half
+            if not (semantics or model.passage.channel.steps) and (cropped := model.at(wanted)):
+                objective, view_size = replace(objective, model=cropped), wanted
         is_soft, unit = is_photo and settings.augment, model.logit_spread
 
         def loss(images: Tensor, indices: Tensor) -> Tensor:
@@ -74,12 +80,15 @@ class SaePlus(Universal):
             terms.insert(0, _clip_term(semantics, target, rivals, settings))
         super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics), form)
         self.crop_size = view_size if is_photo else None
+        self.augments = settings.augment or view_size != pool.size
         self.variant = (form.shape, view_size) if is_photo else None
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         return [torch.optim.Adam([self.delta], self.rate_for_budget(rate), BETAS)]
 
     def draw_views(self, count: int, generator: torch.Generator) -> Tensor:
+        if self.crop_size and not self.settings.augment:
+            return draw_aligned_crops(count, generator, self.form.size, self.crop_size, STRIDE)
         if self.crop_size:
             return torch.rand(count, 3, generator=generator)
         return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
@@ -91,6 +100,11 @@ class SaePlus(Universal):
 
     def _colour(self) -> Tensor:
         return fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
+
+
+def _in_whole_strides(size: Size) -> Size:
+    height, width = (STRIDE * math.ceil(side / STRIDE) for side in size)
+    return height, width
 
 
 def fine_colour(delta: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class Ensembles(NamedTuple):
         main = self._sae_plus("SAE+")
         return [
             main._replace(due_steps=main.usual_steps, head_start=2.5 if self.on_photos else 1.5),
-            self._plain("SAE+ without augmentation", method="sae-plus", augment=False),
+            self._unaugmented(),
             self._plain("cross-entropy"),
             *self._restarts(),
         ]
@@ -74,7 +74,15 @@ class Ensembles(NamedTuple):
     def _direct(self) -> list[Member]:
         main = self._plain("cross-entropy")
         main = main._replace(due_steps=main.usual_steps // 2, head_start=1.5)
-        return [main, *[self._sae_plus("SAE+")] * self.on_photos, *self._restarts()]
+        tiles = [self._sae_plus("SAE+"), self._unaugmented()] if self.on_photos else []
+        return [main, *tiles, *self._restarts()]
+
+    def _unaugmented(self) -> Member:
+        member = self._plain("SAE+ without augmentation", method="sae-plus", augment=False)
+        if not self.on_photos:
+            return member
+        # Its small tile costs little, and finds what the others miss where a backbone is kept.
+        return member._replace(due_steps=member.usual_steps, head_start=2)
 
     def _restarts(self) -> list[Member]:
         return [
