@@ -7,7 +7,15 @@ import onnx
 import pytest
 from onnxruntime import quantization
 
-from saecli import AttackSettings, InputError, ModelIO, attack, evaluate, find_models
+from saecli import (
+    AttackSettings,
+    EvaluationSettings,
+    InputError,
+    ModelIO,
+    attack,
+    evaluate,
+    find_models,
+)
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
@@ -123,6 +131,21 @@ def test_suggested_flags_undo_the_sequence_file(measure):
     flags = measure("--max-asr 1", expect=3)["models"][2]["better_preprocessing"]["flags"]
     assert "--mean" in flags and flags.endswith("--rgb")
     measure(f"--max-asr 1 {flags}")
+
+
+def test_checking_the_preprocessing_asks_a_model_nothing_twice(monkeypatch):
+    run, counts = OnnxClassifier._run, []
+
+    def counted(self, batch):
+        counts[-1] += len(batch)
+        return run(self, batch)
+
+    monkeypatch.setattr(OnnxClassifier, "_run", counted)
+    for declared in ({"scale": 1}, {}):  # it is right on every image, so no rival can win
+        counts.append(0)
+        model = spec(toy.model("m.onnx"), **declared)
+        evaluate([model], toy.images(), toy.delta(9), EvaluationSettings(cache=False))
+    assert counts[0] == counts[1] >= 3 * len(toy.images())
 
 
 def test_a_misspelt_key_in_a_sequence_file_is_refused(measure):

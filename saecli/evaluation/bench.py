@@ -161,6 +161,8 @@ class Bench(ExitStack):
         truth, clean = outputs.truth(self.images), self.answers(number, view=view)
         undefended = self.answers(number, view=view, is_defended=False) if wrapper else None
         figures = clean_figures(outputs, trial.wanted, truth, clean, undefended, self.z)
+        is_plain = not (wrapper or view.channel.steps) and view.size == lineup.shown_size(number)
+        answers_by_row = dict(zip(self.images.rows.tolist(), clean[:, 0].tolist(), strict=True))
         recognition = figures["target_recall"]
         if np.isin(truth, trial.wanted).sum() < _ENOUGH_OF_TARGET:
             recognition = lineup.recognition(number, trial.wanted)
@@ -181,7 +183,9 @@ class Bench(ExitStack):
             geometry=model.io.geometry.flags(),
             output=model.signature.output,
             size=model.signature.size,
-            better_preprocessing=lineup.better_preprocessing(number),
+            better_preprocessing=lineup.better_preprocessing(
+                number, answers_by_row if is_plain else {}
+            ),
             recognition=recognition,
             unused_outputs=learned - used if is_idle else 0,
             follows=lineup.follows(number),

@@ -24,6 +24,7 @@ from saecli.evaluation.predictions import remembered
 from saecli.evaluation.result import BetterPreprocessing
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.heads import NO_ANSWER
 from saecli.models.preprocessing import Preprocessing
 
 CONVENTIONS = {
@@ -81,8 +82,8 @@ class Race:
     def __init__(
         self, model: OnnxClassifier, images: ImageSet, truth: np.ndarray, size: Size, most: int
     ) -> None:
-        known = np.flatnonzero(truth >= 0)
-        sample = known[interleave(truth[known], seed=0)[:most]]
+        order = interleave(images.labels, seed=0)  # as samples are drawn, so that they overlap
+        sample = order[truth[order] >= 0][:most]
         self.model, self.size = model, size
         self.images, self.truth = images.select(sample), truth[sample]
         self.in_use = Way(model.preprocessing, model.io.geometry)
@@ -91,6 +92,13 @@ class Race:
         self._pixels = cache(
             lambda geometry, index: self.images.fitted_by(geometry).read(np.array([index]), size)[0]
         )
+
+    def recall(self, answers_by_row: dict[int, int]) -> None:
+        """What the way in use has already answered needn't be asked again."""
+        answers = [answers_by_row.get(row, NO_ANSWER) for row in self.images.rows.tolist()]
+        self._answers[self.in_use] = {
+            index: answer for index, answer in enumerate(answers) if answer != NO_ANSWER
+        }
 
     def pixels(self, geometry: Geometry, indices: np.ndarray) -> np.ndarray:
         return np.stack([self._pixels(geometry, int(index)) for index in indices])
@@ -176,8 +184,10 @@ def find_better(
     truth: np.ndarray,
     size: Size,
     settings: EvaluationSettings,
+    answers_by_row: dict[int, int],
 ) -> BetterPreprocessing | None:
     race = Race(model, images, truth, size, CONFIRMING_IMAGES)
+    race.recall(answers_by_row)
     # Where its owner gave the geometry, a more accurate one would still not be the deployed one.
     is_given = bool(model.metadata or (model.published and model.published.io.crop))
 

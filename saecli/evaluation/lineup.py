@@ -118,7 +118,10 @@ class Lineup:
             return True
         return names_show_order(*(str(spec.path) for spec in self.models[number - 1 : number + 1]))
 
-    def better_preprocessing(self, number: int) -> BetterPreprocessing | None:
+    def better_preprocessing(
+        self, number: int, answers_by_row: dict[int, int]
+    ) -> BetterPreprocessing | None:
+        """The answers are any that the model has given to plain images of its own size."""
         if number not in self._better:
             # Ours carry their preprocessing inside; a declared one is trusted until it gates.
             model, size = self.open(number), self.shown_size(number)
@@ -127,7 +130,9 @@ class Lineup:
             truth = self.outputs[number].truth(self.sample)
             self._better[number] = None
             if in_doubt and (truth >= 0).any():
-                self._better[number] = find_better(model, self.sample, truth, size, self.settings)
+                self._better[number] = find_better(
+                    model, self.sample, truth, size, self.settings, answers_by_row
+                )
         return self._better[number]
 
     def recognition(self, number: int, wanted: list[int]) -> float | None:
