@@ -70,7 +70,7 @@ class Attackers:
             **threat.channel.model_dump(),
             "patch": constraint.share if isinstance(constraint, Sticker) else None,
             "eps": constraint.eps,
-            "steps": case.steps - goes_on * member.stages[stage - 1] or None,
+            "steps": case.new_steps or None,
             "seed": derive_seed(settings.seed, stage) % 2**32 if goes_on else settings.seed,
         }
         if "defense" not in settings.traits.options:

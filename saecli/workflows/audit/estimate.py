@@ -1,13 +1,14 @@
 """How long an audit will take, from timed steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 from saecli.attacks.costs import seconds_of
 from saecli.threats.threat import Threat
-from saecli.workflows.audit.ensemble import Member
+from saecli.workflows.audit.plan import due_cases
 from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.table import Case
 
@@ -23,34 +24,30 @@ class Estimate(NamedTuple):
 
 
 def estimate(run: Run, threats: Sequence[Threat]) -> Estimate:
-    lineup, bench = run.lineup, run.looks[0]
-    pixels = bench.gallery().clean(bench.view(-1)).take(np.arange(TIMED_IMAGES) % len(bench.images))
-    model, paces = lineup.open(-1), {}
-    inference = seconds_of(lambda: model.answers(pixels)) / TIMED_IMAGES
+    lineup, paces = run.lineup, {}
+    inference = fmean(_seconds_an_image(run, number) for number in {0, len(lineup.models) - 1})
 
-    def seconds(threat: Threat, member: Member, stages: int) -> float:
-        images = len(bench.gallery(threat.goal).images)
-        measuring = stages * images * len(run.numbers(threat)) * inference
+    def seconds(case: Case, looks: Iterable[int]) -> float:
+        threat, settings = case.threat, case.member.settings
+        images = sum(len(run.looks[look].gallery(threat.goal).images) for look in looks)
+        measuring = images * len(run.numbers(threat)) * inference
         if not threat.constraint.is_learned:
-            return (
-                measuring
-                + sum(member.stages[:stages]) * images * INFERENCES_PER_GRADIENT * inference
-            )
-        if (
-            kind := (
-                threat.is_direct,
-                member.settings.method == "uap" or not member.settings.augment,
-            )
-        ) not in paces:
-            timed = run.attackers.prepare(Case(threat, member))
-            paces[kind] = timed.estimate_seconds() / member.stages[0]
-        return measuring + paces[kind] * member.stages[stages - 1]
+            return measuring + case.new_steps * images * INFERENCES_PER_GRADIENT * inference
+        if (kind := (threat.is_direct, settings.method, settings.augment)) not in paces:
+            paces[kind] = run.attackers.prepare(case).estimate_seconds() / case.new_steps
+        return measuring + paces[kind] * case.new_steps
 
     least = most = 0.0
+    first_looks = [look for look in run.looks if look <= 0]
     for threat in threats:
-        members = [member for member in run.evidence(threat).members if member.usual_steps]
-        least += seconds(threat, members[0], 1)
-        for place, member in enumerate(members):
-            due = member.usual_steps if place == 0 else member.fewest_steps
-            most += seconds(threat, member, member.stages_to_reach(due))
+        cases = [case for case in due_cases(run.evidence(threat)) if case.member.usual_steps]
+        least += seconds(cases[0], first_looks[:1])
+        most += sum(seconds(case, first_looks) for case in cases)
     return Estimate(least, most)
+
+
+def _seconds_an_image(run: Run, number: int) -> float:
+    bench, model = run.looks[0], run.lineup.open(number)
+    places = np.arange(TIMED_IMAGES) % len(bench.images)
+    pixels = bench.gallery().clean(bench.view(number)).take(places)
+    return seconds_of(lambda: model.answers(pixels)) / TIMED_IMAGES

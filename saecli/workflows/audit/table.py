@@ -23,6 +23,12 @@ class Case(NamedTuple):
     def steps(self) -> int:
         return self.member.stages[self.stage]
 
+    @property
+    def new_steps(self) -> int:
+        """An attack on each image keeps nothing between stages, so it starts again."""
+        goes_on = self.stage > 0 and self.threat.constraint.is_learned
+        return self.steps - goes_on * self.member.stages[self.stage - 1]
+
 
 class Row(NamedTuple):
     case: Case  # of another threat, if the perturbation is borrowed
