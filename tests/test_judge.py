@@ -82,6 +82,28 @@ def test_a_plain_attack_that_leads_near_the_limit_gets_twice_its_steps():
         assert evidence.progress(evidence.members[2])[-1].case.steps == steps
 
 
+@pytest.mark.parametrize(
+    ("on_attacked", "steps"),
+    [
+        ({400: 0.51, 800: 0.59, 1600: 0.86}, 1600),
+        ({400: 0.58, 800: 0.59}, 800),
+        ({400: 0.2, 800: 0.29}, 800),
+    ],
+)
+def test_an_attack_that_gains_on_its_own_release_goes_on_though_later_ones_hold(on_attacked, steps):
+    """The first case is a real one: lemon reached 68% on the next release only at 1,600 steps."""
+    ensembles = Ensembles(AttackSettings(method="sae-plus", clip="none"), "quick", True)
+    evidence = Evidence(THREAT, ensembles.of(THREAT))
+    tile = evidence.members[1]
+    while not evidence.failures(GATE) and (case := next_case(evidence, GATE)):
+        first = measured(on_attacked.get(case.steps, 0.1) if case.member == tile else 0.1)
+        later = measured(0.68 if case.member == tile and case.steps == 1600 else 0.05)
+        both = later.model_copy(update={"models": first.models + later.models})
+        evidence.rows.append(Row(case, 0, both))
+    assert evidence.progress(tile)[-1].case.steps == steps
+    assert bool(evidence.failures(GATE)) == (steps == 1600)
+
+
 @pytest.mark.parametrize("steps", [None, 1, 25, 3000])
 def test_the_due_cases_are_run_whatever_the_figures_are(steps):
     random = np.random.default_rng(0)

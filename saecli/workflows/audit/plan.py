@@ -72,6 +72,8 @@ def standings(evidence: Evidence, gate: Gate) -> list[Standing]:
                 has_leader, is_near = True, top > (limit or 0) / 2 and top < 1
                 due = max(due, member.leader_steps if is_near else member.usual_steps // 2)
         stages = len(history)
+        if _may_carry_over(evidence, member, gate):
+            due = max(due, member.stages[stages - 1] + 1)
         is_due = stages < member.stages_to_reach(due)
         entries.append(Standing(member, stages, gain, is_due))
     return entries
@@ -79,6 +81,16 @@ def standings(evidence: Evidence, gate: Gate) -> list[Standing]:
 
 def _due_steps(member: Member) -> int:
     return max(member.due_steps, member.fewest_steps)
+
+
+def _may_carry_over(evidence: Evidence, member: Member, gate: Gate) -> bool:
+    """Later releases may give way all at once, while it still gains on the one that it attacks."""
+    rates = [row.result.models[0].asr for row in evidence.progress(member)]
+    limits = [limit for limit in (gate.max_asr, gate.max_sasr) if limit is not None]
+    if len(rates) < 2 or rates[-1] <= min(limits, default=1):
+        return False
+    best = max(row.result.models[0].asr for row in evidence.rows if row.look == 0)
+    return rates[-1] >= max(best, max(rates[:-1]) + LEVEL_GAIN)
 
 
 def _gain_that_matters(values: list[float], best: float, limit: float | None) -> float:
