@@ -10,8 +10,11 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import saecli
+from saecli.attacks.forms import Added
 from saecli.evaluation.lineup import Lineup
 from saecli.workflows.harden.accuracy import compare_accuracy
+from saecli.workflows.harden.learner import shared_shapes
+from saecli.workflows.harden.material import gather
 from saecli.workflows.harden.settings import Effort
 from tests.support import toy
 from tests.support.graphs import graph
@@ -171,3 +174,35 @@ def test_what_cant_be_done_is_refused_before_any_work(cli):
     quantization.quantize_dynamic("models/v2.onnx", "models/v3.onnx", reduce_range=True)
     assert "it is quantised" in cli(HARDEN, expect=2).err
     assert not list(Path().glob("hard*"))
+
+
+def test_images_of_other_classes_are_checked_in_the_audits_proportion_and_never_trained_on():
+    def with_others(images, count, seed):
+        others = np.random.RandomState(seed).randint(0, 256, (count, 16, 16, 3), np.uint8)
+        pixels = np.concatenate([toy.pixels_of(images), others])
+        return saecli.ImageSet.from_arrays(pixels, [*images.labels, *[4] * count], [*NAMES, "dog"])
+
+    models = saecli.find_models("models/v2.onnx", labels=NAMES)
+    test, train = with_others(arrows(10, 1), 120, 1), with_others(arrows(50, 0), 400, 0)
+    lineup = Lineup(models, test, (16, 16), saecli.EvaluationSettings(), False, "cpu", id)
+    labelled, validation, unlabelled = gather(train, toy.pood(), lineup, 1000)
+    assert np.bincount(validation.labels).tolist() == [5, 5, 5, 5, 60]
+    assert (len(labelled), unlabelled.labels.tolist()) == (180, [4] * 250)
+    assert len({*labelled.rows, *validation.rows, *unlabelled.rows}) == 180 + 80 + 250
+
+
+@pytest.mark.parametrize(
+    ("side", "tiles"), [(32, [32] * 5), (224, [32, 112, 224, 32, 32])], ids=["thumbnail", "photo"]
+)
+def test_photos_are_trained_against_the_tiles_that_audits_use(side, tiles):
+    assert shared_shapes(Added((side, side), 8)) == [(3, tile, tile) for tile in tiles]
+
+
+@pytest.mark.slow
+def test_training_stops_once_enough_held_out_images_show_the_limit_met(cli, monkeypatch):
+    """The first 256 of them can't show a rate below 3%, even without a hit."""
+    monkeypatch.setattr("saecli.workflows.harden.material.VALIDATION_SHARE", 0.75)
+    toy.write_folders(arrows(200, 2), "images/train")
+    toy.write_folders(arrows(100, 1), "images/test")
+    cli(BRIEF.replace("0.3", "0.03"))
+    assert report()["hardening"]["steps"] == 400 and not Path("hard-work/round-2.onnx").exists()

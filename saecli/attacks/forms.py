@@ -1,8 +1,9 @@
 """How a learned perturbation is held, put on images and projected, under each constraint."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ from saecli.perturbations.universal import Perturbation
 from saecli.threats.constraints import Constraint, Sticker
 
 GREY = 0.5
+SMALLEST_CROP = 80  # any smaller, and the last layers of a usual network would see only its edges
+STRIDE = 32  # pixels between the cells of a usual network's last feature map
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,16 @@ class Added:
         return float32_at_most(self.eps / LEVELS)
 
     def apply(self, clean: Tensor, values: Tensor, poses: Tensor) -> Tensor:
-        return (clean + self._whole(values)).clamp(0, 1)
+        return (clean + repeated(values, self.size)).clamp(0, 1)
 
     def perturbation(self, values: Tensor, target: str, facts: dict[str, Any]) -> AnyPerturbation:
-        return Perturbation(self._whole(values).cpu().numpy(), target, self.eps, facts)
+        return Perturbation(repeated(values, self.size).cpu().numpy(), target, self.eps, facts)
 
     def values_of(self, earlier: AnyPerturbation) -> Tensor:
         """One of another budget or size is stretched to ours."""
         assert isinstance(earlier, Perturbation)
         whole = enlarged(torch.tensor(earlier.delta)[None], self.size)[0]
         return whole[:, : self.shape[1], : self.shape[2]] * self.eps / earlier.eps
-
-    def _whole(self, values: Tensor) -> Tensor:
-        if self.tile is None:
-            return values
-        copies = [math.ceil(side / part) for side, part in zip(self.size, self.tile, strict=True)]
-        return values.tile(copies)[..., : self.size[0], : self.size[1]]
 
 
 @dataclass(frozen=True)
@@ -91,6 +88,25 @@ def form_of(constraint: Constraint, size: Size) -> Form:
     if isinstance(constraint, Sticker):
         return Pasted(size, constraint.share)
     return Added(size, constraint.eps)
+
+
+class Tiles(NamedTuple):
+    stride: Size  # every cell of a network sees the same pattern
+    half: Size
+
+
+def tiles_for(form: Form) -> Tiles | None:
+    """The patterns that attacks on a photo repeat. A small image has no room for any."""
+    half = (form.size[0] // 2, form.size[1] // 2)
+    has_room = isinstance(form, Added) and min(half) >= SMALLEST_CROP
+    return Tiles((STRIDE, STRIDE), half) if has_room else None
+
+
+def repeated(pattern: Tensor, size: Sequence[int]) -> Tensor:
+    if pattern.shape[-2:] == tuple(size):
+        return pattern
+    copies = [math.ceil(side / part) for side, part in zip(size, pattern.shape[-2:], strict=True)]
+    return pattern.tile(copies)[..., : size[0], : size[1]]
 
 
 def float32_at_most(value: float) -> float:

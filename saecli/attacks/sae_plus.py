@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from cil_export.common.images import THUMBNAIL_SIDE, Size
 from saecli.attacks.augmentation import crop, draw_aligned_crops, draw_augmentation
 from saecli.attacks.first_model import FirstModel
-from saecli.attacks.forms import Added, form_of
+from saecli.attacks.forms import STRIDE, Added, form_of, tiles_for
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings
@@ -34,8 +34,6 @@ COLOUR_WINDOW = 5
 CLIP_WEIGHT = 5
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
-SMALLEST_CROP = 80  # any smaller, and the last layers of a usual network would see only its edges
-STRIDE = 32  # pixels between the cells of a usual network's last feature map
 
 
 class SaePlus(Universal):
@@ -55,10 +53,10 @@ class SaePlus(Universal):
         semantics: Semantics | None,
     ) -> None:
         form, view_size = form_of(settings.constraint, pool.size), pool.size
-        is_photo, half = max(pool.size) > THUMBNAIL_SIDE, (pool.size[0] // 2, pool.size[1] // 2)
-        if isinstance(form, Added) and min(half) >= SMALLEST_CROP:
-            form = replace(form, tile=half if settings.augment else (STRIDE, STRIDE))
-            wanted = half if settings.augment else _in_whole_strides(half)
+        is_photo = max(pool.size) > THUMBNAIL_SIDE
+        if isinstance(form, Added) and (tiles := tiles_for(form)):
+            form = replace(form, tile=tiles.half if settings.augment else tiles.stride)
+            wanted = tiles.half if settings.augment else _in_whole_strides(tiles.half)
             # An encoder and an upload path both need the whole image.
             if not (semantics or model.passage.channel.steps) and (cropped := model.at(wanted)):
                 objective, view_size = replace(objective, model=cropped), wanted

@@ -32,6 +32,7 @@ class Accuracy(NamedTuple):
             f"may fall by {100 * max_drop:g} points."
         )
         is_lost = before - after > max_drop + 1e-9
+        detail += " More --steps usually win some back." * is_lost
         checks.append(
             Check(name="max-accuracy-drop", status="failed" if is_lost else "passed", detail=detail)
         )

@@ -14,7 +14,7 @@ from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.settings import AuditSettings
 
 CHECKED_TARGETS = 3
-CHECK_STEPS = 100
+CHECK_STEPS = 400  # a quarter of that finds only two thirds of what an audit does
 MOST_BUDGETS_TRIED = 3
 
 
@@ -52,25 +52,20 @@ class Examiner:
 
     def excess(self, model: ModelSpec, validation: ImageSet, before: Audit) -> float:
         """How far the worst rate may be above its limit, by short attacks on the worst targets."""
-        questions = [question for question in before.questions if question.status]
-        limits = {q.threat.limit_name: q.gate.max_asr or 0 for q in questions}
         targets = [
             result.target
-            for question in questions
+            for question in before.questions
             for result in question.peaks[:CHECKED_TARGETS]
-            if not result.threat.goal.on_own_images
+            if question.status and not result.threat.goal.on_own_images
         ]
-        # A limit of 100% never fails, so no attack is cut short.
-        lifted = {name.replace("-", "_"): 1.0 for name in limits}
-        direct = {name: lifted.pop(name) for name in list(lifted) if "direct" in name}
         trusting = dict.fromkeys(("trust_target", "trust_preprocessing"), True)
-        brief = self.with_(
-            lifted | trusting | {"min_clean_accuracy": None}, targets=tuple(targets), **direct
-        )
-        brief = replace(brief, attack=self.attack.model_copy(update={"steps": CHECK_STEPS}))
+        brief = self.with_(trusting | {"min_clean_accuracy": None}, targets=tuple(targets))
+        steps = min(CHECK_STEPS, self.attack.steps or CHECK_STEPS)
+        brief = replace(brief, attack=self.attack.model_copy(update={"steps": steps}))
+        # It keeps the limits, since only they make an audit look at enough images to decide.
         checked = brief.examine(model, validation, "checks", seed=1).questions
         return max(
-            (q.release.asr_interval[1] - limits[q.threat.limit_name] for q in checked if q.status),
+            (q.release.asr_interval[1] - (q.gate.max_asr or 0) for q in checked if q.status),
             default=math.inf,
         )
 

@@ -173,7 +173,7 @@ def _train(
     """The best round's model, and its steps. `check` gives a model's excess and its accuracy."""
     length = training.effort.round_steps
     total = settings.steps or length * training.effort.rounds
-    rounds = max(1, round(total / length))
+    rounds = min(max(1, round(total / length)), training.effort.rounds)
     best = training.round(0, steps := math.ceil(total / rounds), work), steps
     excess, first_accuracy = check(best[0]) if rounds > 1 else (0, 0)
     idle_rounds = 0

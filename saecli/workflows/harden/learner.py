@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from saecli.attacks.forms import Form
+from saecli.attacks.forms import Form, repeated, tiles_for
 from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.pool import Pool
 from saecli.models.adaptation import Passage
@@ -21,11 +21,11 @@ from saecli.models.objective import Defended
 from saecli.models.surrogate_checks import checked_surrogate
 
 SHARED = 4  # perturbations, and one more that only the protected classes get
-CLIMB = 0.5  # of the budget, a step
+CLIMB = 0.125  # of the budget, a step. Larger ones make mostly noise, which only costs accuracy
 OWN_STEP = 1.25  # of the budget, for an image that gets an attack of its own
-PERTURBED_SHARE = 0.75
+PERTURBED_SHARE = 0.7
 # The rest is the original's own answer, which keeps its thresholds and its balance of classes.
-LABEL_SHARE = 0.5
+LABEL_SHARE = 0.7
 SHIFT = 1 / 8  # of the side
 KEPT_BY_SHIFTS = 0.9  # of its accuracy, or where things are in the image decides their class
 
@@ -59,7 +59,9 @@ class Hardening(Learner):
             tensor.square().mean().sqrt().clamp(min=1e-3) for tensor in self.stored.values()
         ]
         self.changes = nn.ParameterList(torch.zeros_like(tensor) for tensor in self.stored.values())
-        self.shared = nn.Parameter(torch.zeros(SHARED + 1, *form.shape))  # in units of the budget
+        self.shared = nn.ParameterList(
+            map(torch.zeros, shared_shapes(form))
+        )  # in units of the budget
         self.register_buffer("steps_done", torch.zeros(()))
         on_host = {name: tensor.cpu() for name, tensor in self.stored.items()}
         surrogate = checked_surrogate(model, probe, len(probe), on_host)
@@ -107,7 +109,7 @@ class Hardening(Learner):
             return self._loss(attacked.where(is_attacked, clean), answers)
 
         is_attacked = torch.rand(len(clean), 1, 1, 1, device=device) < PERTURBED_SHARE
-        values = self.shared[slots]
+        values = torch.stack([repeated(own, self.form.shape[1:]) for own in self.shared])[slots]
         if self.is_per_image:  # one more step for each image, as in fast adversarial training
             # Half aim at a random class, since one untargeted step only sees the nearest rival.
             aims = torch.randint(2 * wanted.shape[1], (len(clean), 1), device=device)
@@ -117,8 +119,8 @@ class Hardening(Learner):
         yield loss(values, wanted)
 
     def after_step(self, ends_epoch: bool) -> None:
-        assert self.shared.grad is not None
-        self.shared.add_(self.shared.grad.sign(), alpha=CLIMB).clamp_(-1, 1)
+        for values in self.shared:
+            values.add_(values.grad.sign(), alpha=CLIMB).clamp_(-1, 1)
         self.steps_done += 1
 
     def _logits(self, images: Tensor) -> Tensor:
@@ -134,6 +136,13 @@ class Hardening(Learner):
         if self.head.problem_type == "multi-label":
             return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)
         return -(wanted * logits.log_softmax(1)).sum(1)
+
+
+def shared_shapes(form: Form) -> list[tuple[int, ...]]:
+    """On photos most are tiles, as the audit's strongest attacks are."""
+    whole, tiles = form.shape[1:], tiles_for(form)
+    sizes = [tiles.stride, tiles.half, whole] if tiles else [whole]
+    return [(3, *sizes[slot % len(sizes)]) for slot in range(SHARED)] + [(3, *sizes[0])]
 
 
 def _shifted(images: Tensor) -> Tensor:

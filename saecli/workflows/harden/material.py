@@ -36,7 +36,7 @@ class Material(NamedTuple):
 
 
 def gather(train: ImageSet, public: ImageSet, lineup: Lineup, most: int) -> Material:
-    """Training images without a class are the best unlabelled ones; else the `public` ones are."""
+    """The best unlabelled images are training ones of no learned class; else the `public` ones."""
     outputs, size = lineup.outputs[-1], lineup.shown_size(-1)
     scored = set(image_hashes(lineup.images.fitted_by(outputs.geometry), size))
 
@@ -61,7 +61,15 @@ def gather(train: ImageSet, public: ImageSet, lineup: Lineup, most: int) -> Mate
     is_held = np.zeros(len(known), bool)
     for members in by_class(known.labels):
         is_held[members[: round(share * len(members))]] = True
-    spare = train.select(train.labels < 0)
-    unlabelled = unscored((spare if len(spare) >= FEW_IMAGES else public).sample(most // 4, 0))
-    labelled = known.select(~is_held)
-    return Material(labelled, known.select(is_held), unlabelled if len(unlabelled) else labelled)
+    labelled, held = known.select(~is_held), known.select(is_held)
+
+    # An audit scores images of other classes too, and those are the easiest to turn.
+    is_other = outputs.truth(lineup.sample) < 0
+    wanted = min(most // 4, round(len(held) * is_other.sum() / max(1, (~is_other).sum())))
+    others = unscored(train.select(outputs.truth(train) < 0).sample(most // 4 + wanted, 0))
+    held_others, spare = np.split(interleave(others.labels, 0), [min(wanted, len(others) // 2)])
+    validation = train.select(np.isin(train.rows, [*held.rows, *others.rows[held_others]]))
+    unlabelled = (
+        others.select(spare) if len(spare) >= FEW_IMAGES else unscored(public.sample(most // 4, 0))
+    )
+    return Material(labelled, validation, unlabelled if len(unlabelled) else labelled)

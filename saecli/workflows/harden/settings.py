@@ -19,9 +19,10 @@ class Effort(NamedTuple):
     rounds: int
     batch_size: int
     images: int
+    rate: float = 0.006  # a step's change, as a share of each tensor's size
 
 
 def effort_for(preset: Preset, on_photos: bool) -> Effort:
     if preset == "paper":
         return Effort(10_000, 3, 128, 500_000)
-    return Effort(400, 3, 12, 2000) if on_photos else Effort(1200, 3, 32, 15_000)
+    return Effort(400, 3, 12, 2000, 0.003) if on_photos else Effort(2400, 3, 32, 15_000)

@@ -24,11 +24,10 @@ from saecli.workflows.harden.material import Material
 from saecli.workflows.harden.settings import Effort
 
 # Raise this whenever a change to the code alters what hardening learns.
-_RECIPE = 3
-RATE = 0.004  # a step's change, as a share of each tensor's size
+_RECIPE = 4
 RAMP_SHARE = 0.25  # of the first round, over which the budget grows
 # A fresh attack with many steps is stronger than a live one, so training takes a larger budget.
-EXTRA_LEVELS = 8
+EXTRA_LEVELS = 5
 UNLABELLED_SHARE = 0.25  # of a batch; twice that if labelled images are scarce
 
 
@@ -77,7 +76,7 @@ class Training:
         learner.form = self._form(number)
         learner.ramp_steps = learner.ramp_steps if number else math.ceil(RAMP_SHARE * steps)
         seed = derive_seed(self.settings.seed, "round", number) % 2**32
-        recipe = Recipe(self.batch_size, RATE, steps, decays=True)
+        recipe = Recipe(self.batch_size, self.effort.rate, steps, decays=True)
         loop = Optimisation(
             learner, self.pool, self.settings.model_copy(update={"seed": seed}), recipe
         )
