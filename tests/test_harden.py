@@ -106,7 +106,9 @@ def test_hardening_turns_a_failed_gate_green_and_changes_only_the_weights(cli):
         new.CopyFrom(old)
     assert hardened == model
     first = Path("hard.onnx").read_bytes()
-    assert "Resuming after step 400" in cli(BRIEF).err and Path("hard.onnx").read_bytes() == first
+    repeated = cli(BRIEF).err
+    assert "Round 1: training" in outcome.err and "Round 1: training" not in repeated
+    assert "Resuming after step 400" in repeated and Path("hard.onnx").read_bytes() == first
 
 
 @pytest.mark.slow

@@ -174,8 +174,9 @@ class Optimisation:
         self.learner.load_state_dict(state)
 
     def estimate_seconds(self) -> float:
+        """For the steps that are left."""
         with self._trial():
-            return self.steps * seconds_of(lambda: self._backward().sum().item())
+            return (self.steps - self.done) * seconds_of(lambda: self._backward().sum().item())
 
     @torch.no_grad()
     def next_loss(self) -> float:
@@ -193,9 +194,7 @@ class Optimisation:
         self.micro_batch = largest_batch(needed, free, min(most, self.batch_size))
 
     def run(self, checkpoint: Path | None, key: str, listener: Listener) -> None:
-        """`key` identifies the attack, so that it never resumes from another one's checkpoint."""
-        if checkpoint and checkpoint.exists():
-            self._resume(checkpoint, key, listener)
+        """Takes the steps that are left, and saves as it goes for `resume`."""
         due = time.monotonic() + SECONDS_BETWEEN_SAVES
         while self.done < self.steps:
             self.step()
@@ -226,7 +225,10 @@ class Optimisation:
         groups["attack"] = {**self.learner.state_dict(), "history": self.history}
         save_groups(checkpoint, groups, key=key, done=self.done)
 
-    def _resume(self, checkpoint: Path, key: str, listener: Listener) -> None:
+    def resume(self, checkpoint: Path | None, key: str, listener: Listener) -> None:
+        """`key` identifies the attack, so that it never resumes from another one's checkpoint."""
+        if not (checkpoint and checkpoint.exists()):
+            return
         try:
             groups, facts = load_groups(checkpoint)
         except InputError:

@@ -178,8 +178,10 @@ class AttackRun:
             key = self._key(self._identity(settings.model_copy(update={"target": ""})), False)
             shared = cache_folder("generators") / f"{key}.safetensors"
             with in_turn(shared):
+                loop.resume(shared, key, listener)
                 loop.run(shared, key, listener)
         else:
+            loop.resume(checkpoint, key, listener)
             loop.run(checkpoint, key, listener)
 
         history = loop.history.cpu().numpy()

@@ -80,14 +80,16 @@ class Training:
         loop = Optimisation(
             learner, self.pool, self.settings.model_copy(update={"seed": seed}), recipe
         )
-        self.listener(
-            Message(
-                f"Round {number + 1}: training {self.model.path.name} for {steps:,} steps on "
-                f"{len(self.pool):,} images, {about(loop.estimate_seconds())}."
+        self.key, checkpoint = digest(self.key, steps), work / f"round-{number + 1}.safetensors"
+        loop.resume(checkpoint, self.key, self.listener)
+        if left := steps - loop.done:
+            self.listener(
+                Message(
+                    f"Round {number + 1}: training {self.model.path.name} for {left:,} steps on "
+                    f"{len(self.pool):,} images, {about(loop.estimate_seconds())}."
+                )
             )
-        )
-        self.key = digest(self.key, steps)
-        loop.run(work / f"round-{number + 1}.safetensors", self.key, self.listener)
+        loop.run(checkpoint, self.key, self.listener)
         tuned = {name: tensor.detach().cpu().numpy() for name, tensor in learner.tuned().items()}
         path = work / f"round-{number + 1}.onnx"
         write_atomically(path, with_new_weights(self.model, tuned).SerializeToString())
