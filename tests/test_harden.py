@@ -109,6 +109,16 @@ def test_hardening_turns_a_failed_gate_green_and_changes_only_the_weights(cli):
     repeated = cli(BRIEF).err
     assert "Round 1: training" in outcome.err and "Round 1: training" not in repeated
     assert "Resuming after step 400" in repeated and Path("hard.onnx").read_bytes() == first
+    audit_again(cli, outcome)
+
+
+def audit_again(cli, outcome):
+    """Runs the command that harden printed, which must ask harden's own questions."""
+    command = " ".join(outcome.out.partition("To audit it again: saecli ")[2].split())
+    cli(f"{command} --json again.json")
+    audits = report(), json.loads(Path("again.json").read_text())
+    first, again = ([(q["threat"], q["status"]) for q in audit["questions"]] for audit in audits)
+    assert again == first
 
 
 @pytest.mark.slow
@@ -147,7 +157,7 @@ def test_without_limits_the_inherited_rate_must_halve(cli):
     ],
 )
 def test_it_trains_against_the_threat_that_was_asked(cli, threat):
-    cli(f"{HARDEN} {threat}")
+    audit_again(cli, cli(f"{HARDEN} {threat}"))
     assert report()["before"]["status"] == "failed"
 
 

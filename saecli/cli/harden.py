@@ -81,6 +81,7 @@ def harden(context: Context, flags: Flags) -> None:
     changes = {"models": [hardened.sequence], "run": work.path, "steps": flags.attack_steps}
     changes |= {
         "dataset": source,
+        "informed": flags.informed or source,  # or that audit's attacker would be weaker
         "pood": flags.pood or known.pood,
         "clip": flags.clip or known.clip,
     }
