@@ -79,7 +79,8 @@ class Agenda:
             )
         time = f"That takes {about(most)}"
         if not self.runs_everything and about(least) != about(most):
-            time = f"A pass takes {about(most)}, and a clear failure {about(least)}"
+            time = f"A clear failure takes {about(least)}, and a pass {about(most)}"
+        time += " (longer near a limit)" * (not self.runs_everything)
         extras = ["the encoder's attacks"] * run.ensembles.attack.uses_clip
         extras += ["the search"] * settings.search
         time += f", without {' and '.join(extras)}" * bool(extras)
