@@ -174,7 +174,9 @@ def test_the_breaking_budget_is_the_smallest_that_the_best_delta_needs(cli):
     )
     assert found["breaking_eps"] == {"inherited": best, "direct": best}
     assert found["results"][0]["eps"] == 32 and found["status"] is None
-    assert f"Breaking budget: ε {best} " in Path("sae-audit/report.html").read_text()
+    page = Path("sae-audit/report.html").read_text()
+    assert f"Breaking budget: ε {best} " in page
+    assert "JPEG at quality 75, the attack at ε 32/255 still" in page  # not the breaking one
 
 
 def test_a_model_that_no_budget_breaks_has_null(ask):

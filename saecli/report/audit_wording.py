@@ -95,8 +95,8 @@ def findings(audit: Audit) -> list[str]:
     lines = [breaking(search) for search in audit.searches]
     if audit.questions and (rate := (question := headline(audit)).through_jpeg) is not None:
         lines.append(
-            f"Saved as JPEG at quality 75, that attack still reaches {rate:.0%} on "
-            f"{question.worst.name_of(question.release)}, without adapting to it."
+            f"Saved as JPEG at quality 75, the attack {question.threat.constraint.title} still "
+            f"reaches {rate:.0%} on {question.worst.name_of(question.release)}, without adapting."
         )
     for question in audit.questions:
         if question.status == "passed":
