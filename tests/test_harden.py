@@ -6,16 +6,19 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import saecli
 from saecli.attacks.forms import Added
 from saecli.evaluation.lineup import Lineup
+from saecli.threats.threat import Threat
 from saecli.workflows.harden.accuracy import compare_accuracy
 from saecli.workflows.harden.learner import shared_shapes
 from saecli.workflows.harden.material import gather
 from saecli.workflows.harden.settings import Effort
+from saecli.workflows.harden.training import Training
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -201,6 +204,20 @@ def test_images_of_other_classes_are_checked_in_the_audits_proportion_and_never_
     assert np.bincount(validation.labels).tolist() == [5, 5, 5, 5, 60]
     assert (len(labelled), unlabelled.labels.tolist()) == (180, [4] * 250)
     assert len({*labelled.rows, *validation.rows, *unlabelled.rows}) == 180 + 80 + 250
+
+
+@pytest.mark.parametrize(("kept", "budgets"), [(100, [17, 22]), (5, [14, 17])])
+def test_a_memory_of_old_classes_is_trained_with_half_the_margin(tmp_path, kept, budgets):
+    train = arrows(100, 0)
+    train = train.select((train.labels > 1) | (np.arange(400) < 4 * kept))
+    models = saecli.find_models("models/v2.onnx", labels=NAMES)
+    lineup = Lineup(models, arrows(10, 1), (16, 16), saecli.EvaluationSettings(), False, "cpu", id)
+    material, threat = gather(train, toy.pood(), lineup, 1000), Threat.of_paper("left", 12)
+    effort, attack = Effort(1, 2, 8, 1000), saecli.AttackSettings()
+    training = Training(lineup, material, threat, (), effort, attack, torch.device("cpu"), id)
+    for number, eps in enumerate(budgets):
+        training.round(number, 1, tmp_path)
+        assert training.learner.form.eps == eps
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from saecli.evaluation.matching import is_of
 VALIDATION_SHARE = 0.1
 MOST_VALIDATION_IMAGES = 1000
 FEW_IMAGES = 100  # of a class. With fewer, unlabelled images have to stand in for it
+MEMORY_SHARE = 0.1  # of the largest class's images. A class with fewer is only remembered
 PROTECTED_SHARE = 0.25  # of the labelled images in a batch
 
 
@@ -25,6 +26,11 @@ class Material(NamedTuple):
     @property
     def is_scarce(self) -> bool:
         return min(map(len, by_class(self.labelled.labels))) < FEW_IMAGES
+
+    @property
+    def is_memory(self) -> bool:
+        sizes = list(map(len, by_class(self.labelled.labels)))
+        return min(sizes) < MEMORY_SHARE * max(sizes)
 
     def balanced(self, protected: Sequence[str]) -> np.ndarray:
         """Positions in `labelled`, repeated so that a class of few images weighs as any other."""

@@ -24,7 +24,7 @@ from saecli.workflows.harden.material import Material
 from saecli.workflows.harden.settings import Effort
 
 # Raise this whenever a change to the code alters what hardening learns.
-_RECIPE = 4
+_RECIPE = 5
 RAMP_SHARE = 0.25  # of the first round, over which the budget grows
 # A fresh attack with many steps is stronger than a live one, so training takes a larger budget.
 EXTRA_LEVELS = 5
@@ -59,6 +59,9 @@ class Training:
         self.learner.unlabelled_share = share / (1 - share)
         self.learner.keep = material.balanced(protected)
         self.learner.is_per_image = not threat.constraint.is_learned
+        # An attack on each image is nearly as strong in training as in the audit. And a memory
+        # of old classes wins too little accuracy back to pay for the whole margin.
+        self.extra_share = 0.5 if self.learner.is_per_image or material.is_memory else 1
         self.settings = AttackSettings(**attack.model_dump(include={"seed", "micro_batch"}))
         self.key = digest(
             _RECIPE,
@@ -98,6 +101,5 @@ class Training:
     def _form(self, number: int) -> Form:
         if not isinstance(form := self.form, Added):
             return form
-        # An attack on each image is nearly as strong in training as in the audit.
-        extra = round(min(form.eps, EXTRA_LEVELS) * (number + 1) / (1 + self.learner.is_per_image))
+        extra = round(min(form.eps, EXTRA_LEVELS) * (number + 1) * self.extra_share)
         return replace(form, eps=min(LEVELS, form.eps + extra))
