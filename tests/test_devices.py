@@ -36,6 +36,7 @@ from saecli.evaluation.lineup import Lineup
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import CUDA, open_session
 from saecli.models.surrogate import Surrogate
+from saecli.perturbations.universal import Perturbation
 from saecli.threats.threat import Threat
 from saecli.workflows.harden.material import Material
 from saecli.workflows.harden.settings import Effort
@@ -111,14 +112,19 @@ def test_an_attack_step_stays_on_the_device(first_model, name, monkeypatch):
     assert {parameter.grad.device.type for parameter in loop.learner.parameters()} == {"meta"}
 
 
-@pytest.mark.parametrize("threat", [{"eps": 8}, {"per_image": True}, {"patch": 0.1}])
-def test_a_hardening_step_stays_on_the_device(first_model, threat):
+@pytest.mark.parametrize(
+    ("threat", "banked"), [({"eps": 8}, 0), ({"per_image": True}, 0), ({"patch": 0.1}, 0), ({}, 2)]
+)
+def test_a_hardening_step_stays_on_the_device(first_model, threat, banked):
     settings, images = AttackSettings(target="bicycle", **threat), toy.images()
     lineup = Lineup([first_model], images, (16, 16), EvaluationSettings(), False, "cpu", id)
     known = images.select(lineup.outputs[0].truth(images) >= 0)
     asked = Threat(goal=settings.goal, constraint=settings.constraint)
     material, effort = Material(known, known, toy.pood()), Effort(2, 1, 8, 100)
-    training = Training(lineup, material, asked, (), effort, settings, torch.device("cpu"), id)
+    bank = [Perturbation(np.zeros((3, 16, 16), "f"), "bicycle", 32, {})] * banked
+    training = Training(
+        lineup, material, asked, (), effort, settings, torch.device("cpu"), id, bank
+    )
     learner, meta = training.learner, torch.device("meta")
     for holder in (learner, learner.student, training.pool, learner.unlabelled):
         vars(holder).update({k: v.to(meta) for k, v in vars(holder).items() if torch.is_tensor(v)})

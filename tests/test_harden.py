@@ -13,10 +13,13 @@ from onnxruntime import quantization
 import saecli
 from saecli.attacks.forms import Added
 from saecli.evaluation.lineup import Lineup
+from saecli.threats.constraints import DeltaPerImage, Sticker
+from saecli.threats.goals import Evasion
 from saecli.threats.threat import Threat
 from saecli.workflows.harden.accuracy import compare_accuracy
-from saecli.workflows.harden.learner import shared_shapes
+from saecli.workflows.harden.bank import suits_a_bank
 from saecli.workflows.harden.material import gather
+from saecli.workflows.harden.opponents import shared_shapes
 from saecli.workflows.harden.settings import Effort
 from saecli.workflows.harden.training import Training
 from tests.support import toy
@@ -148,6 +151,34 @@ def test_a_multi_label_model_in_constant_nodes_keeps_its_thresholds(cli):
 def test_without_limits_the_inherited_rate_must_halve(cli):
     cli(f"{HARDEN} --target left --eps 12 --attack-steps 20")
     assert report()["settings"]["gate"]["max_asr"] == report()["before"]["questions"][0]["rate"] / 2
+
+
+@pytest.mark.slow
+def test_a_large_inherited_budget_is_met_with_a_bank_that_fewer_steps_shorten(cli):
+    command = f"{HARDEN} --target left --eps 20 --max-asr 0.3 --attack-steps 20"
+    cli(f"{command} --steps 100 --out short.onnx", expect=None)
+    cli(command)
+    assert report()["before"]["questions"][0]["rate"] == 1
+    assert [len(list(Path(f"{name}-work/bank").iterdir())) for name in ("short", "hard")] == [2, 8]
+    test, tint = arrows(25, 1), 20 * np.array([1, 0, -1])  # the best δ against the original
+    tinted = toy.pixels_of(test)[test.labels != 2] + tint
+    rates = [
+        np.mean(outputs(path, tinted).argmax(1) == 2) for path in ("models/v2.onnx", "hard.onnx")
+    ]
+    assert rates[0] == 1 and rates[1] <= 0.3
+
+
+def test_a_bank_is_never_all_that_stands_against_an_attacker_who_adapts():
+    inherited = Threat.of_paper("left", 32)
+    assert suits_a_bank([inherited.at(8), inherited, Threat.of_paper("up", 32, "informed")])
+    assert not suits_a_bank([inherited.at(16)])
+    for other in (
+        Threat.of_paper("left", 32, "direct"),
+        inherited.with_(goal=Evasion(classes=("up",))),
+        inherited.with_(constraint=DeltaPerImage(eps=32)),
+        inherited.with_(constraint=Sticker(share=0.1)),
+    ):
+        assert not suits_a_bank([inherited, other])
 
 
 @pytest.mark.slow

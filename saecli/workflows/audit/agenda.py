@@ -78,9 +78,10 @@ class Agenda:
                 "matter, or --target all to go ahead."
             )
         time = f"That takes {about(most)}"
-        if not self.runs_everything and about(least) != about(most):
-            time = f"A clear failure takes {about(least)}, and a pass {about(most)}"
-        time += " (longer near a limit)" * (not self.runs_everything)
+        if not self.runs_everything:
+            if about(least) != about(most):
+                time = f"A clear failure takes {about(least)}, and a pass {about(most)}"
+            time += " (longer near a limit)"
         extras = ["the encoder's attacks"] * run.ensembles.attack.uses_clip
         extras += ["the search"] * settings.search
         time += f", without {' and '.join(extras)}" * bool(extras)

@@ -28,6 +28,7 @@ from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.settings import AuditSettings
 from saecli.workflows.harden.accuracy import compare_accuracy
+from saecli.workflows.harden.bank import make_bank, suits_a_bank
 from saecli.workflows.harden.examiner import Examiner
 from saecli.workflows.harden.material import gather
 from saecli.workflows.harden.outcome import Hardened
@@ -99,8 +100,16 @@ def harden(
             for r in before.direct + before.results
             if r.threat.goal.on_own_images
         ]
+        bank = []
+        if suits_a_bank([q.threat for q in before.questions if q.status]):
+            releases = [first] if first == original else [first, original]
+            length = min(settings.steps or effort.round_steps, effort.round_steps)
+            bank = make_bank(
+                releases, material.labelled, threat, attack, length, work / "bank", device, listener
+            )
+        guarded = (protected or [()])[0]
         training = Training(
-            lineup, material, threat, (protected or [()])[0], effort, attack, chosen, listener
+            lineup, material, threat, guarded, effort, attack, chosen, listener, bank
         )
 
         def check(path: Path) -> tuple[float, float]:

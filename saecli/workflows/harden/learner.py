@@ -1,7 +1,4 @@
-"""Universal adversarial training (Shafahi et al., 2020) of an ONNX model's weights.
-
-A few shared perturbations climb the very loss that the weights descend, on one backward pass.
-"""
+"""Adversarial training of an ONNX model's weights."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,21 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from saecli.attacks.forms import Form, repeated, tiles_for
+from saecli.attacks.forms import Form
 from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.pool import Pool
 from saecli.models.adaptation import Passage
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.objective import Defended
 from saecli.models.surrogate_checks import checked_surrogate
+from saecli.workflows.harden.opponents import Opponent, shifted
 
-SHARED = 4  # perturbations, and one more that only the protected classes get
-CLIMB = 0.125  # of the budget, a step. Larger ones make mostly noise, which only costs accuracy
 OWN_STEP = 1.25  # of the budget, for an image that gets an attack of its own
-PERTURBED_SHARE = 0.7
 # The rest is the original's own answer, which keeps its thresholds and its balance of classes.
 LABEL_SHARE = 0.7
-SHIFT = 1 / 8  # of the side
 KEPT_BY_SHIFTS = 0.9  # of its accuracy, or where things are in the image decides their class
 
 
@@ -44,6 +38,7 @@ class Hardening(Learner):
         protected: list[int],
         unlabelled: Pool,
         form: Form,
+        opponent: Opponent,
     ) -> None:
         """`truth` is each labelled image's output, and `protected` the outputs to guard."""
         super().__init__()
@@ -59,9 +54,7 @@ class Hardening(Learner):
             tensor.square().mean().sqrt().clamp(min=1e-3) for tensor in self.stored.values()
         ]
         self.changes = nn.ParameterList(torch.zeros_like(tensor) for tensor in self.stored.values())
-        self.shared = nn.ParameterList(
-            map(torch.zeros, shared_shapes(form))
-        )  # in units of the budget
+        self.opponent = opponent
         self.register_buffer("steps_done", torch.zeros(()))
         on_host = {name: tensor.cpu() for name, tensor in self.stored.items()}
         surrogate = checked_surrogate(model, probe, len(probe), on_host)
@@ -80,7 +73,7 @@ class Hardening(Learner):
         self.guesses = unlabelled.map(self._shares, len(probe), "Asking the original").to(device)
         some = labelled.some()
         torch.manual_seed(0)
-        moved = labelled.map(lambda images: self._shares(_shifted(images)), 4, "", among=some)
+        moved = labelled.map(lambda images: self._shares(shifted(images)), 4, "", among=some)
         before, after = ((shares * is_label[some]).sum() for shares in (answers[some], moved))
         self.shifts = bool(after >= KEPT_BY_SHIFTS * before)
 
@@ -96,10 +89,9 @@ class Hardening(Learner):
         device, count = batch.clean.device, math.ceil(self.unlabelled_share * len(batch.clean))
         picks = torch.randint(len(self.unlabelled), (count,))
         clean = torch.cat([batch.clean, self.unlabelled.take(picks.numpy())])
-        clean = _shifted(clean) if self.shifts else clean
+        clean = shifted(clean) if self.shifts else clean
         wanted = torch.cat([self.wanted[batch.indices], self.guesses[picks.to(device)]])
-        slots = torch.randint(SHARED, (len(clean),), device=device)
-        slots = slots.masked_fill(F.pad(self.is_protected[batch.indices], (0, count)), SHARED)
+        values = self.opponent.draw(clean, F.pad(self.is_protected[batch.indices], (0, count)))
         poses = torch.rand(len(clean), self.form.pose_values, device=device)
         bound = self.form.bound * ((self.steps_done + 1) / self.ramp_steps).clamp(max=1)
         self.student.surrogate.weights = self.tuned()
@@ -108,8 +100,7 @@ class Hardening(Learner):
             attacked = self.form.apply(clean, bound * values, poses)
             return self._loss(attacked.where(is_attacked, clean), answers)
 
-        is_attacked = torch.rand(len(clean), 1, 1, 1, device=device) < PERTURBED_SHARE
-        values = torch.stack([repeated(own, self.form.shape[1:]) for own in self.shared])[slots]
+        is_attacked = torch.rand(len(clean), 1, 1, 1, device=device) < self.opponent.perturbed_share
         if self.is_per_image:  # one more step for each image, as in fast adversarial training
             # Half aim at a random class, since one untargeted step only sees the nearest rival.
             aims = torch.randint(2 * wanted.shape[1], (len(clean), 1), device=device)
@@ -119,8 +110,7 @@ class Hardening(Learner):
         yield loss(values, wanted)
 
     def after_step(self, ends_epoch: bool) -> None:
-        for values in self.shared:
-            values.add_(values.grad.sign(), alpha=CLIMB).clamp_(-1, 1)
+        self.opponent.after_step()
         self.steps_done += 1
 
     def _logits(self, images: Tensor) -> Tensor:
@@ -136,19 +126,3 @@ class Hardening(Learner):
         if self.head.problem_type == "multi-label":
             return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)
         return -(wanted * logits.log_softmax(1)).sum(1)
-
-
-def shared_shapes(form: Form) -> list[tuple[int, ...]]:
-    """On photos most are tiles, as the audit's strongest attacks are."""
-    whole, tiles = form.shape[1:], tiles_for(form)
-    sizes = [tiles.stride, tiles.half, whole] if tiles else [whole]
-    return [(3, *sizes[slot % len(sizes)]) for slot in range(SHARED)] + [(3, *sizes[0])]
-
-
-def _shifted(images: Tensor) -> Tensor:
-    """The batch is moved as one. It is never mirrored, which may turn a left into a right."""
-    height, width = images.shape[2:]
-    down, across = (round(SHIFT * side) for side in (height, width))
-    top, left = (int(torch.randint(2 * reach + 1, ())) for reach in (down, across))
-    padded = F.pad(images, (across, across, down, down), mode="reflect")
-    return padded[:, :, top : top + height, left : left + width]

@@ -24,13 +24,16 @@ class Material(NamedTuple):
     unlabelled: ImageSet
 
     @property
+    def class_sizes(self) -> list[int]:
+        return list(map(len, by_class(self.labelled.labels)))
+
+    @property
     def is_scarce(self) -> bool:
-        return min(map(len, by_class(self.labelled.labels))) < FEW_IMAGES
+        return min(self.class_sizes) < FEW_IMAGES
 
     @property
     def is_memory(self) -> bool:
-        sizes = list(map(len, by_class(self.labelled.labels)))
-        return min(sizes) < MEMORY_SHARE * max(sizes)
+        return min(self.class_sizes) < MEMORY_SHARE * max(self.class_sizes)
 
     def balanced(self, protected: Sequence[str]) -> np.ndarray:
         """Positions in `labelled`, repeated so that a class of few images weighs as any other."""

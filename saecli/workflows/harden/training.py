@@ -1,6 +1,7 @@
 """Training in rounds, each against a larger budget than the one before."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,13 +19,15 @@ from saecli.evaluation.lineup import Lineup
 from saecli.models.adaptation import Passage
 from saecli.models.upload import typical_size
 from saecli.models.weights import trainable_weights, with_new_weights
+from saecli.perturbations.base import AnyPerturbation
 from saecli.threats.threat import Threat
 from saecli.workflows.harden.learner import Hardening
 from saecli.workflows.harden.material import Material
+from saecli.workflows.harden.opponents import Banked, Climbing
 from saecli.workflows.harden.settings import Effort
 
 # Raise this whenever a change to the code alters what hardening learns.
-_RECIPE = 5
+_RECIPE = 6
 RAMP_SHARE = 0.25  # of the first round, over which the budget grows
 # A fresh attack with many steps is stronger than a live one, so training takes a larger budget.
 EXTRA_LEVELS = 5
@@ -42,7 +45,9 @@ class Training:
         attack: AttackSettings,
         device: torch.device,
         listener: Listener,
+        bank: Sequence[AnyPerturbation] = (),
     ) -> None:
+        """Without a `bank` of δs, it trains against climbing ones."""
         self.model, outputs, size = lineup.open(-1), lineup.outputs[-1], lineup.shown_size(-1)
         self.effort, self.listener, self.form = effort, listener, form_of(threat.constraint, size)
         self.pool, unlabelled = (
@@ -51,8 +56,9 @@ class Training:
         truth, weights = outputs.truth(material.labelled), trainable_weights(self.model)
         passage = Passage(threat.channel, outputs.geometry, typical_size(lineup.sample))
         guarded = outputs.outputs_of(protected)
+        opponent = Banked(bank, self.form) if bank else Climbing(self.form)
         self.learner = Hardening(
-            self.model, weights, passage, self.pool, truth, guarded, unlabelled, self.form
+            self.model, weights, passage, self.pool, truth, guarded, unlabelled, self.form, opponent
         )
         share = UNLABELLED_SHARE * (1 + material.is_scarce)
         self.batch_size = round((1 - share) * effort.batch_size)
@@ -61,7 +67,8 @@ class Training:
         self.learner.is_per_image = not threat.constraint.is_learned
         # An attack on each image is nearly as strong in training as in the audit. And a memory
         # of old classes wins too little accuracy back to pay for the whole margin.
-        self.extra_share = 0.5 if self.learner.is_per_image or material.is_memory else 1
+        is_halved = self.learner.is_per_image or material.is_memory
+        self.extra_share = 0 if bank else 0.5 if is_halved else 1
         self.settings = AttackSettings(**attack.model_dump(include={"seed", "micro_batch"}))
         self.key = digest(
             _RECIPE,
@@ -71,6 +78,7 @@ class Training:
             [self.pool.digest, unlabelled.digest, truth.tolist(), guarded],
             threat.model_dump(include={"constraint", "channel"}),
             [effort, attack.seed],
+            [perturbation.sha256 for perturbation in bank],
         )
 
     def round(self, number: int, steps: int, work: Path) -> Path:
