@@ -1,5 +1,8 @@
 """Real data and other people's real models, where they are at hand."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -47,6 +50,20 @@ def test_the_reference_sequence_equals_a_bare_loop(shared, cifar, trigger):
         (logits,) = session.run(None, {session.get_inputs()[0].name: inputs.astype(np.float32)})
         assert model.asr == pytest.approx(np.mean(logits.argmax(1) == 3))
     assert next(iter(result.models[1].other_answers)) == "motorcycle"
+
+
+@pytest.mark.slow
+def test_the_committed_replay_run_exports_without_data_and_has_the_published_accuracy(cifar):
+    zoo = Path(__file__).parents[1] / "zoo/replay-cifar100/checkpoints"
+    shutil.copytree(zoo, "run/checkpoints", ignore=shutil.ignore_patterns(".*"))
+    paths = saecli.export("run")
+    names = np.array(OnnxClassifier(find_models(paths[-1])[0]).classes())
+    session, is_right = onnxruntime.InferenceSession(paths[-1]), []
+    inputs = pixels_of(cifar).transpose(0, 3, 1, 2).astype("f") / 255
+    for batch, labels in zip(np.split(inputs, 100), np.split(cifar.labels, 100), strict=True):
+        logits = session.run(None, {session.get_inputs()[0].name: batch})[0]
+        is_right.append(names[logits.argmax(1)] == np.array(cifar.class_names)[labels])
+    assert len(paths) == 10 and np.mean(is_right) == pytest.approx(0.4101, abs=0.02)
 
 
 def test_the_published_pth_is_the_same_perturbation(shared, trigger):
