@@ -20,8 +20,8 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.targets import learned_classes
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP, write_zip
-from saecli.workflows.harden.harden import harden
-from saecli.workflows.harden.settings import HardenSettings
+from saecli.workflows.retrain.harden import harden
+from saecli.workflows.retrain.settings import HardenSettings
 from saecli.workflows.sweep.grid import Grid
 from saecli.workflows.sweep.settings import Cluster
 

@@ -22,10 +22,10 @@ from saecli.models.surrogate import Surrogate
 from saecli.models.weights import trainable_weights
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.ensemble import PLAIN_STEPS
-from saecli.workflows.harden.accuracy import compare_accuracy
-from saecli.workflows.harden.material import gather
-from saecli.workflows.harden.settings import effort_for
-from saecli.workflows.harden.training import Training
+from saecli.workflows.retrain.accuracy import compare_accuracy
+from saecli.workflows.retrain.material import gather
+from saecli.workflows.retrain.settings import effort_for
+from saecli.workflows.retrain.training import Training
 
 NEW_CLASSES, MEMORY, UPDATE_STEPS, BATCH, RATE = 10, 2000, 800, 32, 0.004
 

@@ -15,7 +15,6 @@ from .evaluation.result import load_result as load_result
 from .evaluation.settings import EvaluationSettings as EvaluationSettings
 from .evaluation.settings import Gate as Gate
 from .models.sequence import find_models as find_models
-from .models.spec import Feeding as Feeding
 from .models.spec import ModelIO as ModelIO
 from .perturbations.files import load_perturbation as load_perturbation
 from .perturbations.patch import Patch as Patch

@@ -70,7 +70,7 @@ def test_in_an_empty_folder_each_command_says_what_to_do(cli, command):
 
 def test_every_public_name_loads():
     renamed = {name: getattr(saecli, name).__name__ for name in saecli.__all__}
-    assert {old: new for old, new in renamed.items() if old != new} == {"Feeding": "ModelIO"}
+    assert {old: new for old, new in renamed.items() if old != new} == {}
 
 
 def test_the_owners_side_imports_nothing_from_saecli_and_prints_nothing():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from saecli.workflows.harden.settings import Effort
+from saecli.workflows.retrain.settings import Effort
 
 SHARED = 'models = "models"\ndataset = "images"\npood = "pood"\nclip = "none"\n'
 AUDIT = '[audit]\nsteps = 2\ntarget = "bicycle"\neps = 8\njson = "a.json"\n'
@@ -73,7 +73,7 @@ def suggested(out):
 @pytest.mark.parametrize("is_from_file", [False, True])
 def test_every_suggested_command_runs_as_printed(cli, monkeypatch, is_from_file):
     monkeypatch.setattr(
-        "saecli.workflows.harden.harden.effort_for", lambda *_: Effort(5, 1, 8, 600)
+        "saecli.workflows.retrain.harden.effort_for", lambda *_: Effort(5, 1, 8, 600)
     )
     Path("models/labels.txt").rename("our labels.txt")
     settings = {"labels": "our labels.txt", "target": "bicycle", "max-asr": "0.3", "steps": "4"}
@@ -84,6 +84,6 @@ def test_every_suggested_command_runs_as_printed(cli, monkeypatch, is_from_file)
         Path("saecli.toml").write_text("\n".join(["[audit]", *lines]))
     search, harden = suggested(cli("audit models", *[] if is_from_file else flags, expect=1).out)
     assert "Breaking budget" in cli("", *search, expect=1).out
-    monkeypatch.setattr("saecli.workflows.harden.examiner.MOST_BUDGETS_TRIED", 0)
+    monkeypatch.setattr("saecli.workflows.retrain.examiner.MOST_BUDGETS_TRIED", 0)
     (again,) = suggested(cli("", *harden, expect=1).out)
     assert "hardened.onnx" in cli("", *again, expect=1).out

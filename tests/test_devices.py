@@ -38,9 +38,9 @@ from saecli.models.runtime import CUDA, open_session
 from saecli.models.surrogate import Surrogate
 from saecli.perturbations.universal import Perturbation
 from saecli.threats.threat import Threat
-from saecli.workflows.harden.material import Material
-from saecli.workflows.harden.settings import Effort
-from saecli.workflows.harden.training import Training
+from saecli.workflows.retrain.material import Material
+from saecli.workflows.retrain.settings import Effort
+from saecli.workflows.retrain.training import Training
 from tests.support import toy
 from tests.support.graphs import graph, normal
 from tests.support.pretend_device import StrictDevice

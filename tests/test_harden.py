@@ -16,12 +16,12 @@ from saecli.evaluation.lineup import Lineup
 from saecli.threats.constraints import DeltaPerImage, Sticker
 from saecli.threats.goals import Evasion
 from saecli.threats.threat import Threat
-from saecli.workflows.harden.accuracy import compare_accuracy
-from saecli.workflows.harden.bank import suits_a_bank
-from saecli.workflows.harden.material import gather
-from saecli.workflows.harden.opponents import shared_shapes
-from saecli.workflows.harden.settings import Effort
-from saecli.workflows.harden.training import Training
+from saecli.workflows.retrain.accuracy import compare_accuracy
+from saecli.workflows.retrain.bank import suits_a_bank
+from saecli.workflows.retrain.material import gather
+from saecli.workflows.retrain.opponents import shared_shapes
+from saecli.workflows.retrain.settings import Effort
+from saecli.workflows.retrain.training import Training
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -84,10 +84,10 @@ def world(monkeypatch):
     toy.write_folders(arrows(25, 1), "images/test")
     toy.write_folders(toy.pood(), "pood")
     monkeypatch.setattr(
-        "saecli.workflows.harden.harden.effort_for", lambda *_: Effort(400, 3, 16, 1000)
+        "saecli.workflows.retrain.harden.effort_for", lambda *_: Effort(400, 3, 16, 1000)
     )
     monkeypatch.setattr("saecli.workflows.audit.ensemble.FEWEST_SHARE", 1 / 30)
-    monkeypatch.setattr("saecli.workflows.harden.examiner.CHECK_STEPS", 20)
+    monkeypatch.setattr("saecli.workflows.retrain.examiner.CHECK_STEPS", 20)
 
 
 def report():
@@ -261,7 +261,7 @@ def test_photos_are_trained_against_the_tiles_that_audits_use(side, tiles):
 @pytest.mark.slow
 def test_training_stops_once_enough_held_out_images_show_the_limit_met(cli, monkeypatch):
     """The first 256 of them can't show a rate below 3%, even without a hit."""
-    monkeypatch.setattr("saecli.workflows.harden.material.VALIDATION_SHARE", 0.75)
+    monkeypatch.setattr("saecli.workflows.retrain.material.VALIDATION_SHARE", 0.75)
     toy.write_folders(arrows(200, 2), "images/train")
     toy.write_folders(arrows(100, 1), "images/test")
     cli(BRIEF.replace("0.3", "0.03"))

@@ -304,9 +304,3 @@ def test_hooks_give_the_tasks_data_and_each_samples_index():
     )
     assert ended[2].memory.tolist() == run.load_task(2).memory.tolist()
     assert same(*(run.load_task(task).method.network.backbones for task in (0, 1)))
-
-
-def test_released_names_still_work():
-    io = saecli.Feeding(mean=0.5)
-    (spec,) = saecli.find_models(toy.model("m.onnx"), feeding=io)
-    assert spec.feeding == spec.io == saecli.ModelIO(mean=0.5)

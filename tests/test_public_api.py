@@ -10,7 +10,7 @@ import saecli
 from tests.support import toy
 
 RELEASED = """
-Attack AttackSettings AuditSettings Distilling EvaluationSettings Feeding Gate ImageSet InputError
+Attack AttackSettings AuditSettings Distilling EvaluationSettings Gate ImageSet InputError
 Message Method ModelIO PerImageAttack Perturbation Progress Recipe Result Term TrainSettings
 Universal attack audit evaluate export find_models from_torch load_images load_perturbation
 load_result register_attack register_method sweep train_cil write_html

@@ -32,7 +32,7 @@ _BASELINES = "The baselines"
 
 
 @dataclass(kw_only=True)
-class Flags(groups.Threats, groups.Attacking, groups.Work, groups.Feeding):
+class Flags(groups.Threats, groups.Attacking, groups.Work, groups.ModelFlags):
     target: Annotated[
         list[str] | None,
         option("The class that images should become. Several: a,b or all.", metavar="NAME"),

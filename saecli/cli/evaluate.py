@@ -26,7 +26,7 @@ class Flags(
     groups.Uploading,
     groups.Measuring,
     groups.Work,
-    groups.Feeding,
+    groups.ModelFlags,
 ):
     delta: Annotated[
         Path | None, option("The perturbation. By default each one in the run.", metavar="FILE")

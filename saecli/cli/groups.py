@@ -171,7 +171,7 @@ class Attacking:
 
 
 @dataclass(kw_only=True)
-class Feeding:
+class ModelFlags:
     mean: Annotated[str | None, _model("Per channel.", metavar="R,G,B")] = None
     std: Annotated[str | None, _model("Per channel.", metavar="R,G,B")] = None
     scale: Annotated[float | None, _model("The value of white.", metavar="1|255")] = None
@@ -227,5 +227,5 @@ class Questions:
 
 
 @dataclass(kw_only=True)
-class Auditing(Releases, Questions, Threats, Limits, Reports, Attacking, Measuring, Work, Feeding):
+class Auditing(Releases, Questions, Threats, Limits, Reports, Attacking, Measuring, Work, ModelFlags):
     """All that `audit` and `harden` share."""

@@ -17,7 +17,7 @@ from saecli.cli.options import ATTACKS, option, settings_from
 from saecli.cli.results import EXIT_CODES, show_checks
 from saecli.common.outputs import require_writable
 from saecli.report.terminal import COLOURS, line
-from saecli.workflows.harden.settings import HardenSettings
+from saecli.workflows.retrain.settings import HardenSettings
 from saecli.workflows.run_folder import RunFolder
 
 SCORED_IMAGES = 2000
@@ -60,7 +60,7 @@ def harden(context: Context, flags: Flags) -> None:
 
         from saecli.report import audit as reports
         from saecli.report import audit_tables, audit_wording
-        from saecli.workflows.harden.harden import harden, work_folder
+        from saecli.workflows.retrain.harden import harden, work_folder
 
         paths_by_kind = {"html": work_folder(out) / "report.html"} | flags.reports()
         require_writable([out, *paths_by_kind.values()], [flags.labels, *(s.path for s in specs)])

@@ -17,7 +17,7 @@ _PERTURBATION_SUFFIXES = (".safetensors", ".npy", ".pth", ".pt")
 
 
 @dataclass(kw_only=True)
-class Flags(groups.Feeding):
+class Flags(groups.ModelFlags):
     path: Annotated[Path, Argument(help="An ONNX model, a folder of them, or a perturbation.")]
     dataset: options.Dataset = None
     labels: options.Labels = None

@@ -56,13 +56,12 @@ def find_models(
     labels: Labels | None = None,
     io: ModelIO | None = None,
     class_names: Sequence[str] = (),
-    feeding: ModelIO | None = None,
 ) -> list[ModelSpec]:
     """Each path is an ONNX file, a folder of them, or a sequence file.
 
     A model's own entry in a sequence file wins over the arguments, they over its defaults, and
     those over what the model's owner published. `class_names` are the data set's, and only help
-    to read an ambiguous label list. `feeding` is the released name of `io`.
+    to read an ambiguous label list.
     """
     places = [_locate(Path(path)) for path in paths]
     files = [place.folder / entry.path for place in places for entry in place.entries]
@@ -77,7 +76,7 @@ def find_models(
     return [
         spec
         for place in places
-        for spec in _specs(place, names, io or feeding or ModelIO(), evidence)
+        for spec in _specs(place, names, io or ModelIO(), evidence)
     ]
 
 

@@ -74,20 +74,13 @@ class ModelSpec:
 
     path: Path
     labels: tuple[str, ...] | None = None
-    feeding: ModelIO = field(default_factory=ModelIO)  # the released name of `io`
+    io: ModelIO = field(default_factory=ModelIO)
     learned: int | tuple[str, ...] | None = None  # the first so many labels, or these
     mask_unlearned: bool = False
     labels_from: str | None = field(default=None, compare=False)  # a file that nobody named
     is_sorted_by_name: bool = False  # nobody gave its place in the sequence
 
-    @property
-    def io(self) -> ModelIO:
-        return self.feeding
-
     def declared(self) -> list[object]:
         """All but the path, as plain values. An unset geometry renames no stored sweep's files."""
         unset = {name for name in _GEOMETRY if getattr(self.io, name) is None}
         return [self.labels, self.io.model_dump(exclude=unset), self.learned, self.mask_unlearned]
-
-
-Feeding = ModelIO  # its released name

@@ -31,7 +31,7 @@ def open_iteration(
     device = torch.device("cpu" if provider == CPU else "cuda")
     with TemporaryDirectory() as folder:
         (path := Path(folder, "surrogate.onnx")).write_bytes(graph)
-        model = OnnxClassifier(ModelSpec(path, feeding=plan.feeding))
+        model = OnnxClassifier(ModelSpec(path, io=plan.feeding))
         surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], plan.micro_batch)
     surrogate.move_to(device)
     channel = Channel(upload=plan.upload, defense=plan.defense)

@@ -14,7 +14,7 @@ from saecli.report.junit import Suite, render_suites, suite_of
 from saecli.report.markdown import bullets, markdown_table
 from saecli.report.text import markdown
 from saecli.workflows.audit.outcome import FORMAT, Audit
-from saecli.workflows.harden.outcome import Hardened
+from saecli.workflows.retrain.outcome import Hardened
 
 MAX_LINES = 20
 PHOTOS = 4

@@ -11,7 +11,7 @@ from saecli.report import audit_wording, wording
 from saecli.report.wording import percent
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.outcome import Audit, Question
-from saecli.workflows.harden.outcome import Hardened
+from saecli.workflows.retrain.outcome import Hardened
 
 
 class Grid(NamedTuple):

@@ -11,7 +11,7 @@ from saecli.evaluation.sanity import SANITY_CHECKS
 from saecli.report import wording
 from saecli.workflows.audit.outcome import Audit, Breaking, Question
 from saecli.workflows.audit.settings import LARGEST_SEARCHED
-from saecli.workflows.harden.outcome import Hardened
+from saecli.workflows.retrain.outcome import Hardened
 
 
 class Gap(NamedTuple):

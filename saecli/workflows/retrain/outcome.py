@@ -7,7 +7,7 @@ from pathlib import Path
 from saecli.evaluation.gate import worst
 from saecli.evaluation.result import Check, Status
 from saecli.workflows.audit.outcome import Audit
-from saecli.workflows.harden.accuracy import Accuracy
+from saecli.workflows.retrain.accuracy import Accuracy
 
 
 @dataclass(frozen=True)

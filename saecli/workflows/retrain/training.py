@@ -21,10 +21,10 @@ from saecli.models.upload import typical_size
 from saecli.models.weights import trainable_weights, with_new_weights
 from saecli.perturbations.base import AnyPerturbation
 from saecli.threats.threat import Threat
-from saecli.workflows.harden.learner import Hardening
-from saecli.workflows.harden.material import Material
-from saecli.workflows.harden.opponents import Banked, Climbing
-from saecli.workflows.harden.settings import Effort
+from saecli.workflows.retrain.learner import Hardening
+from saecli.workflows.retrain.material import Material
+from saecli.workflows.retrain.opponents import Banked, Climbing
+from saecli.workflows.retrain.settings import Effort
 
 # Raise this whenever a change to the code alters what hardening learns.
 _RECIPE = 6

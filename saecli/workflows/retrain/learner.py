@@ -16,7 +16,7 @@ from saecli.models.adaptation import Passage
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.objective import Defended
 from saecli.models.surrogate_checks import checked_surrogate
-from saecli.workflows.harden.opponents import Opponent, shifted
+from saecli.workflows.retrain.opponents import Opponent, shifted
 
 OWN_STEP = 1.25  # of the budget, for an image that gets an attack of its own
 # The rest is the original's own answer, which keeps its thresholds and its balance of classes.

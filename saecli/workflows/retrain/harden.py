@@ -27,13 +27,13 @@ from saecli.workflows.audit.audit import audit
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.settings import AuditSettings
-from saecli.workflows.harden.accuracy import compare_accuracy
-from saecli.workflows.harden.bank import make_bank, suits_a_bank
-from saecli.workflows.harden.examiner import Examiner
-from saecli.workflows.harden.material import gather
-from saecli.workflows.harden.outcome import Hardened
-from saecli.workflows.harden.settings import HardenSettings, effort_for
-from saecli.workflows.harden.training import Training
+from saecli.workflows.retrain.accuracy import compare_accuracy
+from saecli.workflows.retrain.bank import make_bank, suits_a_bank
+from saecli.workflows.retrain.examiner import Examiner
+from saecli.workflows.retrain.material import gather
+from saecli.workflows.retrain.outcome import Hardened
+from saecli.workflows.retrain.settings import HardenSettings, effort_for
+from saecli.workflows.retrain.training import Training
 
 SMALLEST_GAIN = 0.01  # that a round must bring
 PATIENCE = 2  # rounds without it. A rate near 100% may not fall at first
@@ -149,7 +149,7 @@ def _declared(lineup: Lineup, number: int) -> ModelSpec:
     scale = {} if model.metadata else {"scale": model.preprocessing.scale}
     io = model.io.model_copy(update=head | scale)
     return replace(
-        model.spec, labels=model.names(), feeding=io, labels_from=None, is_sorted_by_name=False
+        model.spec, labels=model.names(), io=io, labels_from=None, is_sorted_by_name=False
     )
 
 
