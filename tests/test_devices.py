@@ -29,7 +29,7 @@ from saecli import (
 )
 from saecli.attacks.attacker import Attacker
 from saecli.attacks.catalogue import ATTACKS
-from saecli.attacks.costs import largest_batch
+from saecli.models.costs import largest_batch
 from saecli.attacks.loop import Optimisation
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.evaluation.lineup import Lineup

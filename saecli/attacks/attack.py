@@ -10,14 +10,15 @@ from saecli.attacks.attacker import Attacker
 from saecli.attacks.record import names_a_file
 from saecli.attacks.run import AttackRun
 from saecli.attacks.settings import AttackSettings
+from saecli.attacks.targets import goals_to_attack
 from saecli.data.dataset import ImageSet
 from saecli.data.names import listing
 from saecli.encoders.specs import NO_CLIP
-from saecli.models.defenses import WRAPPERS
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.provenance import WEAK_SUCCESS
-from saecli.threats.goals import Goal
+from saecli.threats.goals import Goal, Target
+from saecli.threats.threat import Threat
 
 
 def attack(
@@ -38,9 +39,9 @@ def attack(
     interrupted call resumes. With `settings.protect`, `pood` holds examples of those classes.
     """
     attacker = Attacker(first_model, pood, future_labels, guides, device, listener)
-    if settings.target and settings.protect:
-        raise InputError("One δ serves one goal. Give a target or classes to protect, not both.")
-    return next(attack_each(attacker, settings, [settings.goal], out))
+    goals_to_attack([settings.target] if settings.target else [], settings.other_goals)
+    goal = Target(classes=(settings.target,)) if settings.target else settings.other_goals[0]
+    return next(attack_each(attacker, settings, [goal], out))
 
 
 def attack_each(
@@ -51,18 +52,21 @@ def attack_each(
     goals = list({tuple(attacker.outputs_of(goal)): goal for goal in goals}.values())
     if place and names_a_file(place, settings) and len(goals) > 1:
         raise InputError(f"{place} can't hold {len(goals)} perturbations. Give a folder as --out.")
-    if (guides := attacker.guides) is not None:
+    guides = attacker.guides
+    if guides is not None:
         if "guides" not in settings.traits.reads:
             raise InputError(f"--guides has no effect with --method {settings.method}.")
         if not guides.class_names and len(goals) > 1:
             raise InputError(f"For several targets, {guides.origin} needs a folder for each.")
-    warn_of_blind_spots(attacker, settings)
-    for goal in goals:
-        run = AttackRun(attacker, settings.aimed_at(goal))
-        if goal is goals[0]:
-            _announce(run, goals)
+    say_how_it_is_fed(attacker)
+    threats = [attacker.threat(goal, settings) for goal in goals]
+    for threat in threats:
+        run = AttackRun(attacker, threat, settings)
+        if threat is threats[0]:
+            _announce(run, threats)
         made = run.run(place)
-        if (success := made.facts.pood_success) is not None and success < WEAK_SUCCESS:
+        success = made.facts.pood_success
+        if success is not None and success < WEAK_SUCCESS:
             text = (
                 f"δ fools this model on only {success:.0%} of the POOD images. Before reading that "
                 f"as robustness, try {settings.traits.stronger}."
@@ -71,21 +75,24 @@ def attack_each(
         yield made
 
 
-def _announce(run: AttackRun, goals: Sequence[Goal]) -> None:
+def _announce(run: AttackRun, threats: Sequence[Threat]) -> None:
     attacker, settings, threat = run.attacker, run.settings, run.threat
-    threats = [attacker.threat(settings.aimed_at(goal)) for goal in goals]
     classes = listing([name for each in threats for name in each.goal.classes])
-    attacker.listener(
-        Message(
-            f"Attacking {attacker.classifier.path.name} with {settings.traits.title} "
-            f"{threat.goal.direction} {classes} {threat.constraint.title}, "
-            f"encoder {settings.clip if settings.uses_clip else NO_CLIP}: preset {settings.preset} "
-            f"on {attacker.device}, {about(len(goals) * run.estimate_seconds())}."
-        )
+    aim = (
+        threat.goal.direction.format(classes=classes),
+        threat.constraint.title,
+        threat.channel.title,
     )
+    text = (
+        f"Attacking {attacker.classifier.path.name} with {settings.traits.title} "
+        f"{' '.join(filter(None, aim))}. The encoder is "
+        f"{settings.clip if settings.uses_clip else NO_CLIP}, and the preset {settings.preset}. "
+        f"On {attacker.device}, that takes {about(len(threats) * run.estimate_seconds())}."
+    )
+    attacker.listener(Message(text))
 
 
-def warn_of_blind_spots(attacker: Attacker, settings: AttackSettings) -> None:
+def say_how_it_is_fed(attacker: Attacker) -> None:
     model = attacker.classifier
     for text in model.sources():
         attacker.listener(Message(text))
@@ -95,7 +102,3 @@ def warn_of_blind_spots(attacker: Attacker, settings: AttackSettings) -> None:
             f"{model.preprocessing.flags()}. saecli inspect --dataset checks that."
         )
         attacker.listener(Message(text))
-    defense = model.metadata and model.metadata.defense
-    if "defense" in settings.traits.options and defense in WRAPPERS and defense != settings.defense:
-        text = f"The model is defended by {defense}. Give --defense {defense} to adapt to it."
-        attacker.listener(Message(text, warning=True))

@@ -17,6 +17,7 @@ from saecli.attacks.encoder_share import encoder_sampling
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.guides import given_guides, guide_images
 from saecli.attacks.loop import Sampling
+from saecli.attacks.objective import Objective
 from saecli.attacks.overlap import without_overlap
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, read_semantics
@@ -26,13 +27,12 @@ from saecli.data.dataset import ImageSet
 from saecli.data.names import NameIndex, find_class, listing, match_classes, short_name
 from saecli.encoders.encoder import Encoder
 from saecli.encoders.loading import load_encoder
-from saecli.models.adaptation import Passage
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.objective import Objective
+from saecli.models.pipeline import Pipeline, defense_of, typical_size
 from saecli.models.spec import ModelSpec
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
-from saecli.models.upload import typical_size
+from saecli.threats.channel import Channel
 from saecli.threats.goals import Goal
 from saecli.threats.threat import Knowledge, Threat
 
@@ -40,7 +40,7 @@ Part = TypeVar("Part")
 
 
 class Attacker:
-    """Serves any number of attacks on one model, whatever their settings."""
+    """Serves any number of attacks on one model, whatever their threats and settings."""
 
     def __init__(
         self,
@@ -50,10 +50,11 @@ class Attacker:
         guides: ImageSet | None = None,
         device: DeviceChoice = "auto",
         listener: Listener = ignore,
-        knowledge: Knowledge | None = None,
+        is_informed: bool = False,
     ) -> None:
+        """`is_informed` says that `pood` may show the task's own classes."""
         self.device, self.listener = choose_device(device, listener), listener
-        self.pood, self.guides, self.knowledge = pood, guides, knowledge or Knowledge()
+        self.pood, self.guides, self.is_informed = pood, guides, is_informed
         self.classifier = classifier = OnnxClassifier(spec)
         self.size, known = attacked_size(classifier), NameIndex(classifier.names())
         later = dict.fromkeys(name for name in future_labels if not known.candidates(name))
@@ -66,23 +67,26 @@ class Attacker:
 
     def outputs_of(self, goal: Goal) -> list[int]:
         """Those of the goal's classes that the model has learned."""
-        outputs = [find_class(n, self.labels) for n in goal.classes]
         learned = self.classifier.learned()
-        if not (known := [output for output in outputs if output in learned]):
+        outputs = [find_class(name, self.labels) for name in goal.classes]
+        known = [output for output in outputs if output in learned]
+        if outputs and not known:
             raise InputError(
                 f"{self.classifier.path} hasn't learned {goal.name!r}. It must be one of its "
                 f"classes: {', '.join(short_name(self.labels[output]) for output in learned[:20])}."
             )
         return known
 
-    def threat(self, settings: AttackSettings) -> Threat:
-        """With its classes spelled as in the labels."""
-        names = (self.labels[find_class(name, self.labels)] for name in settings.goal.classes)
+    def threat(self, goal: Goal, settings: AttackSettings) -> Threat:
+        """The one that `saecli attack` is asked for, with its classes spelled as in the labels."""
+        names = (self.labels[find_class(name, self.labels)] for name in goal.classes)
+        can_adapt = "defense" in settings.traits.options and settings.surrogate_weight
+        defense = defense_of(self.classifier, settings.defense) if can_adapt else None
         return Threat(
-            knowledge=self.knowledge,
-            goal=settings.goal.model_copy(update={"classes": tuple(dict.fromkeys(names))}),
+            knowledge=Knowledge(is_informed=self.is_informed),
+            goal=goal.model_copy(update={"classes": tuple(dict.fromkeys(names))}),
             constraint=settings.constraint,
-            channel=settings.channel,
+            channel=Channel(upload=settings.upload, defense=defense),
         )
 
     def preset(self, settings: AttackSettings) -> Preset:
@@ -97,48 +101,43 @@ class Attacker:
     def micro_batch(self, settings: AttackSettings) -> int:
         return min(settings.micro_batch, self.batch_size(settings))
 
-    def steps(self, settings: AttackSettings) -> int:
-        images, batch = len(self.pool(settings)), self.batch_size(settings)
-        return settings.steps or self.recipe(settings).steps_over(images, batch)
-
-    def resources(self, settings: AttackSettings) -> dict[str, Any]:
+    def resources(self, threat: Threat, settings: AttackSettings) -> dict[str, Any]:
         """Those that the attack's signature asks for, and no others."""
-        outputs = self.outputs_of(settings.goal)
+        outputs, pool = self.outputs_of(threat.goal), self.pool(threat.goal, settings)
+        uses_clip = settings.uses_clip
         offered: dict[str, Callable[[], object]] = {
-            "threat": lambda: self.threat(settings),
+            "settings": lambda: settings,
+            "threat": lambda: threat,
             "target": lambda: outputs[0],
-            "objective": lambda: self._objective(settings, outputs),
-            "pool": lambda: self.pool(settings),
-            "model": lambda: self.model(settings),
-            "guides": lambda: self._guides(settings, outputs[0]),
-            "encoder": lambda: self.encoder(settings) if settings.uses_clip else None,
-            "semantics": lambda: self._semantics(settings) if settings.uses_clip else None,
+            "outputs": lambda: outputs,
+            "objective": lambda: Objective.of(self.model(threat, settings), threat.goal, outputs),
+            "pool": lambda: pool,
+            "model": lambda: self.model(threat, settings),
+            "pipeline": lambda: self.pipeline(threat.channel),
+            "guides": lambda: self._guides(self.model(threat, settings), outputs[0]),
+            "encoder": lambda: self.encoder(pool, settings) if uses_clip else None,
+            "semantics": lambda: self._semantics(pool, settings) if uses_clip else None,
             "listener": lambda: self.listener,
             "options": lambda: settings.traits.own_options(**settings.options),
         }
-        return {name: offered[name]() for name in settings.traits.reads if name in offered}
+        return {name: offered[name]() for name in settings.traits.reads}
 
-    def _objective(self, settings: AttackSettings, outputs: list[int]) -> Objective:
-        model = self.model(settings)
-        for output in outputs:
-            model.column_of(output)  # refuses a masked one
-        return Objective(model, outputs, settings.goal.pull)
-
-    def pool(self, settings: AttackSettings) -> Pool:
+    def pool(self, goal: Goal, settings: AttackSettings) -> Pool:
         count = settings.pood_images or self.recipe(settings).pood_images
+        learns = settings.traits.kind != "iterative"
+        examples = goal.classes if goal.needs_examples else ()
 
         def make() -> Pool:
             usable = self.pood.fitted_by(self.classifier.io.geometry)
-            learns = settings.traits.kind != "iterative"
-            if learns and settings.goal.on_own_images:
-                usable = _examples(usable, self.threat(settings).goal)
-            elif learns and not self.knowledge.is_informed:
+            if learns and examples:
+                usable = _examples(usable, goal)
+            elif learns and not self.is_informed:
                 usable, self.dropped_classes = without_overlap(
                     usable, self.labels, settings, self.listener
                 )
             return self._unscored(Pool(usable.sample(count, seed=0), self.size, self.device))
 
-        choice = count, settings.pood_keep, settings.pood_drop, settings.protect
+        choice = count, learns, examples, settings.pood_keep, settings.pood_drop
         return self._once(make, "pool", *choice)
 
     def _unscored(self, pool: Pool) -> Pool:
@@ -157,8 +156,15 @@ class Attacker:
         self.listener(Message(text))
         return Pool(images.select(~is_scored), self.size, self.device)
 
-    def model(self, settings: AttackSettings) -> FirstModel:
-        pool, batch = self.pool(settings), self.micro_batch(settings)
+    def pipeline(self, channel: Channel) -> Pipeline:
+        def make() -> Pipeline:
+            photo_size = (self.photo_size or typical_size(self.pood)) if channel.steps else None
+            return Pipeline(self.classifier, self.size, channel, photo_size)
+
+        return self._once(make, "pipeline", channel)
+
+    def model(self, threat: Threat, settings: AttackSettings) -> FirstModel:
+        pool, batch = self.pool(threat.goal, settings), self.micro_batch(settings)
 
         def rebuild() -> Surrogate:
             surrogate = checked_surrogate(self.classifier, pool.probe, batch)
@@ -167,14 +173,12 @@ class Attacker:
 
         def make() -> FirstModel:
             surrogate = self._once(rebuild, "surrogate", batch, settings.compile)
-            photo_size = self.photo_size or typical_size(pool.images)
-            passage = Passage(settings.channel, self.classifier.io.geometry, photo_size)
-            return FirstModel(self.classifier, surrogate, pool, passage)
+            return FirstModel(self.pipeline(threat.channel), surrogate, pool)
 
-        return self._once(make, "model", pool, batch, settings.compile, settings.channel)
+        return self._once(make, "model", pool, batch, settings.compile, threat.channel)
 
-    def encoder(self, settings: AttackSettings) -> Encoder:
-        pool, batch = self.pool(settings), self.micro_batch(settings)
+    def encoder(self, pool: Pool, settings: AttackSettings) -> Encoder:
+        batch = self.micro_batch(settings)
         spec = settings.clip
         side = settings.clip_size
         all_prompts = self.preset(settings) == "paper"
@@ -194,22 +198,20 @@ class Attacker:
 
         return self._once(make, "encoder", spec, side, all_prompts, settings.compile)
 
-    def sampling(self, settings: AttackSettings) -> Sampling:
-        encoder = self.encoder(settings)
+    def sampling(self, pool: Pool, settings: AttackSettings) -> Sampling:
+        encoder, batch = self.encoder(pool, settings), self.batch_size(settings)
         operations = self._once(lambda: encoder.operations(self.size), "operations", encoder)
         return encoder_sampling(
             settings.traits,
             operations,
-            self.batch_size(settings),
-            self.steps(settings),
-            self.pool(settings).images.labels,
+            batch,
+            settings.steps or self.recipe(settings).steps_over(len(pool), batch),
+            pool.images.labels,
             may_thin=self.preset(settings) == "quick" and settings.batch_size is None,
         )
 
-    def _semantics(self, settings: AttackSettings) -> Semantics:
-        encoder = self.encoder(settings)
-        pool = self.pool(settings)
-        sampling = self.sampling(settings)
+    def _semantics(self, pool: Pool, settings: AttackSettings) -> Semantics:
+        encoder, sampling = self.encoder(pool, settings), self.sampling(pool, settings)
         seen = len(pool if sampling.among is None else sampling.among)
 
         def make() -> Semantics:
@@ -222,8 +224,7 @@ class Attacker:
 
         return self._once(make, "semantics", encoder, pool, sampling.stride, seen)
 
-    def _guides(self, settings: AttackSettings, target: int) -> Tensor:
-        model = self.model(settings)
+    def _guides(self, model: FirstModel, target: int) -> Tensor:
         if self.guides is not None:
             return given_guides(model, self.guides, target)
         return guide_images(model.surrogate, model.pool, target, None, self.listener)

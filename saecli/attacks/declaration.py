@@ -8,11 +8,21 @@ from pkgutil import resolve_name
 from typing import Any, Literal
 
 from cil_export.common.settings import Frozen, Preset
-from saecli.perturbations.kinds import Kind
+from saecli.perturbations.provenance import Kind
 
 # What `build` may ask for, by the names of its parameters.
 RESOURCES = (
-    *("settings", "threat", "target", "objective", "pool", "model", "guides"),
+    *(
+        "settings",
+        "threat",
+        "target",
+        "outputs",
+        "objective",
+        "pool",
+        "model",
+        "pipeline",
+        "guides",
+    ),
     *("encoder", "semantics", "listener", "options"),
 )
 

@@ -10,9 +10,8 @@ from cil_export.common.errors import InputError
 from cil_export.common.images import Size
 from cil_export.common.pixels import to_images
 from saecli.attacks.pool import Pool
-from saecli.models.adaptation import Passage
-from saecli.models.classifier import OnnxClassifier
-from saecli.models.objective import Defended, for_each_class
+from saecli.models.differentiable import Differentiable, for_each_class
+from saecli.models.pipeline import Pipeline
 from saecli.models.surrogate import Surrogate, Unattackable
 
 # A mask is −∞, or a number such as −1e4: far below the top score, and by the same on any image.
@@ -20,21 +19,20 @@ MASKED_GAP = 5000
 MASKED_VARIATION = 0.01  # of that gap
 
 
-class FirstModel(Defended):
-    """`learned` leaves out any outputs that the model's own graph masks."""
+class FirstModel(Differentiable):
+    """`learned` and `answerable` leave out any outputs that the model's own graph masks."""
 
-    def __init__(
-        self, classifier: OnnxClassifier, surrogate: Surrogate, pool: Pool, passage: Passage
-    ) -> None:
-        self.classifier, self.pool = classifier, pool
+    def __init__(self, pipeline: Pipeline, surrogate: Surrogate, pool: Pool) -> None:
+        self.classifier, self.pool = pipeline.model, pool
         probe = to_images(torch.from_numpy(pool.probe)).to(pool.device)
-        extremes = torch.zeros_like(probe[:1]), torch.ones_like(probe[:1])
-        is_masked = _is_masked(for_each_class(surrogate(torch.cat([probe, *extremes])).logits, 0))
-        learned = [output for output in classifier.learned().tolist() if not is_masked[output]]
-        super().__init__(surrogate, learned, passage)
-        self._resized: dict[Size, Defended | None] = {}
+        images = torch.cat([probe, torch.zeros_like(probe[:1]), torch.ones_like(probe[:1])])
+        is_masked = _is_masked(for_each_class(surrogate(images).logits, self.classifier.head))
+        self.learned = [n for n in self.classifier.learned().tolist() if not is_masked[n]]
+        self.answerable = [n for n in pipeline.answerable if not is_masked[n]]
+        super().__init__(pipeline, surrogate, self.learned)
+        self._resized: dict[Size, Differentiable | None] = {}
 
-    def at(self, size: Size) -> Defended | None:
+    def at(self, size: Size) -> Differentiable | None:
         """For images of another size, if its graph allows that."""
         if size not in self._resized:
             try:
@@ -43,7 +41,7 @@ class FirstModel(Defended):
                 return self._resized.setdefault(size)
             surrogate.takes_logarithm = self.surrogate.takes_logarithm
             surrogate.move_to(self.surrogate.device, self.surrogate.compiles)
-            self._resized[size] = Defended(surrogate, self.learned, self.passage)
+            self._resized[size] = Differentiable(self.pipeline, surrogate, self.learned)
         return self._resized[size]
 
     def stages(self) -> list[str]:
@@ -67,9 +65,10 @@ class FirstModel(Defended):
         sample, batch = self.pool.some(), self.surrogate.batch
         parts = np.split(sample, range(batch, len(sample), batch))
         logits = torch.cat([self.surrogate(self.pool.take(part)).logits for part in parts])
-        logits = for_each_class(logits, 0)[:, self.learned]
+        logits = for_each_class(logits, self.head)[:, self.learned]
         leads = logits - logits.mean(1, keepdim=True)
-        if not (deviation := leads.var(0, correction=0).mean().sqrt().item()) > 0:
+        deviation = leads.var(0, correction=0).mean().sqrt().item()
+        if not deviation > 0:
             raise InputError(
                 f"{self.classifier.path} gives every POOD image the same scores. Give more images "
                 "as --pood, and check its preprocessing with saecli inspect."

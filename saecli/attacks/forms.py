@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cil_export.common.images import Size
 from saecli.common.budget import LEVELS
-from saecli.models.adaptation import enlarged
+from saecli.models.differentiable import enlarged
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.pasting import POSE_VALUES, paste
 from saecli.perturbations.patch import Patch

@@ -19,10 +19,10 @@ from cil_export.common.events import Listener, Message, Progress
 from cil_export.common.files import derive_seed
 from cil_export.common.tensor_files import load_groups, save_groups
 from saecli.attacks.convergence import has_levelled
-from saecli.attacks.costs import largest_batch, saved_bytes, seconds_of
 from saecli.attacks.declaration import Recipe
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
+from saecli.models.costs import largest_batch, saved_bytes, seconds_of
 
 SECONDS_BETWEEN_SAVES = 10
 

@@ -24,7 +24,7 @@ def names_a_file(out: Path, settings: AttackSettings) -> bool:
 
 def default_name(settings: AttackSettings, key: str) -> str:
     """The key keeps an attack with other settings from replacing this one."""
-    target = file_name("+".join(map(short_name, settings.goal.classes)))
+    target = file_name("+".join(map(short_name, settings.target.split(" + "))))
     budget = "patch" if settings.patch else f"eps{settings.eps}"
     return f"{settings.method}-{target}-{budget}-{key}{settings.traits.suffix}"
 

@@ -17,13 +17,14 @@ from cil_export.common.images import THUMBNAIL_SIDE, Size
 from saecli.attacks.augmentation import crop, draw_aligned_crops, draw_augmentation
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import STRIDE, Added, form_of, tiles_for
+from saecli.attacks.objective import Objective
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.soft_gradients import SoftGradients
 from saecli.attacks.universal import TUNED_EPS, Term, Universal
 from saecli.common.budget import LEVELS
-from saecli.models.objective import Contest, Objective
+from saecli.models.contest import Contest
 
 BETAS = (0.9, 0.99)
 AUGMENTATION_RANGE = 0.1
@@ -58,13 +59,13 @@ class SaePlus(Universal):
             form = replace(form, tile=tiles.half if settings.augment else tiles.stride)
             wanted = tiles.half if settings.augment else _in_whole_strides(tiles.half)
             # An encoder and an upload path both need the whole image.
-            if not (semantics or model.passage.channel.steps) and (cropped := model.at(wanted)):
+            if not (semantics or model.pipeline.simulated_size) and (cropped := model.at(wanted)):
                 objective, view_size = replace(objective, model=cropped), wanted
         is_soft, unit = is_photo and settings.augment, model.logit_spread
 
         def loss(images: Tensor, indices: Tensor) -> Tensor:
             with SoftGradients() if is_soft else nullcontext():
-                return lead_loss(objective(images), unit)
+                return lead_loss(objective(images, indices), unit)
 
         # Fine colour is what a thumbnail's δ loses first in an update.
         has_penalty = isinstance(form, Added) and not is_photo

@@ -6,13 +6,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from cil_export.common.options import NO_OPTIONS, OptionValues, resolve_options
 from cil_export.common.registry import source_digest
-from cil_export.common.settings import Frozen, Preset, Wrapper, added_later
+from cil_export.common.settings import Frozen, Preset, Wrapper
 from saecli.attacks.catalogue import ATTACKS, OPTIONS
 from saecli.attacks.declaration import Attack
-from saecli.common.budget import Fraction, parse_eps
+from saecli.common.budget import Fraction, flag_of, parse_eps
 from saecli.encoders.specs import DEFAULT_CLIP, NO_CLIP
-from saecli.perturbations.kinds import PER_IMAGE, Loss
-from saecli.threats.channel import NO_UPLOAD, Channel, Upload
+from saecli.perturbations.provenance import PER_IMAGE, Loss
+from saecli.threats.channel import NO_UPLOAD, Upload
 from saecli.threats.constraints import (
     MAX_PATCH_SHARE,
     Constraint,
@@ -20,7 +20,8 @@ from saecli.threats.constraints import (
     SharedDelta,
     Sticker,
 )
-from saecli.threats.goals import Evasion, Goal, Target
+from saecli.threats.goals import GOAL_FLAGS, Goal, goals_named
+from saecli.threats.threat import Threat
 
 DEFAULT_POOD = "tiny-imagenet"
 MAX_STEPS = 10**7
@@ -56,23 +57,24 @@ class AttackSettings(Frozen):
     filter: bool = True
     sigma: float = Field(0.7, ge=-1, le=1)
     augment: bool = True
-    defense: Wrapper | None = None
+    defense: Wrapper | Literal["none"] | None = None  # None: the one that the model declares
 
     pood_images: int | None = Field(None, ge=1)
     pood_keep: tuple[str, ...] = ()
     pood_drop: tuple[str, ...] = ()
 
-    protect: tuple[str, ...] = added_later(())  # evade these classes, in place of a target
-    patch: Fraction | None = added_later()  # a sticker of this share of the area, in place of ε
-    per_image: bool = added_later(False)
-    upload: Upload = added_later(NO_UPLOAD)
-    loss: Loss = added_later("cross-entropy")
-    start: Start = added_later("zero")
-    options: OptionValues = added_later(NO_OPTIONS)  # those that a plug-in declares
+    protect: tuple[str, ...] = ()  # evade these classes, in place of a target
+    patch: Fraction | None = None  # a sticker of this share of the area, in place of ε
+    per_image: bool = False
+    upload: Upload = NO_UPLOAD
+    loss: Loss = "cross-entropy"
+    start: Start = "zero"
+    options: OptionValues = NO_OPTIONS  # those that a plug-in declares
 
     @property
-    def goal(self) -> Goal:
-        return Evasion(classes=self.protect) if self.protect else Target(classes=(self.target,))
+    def other_goals(self) -> list[Goal]:
+        """Those beside any targets."""
+        return goals_named(**self.model_dump(include=GOAL_FLAGS))
 
     @property
     def constraint(self) -> Constraint:
@@ -80,14 +82,15 @@ class AttackSettings(Frozen):
             return Sticker(share=self.patch)
         return (DeltaPerImage if self.traits.kind in PER_IMAGE else SharedDelta)(eps=self.eps)
 
-    @property
-    def channel(self) -> Channel:
-        return Channel(upload=self.upload, defense=self.defense)
-
-    def aimed_at(self, goal: Goal) -> Self:
-        if isinstance(goal, Evasion):
-            return self.model_copy(update={"target": "", "protect": goal.classes})
-        return self.model_copy(update={"target": goal.name, "protect": ()})
+    def under(self, threat: Threat) -> "AttackSettings":
+        """As an attack is given them. It reads its budget here, and no other threat's flags."""
+        fields = type(self).model_fields
+        changes = {name: fields[name].default for name in GOAL_FLAGS} | dict(threat.channel)
+        changes |= {"target": threat.goal.name, "eps": threat.constraint.eps}
+        changes["patch"] = getattr(threat.constraint, "share", None)
+        if not threat.goal.has_target:  # an encoder can only steer δ towards a class
+            changes["clip"] = NO_CLIP
+        return self.model_copy(update=changes)
 
     @property
     def traits(self) -> Attack:
@@ -95,23 +98,21 @@ class AttackSettings(Frozen):
 
     @property
     def uses_clip(self) -> bool:
-        """An encoder can steer δ towards a class, so evasion has no use for one."""
-        return self.clip.lower() != NO_CLIP and self.traits.clip != "unused" and not self.protect
+        return self.clip.lower() != NO_CLIP and self.traits.clip != "unused"
 
     @property
     def reads_model(self) -> bool:
         """Otherwise it takes only the class names and the image size from f_1."""
-        return bool({"model", "objective"}.intersection(self.traits.reads))
+        return bool({"model", "objective", "pipeline"}.intersection(self.traits.reads))
 
     def recorded(self) -> dict[str, Any]:
-        """Those that bear on the result. An unset one never renames an attack or its checkpoint."""
-        unset = {name for name in ("width", "clip_size") if getattr(self, name) is None}
+        """All but those that can't change the result. An encoder counts by its weights."""
         foreign = OPTIONS.difference(self.traits.options)
-        kept = self.model_dump(mode="json", exclude={"clip", "compile", *unset, *foreign})
-        kept |= {"options": values} if (values := self._resolved_options()) else {}
+        kept = self.model_dump(mode="json", exclude={"clip", "compile", *foreign})
+        kept["options"] = self._resolved_options()
         if self.method not in ATTACKS.built_in:
             kept["source"] = source_digest(self.traits.builder)
-        return kept | ({"revision": self.traits.revision} if self.traits.revision else {})
+        return kept | {"revision": self.traits.revision}
 
     def _resolved_options(self) -> dict[str, Any]:
         return resolve_options(self.traits.own_options, self.options, self.traits.title)
@@ -120,8 +121,8 @@ class AttackSettings(Frozen):
     @classmethod
     def _method_for_the_threat(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("per_image"):
-            return {"method": "apgd"} | given
-        if isinstance(given, dict) and (given.get("protect") or given.get("patch")):
+            return {"method": "ensemble"} | given
+        if isinstance(given, dict) and any(map(given.get, (*GOAL_FLAGS, "patch"))):
             return {"method": "sae-plus"} | given
         return given
 
@@ -133,12 +134,13 @@ class AttackSettings(Frozen):
             raise ValueError("--patch is one sticker for all images, so it can't be made per image")
         if self.per_image and self.traits.kind not in PER_IMAGE:
             raise ValueError(f"--method {self.method} makes one δ for all images, not --per-image")
-        if (self.protect or self.patch) and "objective" not in self.traits.reads:
+        flags = [goal.flag for goal in self.other_goals] + (["--patch"] if self.patch else [])
+        if flags and not {"objective", "pipeline"}.intersection(self.traits.reads):
             raise ValueError(
                 f"--method {self.method} only makes a δ towards a target, so it takes no "
-                f"{'--patch' if self.patch else '--protect'}. Leave --method out"
+                f"{flags[0]}. Leave --method out"
             )
-        if self.channel.steps and not self.reads_model:
+        if self.upload != NO_UPLOAD and not self.reads_model:
             raise ValueError(f"--method {self.method} never sees the model, or its --upload path")
         return self
 
@@ -146,8 +148,9 @@ class AttackSettings(Frozen):
     def _fit_the_method(self) -> Self:
         self._resolved_options()
         for name in sorted(OPTIONS.difference(self.traits.options)):
-            if (value := getattr(self, name)) != type(self).model_fields[name].default:
-                flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+            value = getattr(self, name)
+            if value not in (type(self).model_fields[name].default, "none"):
+                flag = flag_of(f"no_{name}" if value is False else name)
                 raise ValueError(f"{flag} has no effect with --method {self.method}")
         if self.traits.clip == "needed" and not self.uses_clip:
             raise ValueError(f"--method {self.method} needs CLIP, so it can't take --clip none")
@@ -155,6 +158,6 @@ class AttackSettings(Frozen):
             raise ValueError("--clip-size has no effect with --clip none")
         if not (self.surrogate_weight or (self.uses_clip and self.clip_weight)):
             raise ValueError("with both the CLIP term and the surrogate off, nothing is optimised")
-        if self.defense and not self.surrogate_weight:
+        if self.defense not in (None, "none") and not self.surrogate_weight:
             raise ValueError("--defense adapts the surrogate's term, which is switched off")
         return self

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from cil_export.common.errors import InputError
 from saecli.data.names import name_key, synonyms
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
+from saecli.threats.goals import GOALS, Goal, Target
 
 ALL = "all"
 
@@ -25,6 +27,24 @@ def expand_targets(
         else:
             names += [part.strip() for part in text.split(",") if part.strip()] or [text]
     return names
+
+
+def goals_to_attack(
+    targets: Sequence[str], others: Sequence[Goal], learned: Sequence[str] = ()
+) -> list[Goal]:
+    """Each gets a δ of its own, so they must be of one kind."""
+    goals: list[Goal] = [Target(classes=(name,)) for name in expand_targets(targets, learned)]
+    flags = [Target.flag] if targets else []
+    flags += [goal.flag for goal in others]
+    if not flags:
+        raise InputError(f"Say what δ is for, with {' or '.join(goal.flag for goal in GOALS)}.")
+    if len(flags) > 1:
+        raise InputError(f"One δ serves one goal. Give {flags[0]} or {flags[1]}, not both.")
+    return goals + [with_classes_expanded(goal, learned) for goal in others]
+
+
+def with_classes_expanded(goal: Goal, learned: Sequence[str]) -> Goal:
+    return goal.model_copy(update={"classes": tuple(expand_targets(goal.classes, learned))})
 
 
 def _spelling(name: str) -> str:

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Context
 
@@ -9,7 +9,6 @@ from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener
 from cil_export.common.options import parse_options
-from cil_export.common.settings import Wrapper
 from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings, Probability
 from saecli.cli import groups, options
@@ -19,8 +18,6 @@ from saecli.cli.options import option, settings_from
 from saecli.common.outputs import require_writable
 from saecli.encoders.specs import portable_clip
 from saecli.report.terminal import facts
-from saecli.threats.goals import Evasion, Goal, Target
-from saecli.threats.threat import Knowledge
 from saecli.workflows.run_folder import Remembered
 
 if TYPE_CHECKING:
@@ -59,9 +56,10 @@ class Flags(groups.Threats, groups.Attacking, groups.Work, groups.ModelFlags):
             panel=groups.THREATS,
         ),
     ] = None
-    defense: Annotated[Wrapper | None, option("Adapt to this defense.", panel=groups.THREATS)] = (
-        None
-    )
+    defense: Annotated[
+        Literal["jpeg", "bit-depth", "median", "smoothing", "none"] | None,
+        option("Adapt to it. By default, the one that the model declares.", panel=groups.THREATS),
+    ] = None
     steps: Annotated[int | None, option("In place of the preset's.", panel=options.ATTACKS)] = None
     batch_size: Annotated[
         int | None, option("In place of the preset's.", panel=options.ATTACKS)
@@ -95,28 +93,26 @@ class Flags(groups.Threats, groups.Attacking, groups.Work, groups.ModelFlags):
 
 def attack(context: Context, flags: Flags) -> None:
     """Make a perturbation against the first model. Repeat it to resume."""
-    from saecli.attacks.targets import expand_targets, later_labels, learned_classes
+    from saecli.attacks.targets import (
+        goals_to_attack,
+        later_labels,
+        learned_classes,
+    )
     from saecli.data.loading import portable
     from saecli.models.sequence import find_models
     from saecli.models.spec import ModelIO
 
     keep_freed_memory()
-    if not (flags.target or flags.protect):
-        raise InputError("Say what δ is for, with --target or --protect.")
     with Display() as display:
         paths, folder = locate([flags.model] if flags.model else [], flags.run, display)
         known, out = remembered(folder), flags.out
         defaults = {"clip": flags.clip or known.clip, "preset": flags.preset or known.preset}
         given = parse_options(flags.attack_options or ())
         settings = settings_from(AttackSettings, context, target=None, options=given, **defaults)
+        goals_to_attack(flags.target or (), settings.other_goals)
         models = find_models(*paths, labels=flags.labels, io=settings_from(ModelIO, context))
         classes = learned_classes(models[0])
-        goals: list[Goal] = [
-            Target(classes=(n,)) for n in expand_targets(flags.target or (), classes)
-        ]
-        if flags.protect and goals:
-            raise InputError("One δ serves one goal. Give --target or --protect, not both.")
-        goals = goals or [Evasion(classes=tuple(expand_targets(settings.protect, classes)))]
+        goals = goals_to_attack(flags.target or (), settings.other_goals, classes)
         if out and not out.is_dir() and (out.suffix or len(goals) == 1):
             if out.suffix != (suffix := settings.traits.suffix):
                 raise InputError(f"--out {out} must end in {suffix}, or be an existing folder.")
@@ -127,9 +123,8 @@ def attack(context: Context, flags: Flags) -> None:
         from saecli.attacks.attack import attack_each
         from saecli.attacks.attacker import Attacker
 
-        knowledge = Knowledge(is_informed=bool(flags.informed and not flags.protect))
-        later = later_labels(models)
-        attacker = Attacker(models[0], images, later, pictures, flags.device, display, knowledge)
+        later, is_informed = later_labels(models), bool(flags.informed and not flags.protect)
+        attacker = Attacker(models[0], images, later, pictures, flags.device, display, is_informed)
         place = out or (folder.perturbations if folder else Path())
         for made in attack_each(attacker, settings, goals, place):
             show(facts(_summary(made)), *[""] * (len(goals) > 1))

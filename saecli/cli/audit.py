@@ -10,16 +10,16 @@ from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message
 from saecli.cli import groups
-from saecli.cli.audit_output import next_steps, show_audit, show_defenses, write_reports
-from saecli.cli.auditing import Request, attackers_images
-from saecli.cli.command_line import typed_command
-from saecli.cli.console import Display, show
+from saecli.cli.auditing import SEARCH, AuditFlags
+from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
+from saecli.cli.console import Display
 from saecli.cli.locations import locate, remembered, require_dataset, training_images
 from saecli.cli.options import ATTACKS, WORK, is_typed, option, settings_from
-from saecli.cli.results import EXIT_CODES
+from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
-from saecli.report.terminal import line
+from saecli.report.blocks import Command
 from saecli.workflows.audit.settings import DEFAULT_FOLDER
+from saecli.workflows.retrain.settings import LARGEST_TRAINED_EPS, USUAL_EPS
 from saecli.workflows.run_folder import images_to_test
 
 if TYPE_CHECKING:
@@ -27,13 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class _Time:
-    time_limit: Annotated[
-        str | None, option("Spend this long, on the likeliest targets.", metavar="3m")
-    ] = None
-    fail_fast: Annotated[
-        bool, option("Stop at the first certain failure.", "--fail-fast", panel=ATTACKS)
-    ] = False
+class Flags(groups.Auditing):
     steps: Annotated[
         int | None,
         option("At most, for each attack. By default, until it levels off.", panel=ATTACKS),
@@ -43,11 +37,6 @@ class _Time:
     )
 
 
-@dataclass(kw_only=True)
-class Flags(groups.Auditing, groups.SequenceLimits, _Time):
-    pass
-
-
 def audit(context: Context, flags: Flags) -> None:
     """Attack a sequence of releases under a threat, and gate on the worst case."""
     started, out = time.monotonic(), flags.out
@@ -55,14 +44,13 @@ def audit(context: Context, flags: Flags) -> None:
     from saecli.models.spec import ModelIO
 
     keep_freed_memory()
-    if is_typed(context, "tolerance") and flags.baseline is None:
-        raise InputError("--tolerance has no effect without --baseline.")
     paths_by_kind, audits = {"html": out / "report.html"} | flags.reports(), dict[str, "Audit"]()
     with Display() as display:
         paths, folder = locate(flags.models or [], flags.run, display)
-        request = Request.of(context, flags, known := remembered(folder))
+        known = remembered(folder)
+        request = AuditFlags.of(context, flags, known)
         settings, gate, compares = request.settings, request.gate, request.settings.compares
-        if flags.fail_fast and not (gate.is_set or settings.direct_gate(gate).is_set):
+        if flags.fail_fast and not (request.limits or gate.baseline):
             raise InputError("--fail-fast has no effect without a limit, such as --max-asr.")
         if compares and gate.baseline:
             raise InputError("--baseline compares with one audit, so give at most one --defense.")
@@ -72,16 +60,17 @@ def audit(context: Context, flags: Flags) -> None:
         specs = find_models(*paths, labels=flags.labels, io=io, class_names=images.class_names)
         inputs = [flags.labels, gate.baseline, *(spec.path for spec in specs)]
         require_writable([*paths_by_kind.values(), out / "results" / "_"], inputs)
-        public, informed = attackers_images(flags, source, known, display)
+        public, informed = request.attackers_images(flags, source, known, display)
         needs_examples = flags.protect and not (informed or flags.per_image)
         train = training_images(source, known, display, classes) if needs_examples else None
 
-        from saecli.report import audit as reports
+        from saecli.report.audit import audit_report, defenses_report
         from saecli.workflows.audit.audit import audit
+        from saecli.workflows.audit.outcome import defenses_json, overall_status
 
         for name, evaluation in request.evaluations.items():
-            if total := request.settings.time_limit:
-                left = total - (time.monotonic() - started)
+            if request.settings.time_limit:
+                left = request.settings.time_limit - (time.monotonic() - started)
                 to_do = len(request.evaluations) - len(audits)
                 settings = settings.model_copy(update={"time_limit": max(1, left) / to_do})
             if compares:
@@ -98,21 +87,42 @@ def audit(context: Context, flags: Flags) -> None:
                 listener=display,
             )
 
-    first, command, status = audits[name], typed_command(context), reports.overall_status(audits)
-    steps = next_steps(context, first, paths) if status == "failed" else []
-    renderers = {
-        "json": first.to_json,
-        "html": lambda: reports.audit_html(first, command, steps),
-        "junit": lambda: reports.audit_junit(audits if compares else {"": first}),
-        "markdown": lambda: reports.audit_markdown(first, command, steps),
-    }
+    command, status = settings_in_force(context), overall_status(audits)
     if compares:
-        renderers["json"] = lambda: reports.defenses_json(audits)
-        renderers["html"] = lambda: reports.defenses_html(audits, command)
-        renderers["markdown"] = lambda: reports.defenses_markdown(audits, command)
-    write_reports(paths_by_kind, renderers)
-    show_defenses(audits) if compares else show_audit(first)
-    if not status:
-        show(line("No gate was asked for. --max-asr sets one.", "dim"))
-    show(*(line(f"{step}: {typed}", "bold") for step, typed in steps))
+        publish(defenses_report(audits, command), paths_by_kind, partial(defenses_json, audits))
+    else:
+        report = audit_report(audits[name], command, _next_steps(context, audits[name]))
+        publish(report, paths_by_kind, audits[name].to_json)
     raise Exit(EXIT_CODES[status or "passed"])
+
+
+def _next_steps(context: Context, audit: "Audit") -> list[Command]:
+    """After a failure, and only what can work."""
+    from saecli.evaluation.result import release_names
+
+    failed = [claim for claim in audit.claims if claim.status == "failed" and not claim.is_change]
+    threats = [claim.threat for claim in failed if claim.threat]
+    if not threats:
+        return []
+    steps, constraint = [], max((threat.constraint for threat in threats), key=lambda c: c.eps)
+    if constraint.has_budget and not audit.searches:
+        without = {*OUTPUTS, "fail_fast", "baseline", "tolerance"} - {"out"}
+        search = suggested(context, "audit", without, eps=[f"{constraint.eps},{SEARCH}"])
+        steps.append(Command("To find the smallest ε that breaks it", search))
+    changes: dict[str, object] = {}
+    purpose = "To train the newest release against it"
+    if constraint.has_budget and constraint.eps > LARGEST_TRAINED_EPS:
+        changes["eps"] = [USUAL_EPS]
+        purpose = (
+            f"Training can't hold ε {constraint.eps}. To make the newest release hold ε {USUAL_EPS}"
+        )
+    if is_typed(context, "steps"):
+        changes["attack_steps"] = context.params["steps"]
+    newest = release_names(tuple(model.path for model in audit.models))[-1]
+    if (
+        any(claim.release not in (None, newest) for claim in failed)
+        and not context.params["max_sasr"]
+    ):
+        changes["judge"] = "last"  # training can't mend the older ones
+    harden = suggested(context, "harden", (*OUTPUTS, "steps", "fail_fast", "time_limit"), **changes)
+    return [*steps, Command(purpose, harden)]

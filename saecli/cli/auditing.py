@@ -1,4 +1,4 @@
-"""From the flags that `audit` and `harden` share to settings and images."""
+"""From the flags that `audit`, `harden` and `update` share to settings and images."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
@@ -13,8 +13,10 @@ from saecli.cli.groups import Auditing
 from saecli.cli.locations import public_images
 from saecli.cli.options import is_typed, settings_from, split
 from saecli.common.budget import parse_eps
-from saecli.evaluation.settings import EvaluationSettings, Gate
-from saecli.workflows.audit.settings import AuditSettings
+from saecli.evaluation.settings import EvaluationSettings
+from saecli.judge.gate import Gate, Limits, limits_in
+from saecli.threats.goals import goals_implied_by
+from saecli.workflows.audit.settings import AuditSettings, typed_targets
 from saecli.workflows.run_folder import Remembered
 
 if TYPE_CHECKING:
@@ -25,23 +27,28 @@ _DEFENSES = ("none", *get_args(Wrapper))
 
 
 @dataclass(frozen=True)
-class Request:
+class AuditFlags:
     attack: AttackSettings
     settings: AuditSettings
     gate: Gate
     evaluations: dict[str, EvaluationSettings]  # by defense; one under "" if none was named
 
     @classmethod
-    def of(cls, context: Context, flags: Auditing, known: Remembered, **attack: Any) -> "Request":
+    def of(
+        cls, context: Context, flags: Auditing, known: Remembered, **attack: Any
+    ) -> "AuditFlags":
         # A file's ε is for the other threats, but a typed one would be ignored.
         asked = split(flags.eps) if is_typed(context, "eps") or not flags.patch else []
         budgets = sorted({parse_eps(part) for part in asked if part != SEARCH})
         defenses = list(dict.fromkeys(split(flags.defense)))
-        if unknown := [name for name in defenses if name not in _DEFENSES]:
-            raise InputError(f"--defense {unknown[0]} is none of {', '.join(_DEFENSES)}.")
+        for name in defenses:
+            if name not in _DEFENSES:
+                raise InputError(f"--defense {name} is none of {', '.join(_DEFENSES)}.")
+        if is_typed(context, "tolerance") and flags.baseline is None:
+            raise InputError("--tolerance has no effect without --baseline.")
         scope = {"budgets": budgets, "search": SEARCH in asked, "compares": len(defenses) > 1}
         attack |= {"clip": flags.clip or known.clip, "preset": flags.preset or known.preset}
-        attack |= {"method": "apgd" if flags.per_image else "sae-plus"}
+        attack |= {"method": "ensemble" if flags.per_image else "sae-plus"}
         return cls(
             settings_from(AttackSettings, context, target=None, eps=None, defense=None, **attack),
             settings_from(AuditSettings, context, targets=flags.target, **scope),
@@ -52,15 +59,28 @@ class Request:
             },
         )
 
+    @property
+    def limits(self) -> Limits:
+        return limits_in(self.gate, self.settings)
 
-def attackers_images(
-    flags: Auditing, source: str, known: Remembered, listener: Listener
-) -> "tuple[ImageSet | None, ImageSet | None]":
-    """The public images, which are only fetched if a threat needs them, and the informed ones."""
-    public = flags.pood or known.pood
-    if not flags.per_image and (flags.target or not flags.protect):
-        public = public or DEFAULT_POOD
-    return (
-        public_images(public, "--pood", [source, known.dataset], listener) if public else None,
-        public_images(flags.informed, "--informed", [], listener) if flags.informed else None,
-    )
+    def attackers_images(
+        self,
+        flags: Auditing,
+        source: str,
+        known: Remembered,
+        listener: Listener,
+        attacks: bool = True,
+    ) -> "tuple[ImageSet | None, ImageSet | None]":
+        """The public images, which are only fetched if a threat needs them, and the informed ones."""
+        public, others = (
+            flags.pood or known.pood,
+            [*self.attack.other_goals, *goals_implied_by(self.limits)],
+        )
+        has_targets = bool(typed_targets(self.attack, self.settings, self.limits))
+        needs_public = has_targets or not all(goal.needs_examples for goal in others)
+        if attacks and needs_public and self.attack.constraint.is_universal:
+            public = public or DEFAULT_POOD
+        return (
+            public_images(public, "--pood", [source, known.dataset], listener) if public else None,
+            public_images(flags.informed, "--informed", [], listener) if flags.informed else None,
+        )

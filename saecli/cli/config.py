@@ -20,9 +20,9 @@ from saecli.report.terminal import line
 DEFAULT_FILE = Path("saecli.toml")
 # Each means something else in another command.
 TABLE_ONLY = {"out", "steps", "method", "batch-size", "baseline", "defense", "option"}
-# What harden doesn't take from [audit], and what it calls otherwise.
+# What harden and update don't take from [audit], and what they call otherwise.
 _AUDITS_OWN = {"out", "json", "html", "junit", "markdown"}
-_IN_HARDEN = {"steps": "attack-steps"}
+_IN_RETRAINING = {"steps": "attack-steps"}
 
 
 def reading_config(command: Callable[..., None]) -> Callable[..., None]:
@@ -62,7 +62,7 @@ def parameters_by_key(context: Context) -> dict[str, dict[str, Any]]:
             flag.lstrip("-").replace("_", "-"): parameter
             for parameter in command.params
             for flag in parameter.opts
-            if parameter.name != "config"
+            if parameter.name not in ("config", "help_all")
         }
         for name, command in context.find_root().command.commands.items()  # type: ignore[attr-defined]
     }
@@ -86,21 +86,22 @@ def _defaults(context: Context, path: Path, paths: set[str]) -> dict[str, Any]:
     )
     for command, table in tables.items():
         _require_known(table, commands[command], path, f"a setting of {command}")
-    if misplaced := sorted(TABLE_ONLY.intersection(shared)):
+    misplaced = sorted(TABLE_ONLY.intersection(shared))
+    if misplaced:
         raise InputError(
             f"{path}: {misplaced[0]} means something else in each command. Put it in a table, "
             "such as [audit]."
         )
-    if name == "harden":
+    if "attack-steps" in commands[name]:  # it retrains a release, and is judged by the audit
         audit = tables.get("audit", {})
-        shared |= {_IN_HARDEN.get(key, key): audit[key] for key in audit.keys() - _AUDITS_OWN}
+        shared |= {_IN_RETRAINING.get(key, key): audit[key] for key in audit.keys() - _AUDITS_OWN}
     values = {
         key: value
         for key, value in (shared | tables.get(name, {})).items()
         if key in commands[name]
     }
     if values:
-        show(line(f"From {path}: {', '.join(values)}."), stderr=True)
+        show(line(f"Using the settings in {path}."), stderr=True)
     given = {commands[name][key]: value for key, value in values.items()}
     return {
         parameter.name: _as_typed(value, parameter, path, parameter.name in paths)

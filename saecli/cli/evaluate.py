@@ -10,18 +10,18 @@ from saecli.cli import groups
 from saecli.cli.console import Display
 from saecli.cli.locations import locate, remembered, require_dataset
 from saecli.cli.options import IMAGES, WORK, is_typed, option, settings_from, several
-from saecli.cli.results import EXIT_CODES, show_result, write_report
+from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
-from saecli.evaluation.settings import EvaluationSettings, Gate
+from saecli.evaluation.settings import EvaluationSettings
+from saecli.judge.gate import Gate
 from saecli.workflows.run_folder import images_to_test
 
 
 @dataclass(kw_only=True)
 class Flags(
-    groups.Releases,
+    groups.Subjects,
     groups.ForeignDelta,
     groups.Limits,
-    groups.SequenceLimits,
     groups.Reports,
     groups.Uploading,
     groups.Measuring,
@@ -51,11 +51,12 @@ class Flags(
 
 def evaluate(context: Context, flags: Flags) -> None:
     """Measure a perturbation's success on every model of a sequence, and optionally gate on it."""
-    from saecli.evaluation.evaluate import evaluate
-    from saecli.evaluation.gate import worst
+    from saecli.evaluation.result import worst
     from saecli.models.sequence import find_models, model_classes, natural_order
     from saecli.models.spec import ModelIO
     from saecli.perturbations.files import load_perturbation
+    from saecli.report.result import result_report
+    from saecli.workflows.evaluate import evaluate
 
     settings, gate = settings_from(EvaluationSettings, context), settings_from(Gate, context)
     if is_typed(context, "tolerance") and flags.baseline is None:
@@ -102,9 +103,10 @@ def evaluate(context: Context, flags: Flags) -> None:
             ).model_copy(update={"note": known.note})
             if folder and not flags.models:
                 folder.keep(result)
-            for kind, path in reports.items():
-                named = path.with_stem(f"{path.stem}-{file.stem}") if files[1:] else path
-                write_report(result, kind, named)
-            show_result(result)
+            named = {
+                kind: path.with_stem(f"{path.stem}-{file.stem}") if files[1:] else path
+                for kind, path in reports.items()
+            }
+            publish(result_report(result), named, result.to_json)
             statuses += [result.verdict.status] if result.verdict else []
     raise Exit(EXIT_CODES[worst(statuses)])

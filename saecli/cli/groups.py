@@ -36,9 +36,12 @@ def _model(help: str, *names: str, **more: Any) -> Any:
 
 
 @dataclass(kw_only=True)
-class Releases:
+class Subjects:
     models: Annotated[
-        list[Path] | None, Argument(help="ONNX files, oldest first; a folder; or a sequence file.")
+        list[Path] | None,
+        Argument(
+            help="ONNX files, oldest first; a folder; or a sequence file.", metavar="[MODELS]..."
+        ),
     ] = None
     labels: options.Labels = None
     dataset: options.Dataset = None
@@ -78,9 +81,7 @@ class Threats(Uploading):
     patch: Annotated[
         str | None, option("A sticker of this share of the area.", metavar="5%", panel=THREATS)
     ] = None
-    per_image: Annotated[
-        bool, option("Attack each image by itself.", "--per-image", panel=THREATS)
-    ] = False
+    per_image: Annotated[bool, option("Attack each image by itself.", "--per-image")] = False
     informed: Annotated[
         str | None,
         option("Images like the task's, for the attacker.", metavar="SOURCE", panel=THREATS),
@@ -88,13 +89,7 @@ class Threats(Uploading):
 
 
 @dataclass(kw_only=True)
-class Limits:
-    max_asr: Annotated[str | None, limit("For an attack on f_1, on later models.", None)] = None
-    max_evasion: Annotated[str | None, limit("The same, with --protect.", None)] = None
-    min_clean_accuracy: Annotated[str | None, limit("For every model.")] = None
-    allow_weak_attack: Annotated[
-        bool, _override("Pass even if the attack may be weak.", "--allow-weak-attack")
-    ] = False
+class Trusting:
     trust_preprocessing: Annotated[
         bool, _override("Judge even if another preprocessing is better.", "--trust-preprocessing")
     ] = False
@@ -107,13 +102,22 @@ class Limits:
 
 
 @dataclass(kw_only=True)
-class SequenceLimits:
+class Limits(Trusting):
+    max_asr: Annotated[
+        str | None,
+        limit("The most that an attack made on the first release may reach on a later one.", None),
+    ] = None
+    max_evasion: Annotated[str | None, limit("The same, with --protect.")] = None
+    min_clean_accuracy: Annotated[str | None, limit("For every model.")] = None
+    allow_weak_attack: Annotated[
+        bool, _override("Pass even if the attack may be weak.", "--allow-weak-attack")
+    ] = False
     max_sasr: Annotated[str | None, limit("For the mean over the models.")] = None
     judge: Annotated[
         Literal["updates", "last"], option("last: only the release that ships.", panel=LIMITS)
     ] = "updates"
     baseline: Annotated[
-        Path | None, option("This command's earlier --json.", metavar="FILE", panel=LIMITS)
+        Path | None, option("Fail if a rate has risen since this earlier --json.", metavar="FILE")
     ] = None
     tolerance: Annotated[str | None, limit("The rise allowed over it. By default 0.02.")] = None
 
@@ -121,7 +125,7 @@ class SequenceLimits:
 @dataclass(kw_only=True)
 class Reports:
     html: options.Html = None
-    json: Annotated[Path | None, option("The result.", "--json", metavar="FILE", panel=REPORTS)] = (
+    json: Annotated[Path | None, option("Write the result as JSON.", "--json", metavar="FILE")] = (
         None
     )
     junit: Annotated[
@@ -141,13 +145,16 @@ class Attacking:
     clip: Annotated[
         str | None,
         option(
-            f"The encoder: none, ARCH:TAG, hf-hub:… or local-dir:…. By default {DEFAULT_CLIP}.",
+            f"A CLIP model that helps the attack: ARCH:TAG, hf-hub:…, local-dir:…, or none, which is much faster. By default {DEFAULT_CLIP}.",
             metavar="SPEC",
         ),
     ] = None
     pood: Annotated[
         str | None,
-        option(f"Public images for the attacker. By default {DEFAULT_POOD}.", metavar="SOURCE"),
+        option(
+            f"Public images of other classes, for the attacker. By default {DEFAULT_POOD}.",
+            metavar="SOURCE",
+        ),
     ] = None
     preset: options.PresetOption = None
     micro_batch: Annotated[
@@ -207,16 +214,23 @@ class ForeignDelta:
 
 
 @dataclass(kw_only=True)
-class Questions:
-    """Of an audit, whether by itself or within a hardening."""
+class AuditScope:
+    """Of an audit, whether by itself or within a retraining."""
 
     target: Annotated[
-        list[str] | None, several("The attacker's class. By default all of f_1's.", "NAME")
+        list[str] | None,
+        several("The class that the attacker wants. By default, each in turn.", "NAME"),
     ] = None
     eps: Annotated[
-        list[str] | None, several("The budget in levels of 255, or search. By default 32.", "N")
+        list[str] | None,
+        several(
+            "The most that a pixel may change, in levels of 255. By default 32. search finds the smallest that breaks a limit.",
+            "N",
+        ),
     ] = None
-    max_direct_asr: Annotated[str | None, limit("For an attack on the last model.", None)] = None
+    max_direct_asr: Annotated[
+        str | None, limit("The most that an attack made on the newest release may reach.", None)
+    ] = None
     defense: Annotated[
         list[str] | None, several("none, jpeg, bit-depth, median or smoothing.", "NAME", THREATS)
     ] = None
@@ -224,8 +238,16 @@ class Questions:
         Path | None, option("The release that stands for f_1.", metavar="MODEL", panel=THREATS)
     ] = None
     max_direct_evasion: Annotated[str | None, limit("As --max-direct-asr, with --protect.")] = None
+    time_limit: Annotated[
+        str | None, option("Spend this long, on the likeliest targets first.", metavar="3m")
+    ] = None
+    fail_fast: Annotated[
+        bool, option("Stop at the first certain failure.", "--fail-fast", panel=ATTACKS)
+    ] = False
 
 
 @dataclass(kw_only=True)
-class Auditing(Releases, Questions, Threats, Limits, Reports, Attacking, Measuring, Work, ModelFlags):
-    """All that `audit` and `harden` share."""
+class Auditing(
+    Subjects, AuditScope, Threats, Limits, Reports, Attacking, Measuring, Work, ModelFlags
+):
+    """All that `audit`, `harden` and `update` share."""

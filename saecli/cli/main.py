@@ -15,17 +15,20 @@ from saecli.cli import (
     demo,
     evaluate,
     export,
-    harden,
+    init,
     inspect,
     report,
+    retrain,
     sweep,
     train_cil,
 )
 from saecli.cli.config import reading_config
 from saecli.cli.console import show
+from saecli.cli.help import ShortHelp
 from saecli.cli.options import spreading_flags
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.cli.streams import forgiving_streams
+from saecli.common import VERSION
 from saecli.report.terminal import line
 
 app = typer.Typer(
@@ -37,8 +40,10 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    init.init,
     audit.audit,
-    harden.harden,
+    retrain.harden,
+    retrain.update,
     train_cil.train_cil,
     export.export,
     attack.attack,
@@ -48,14 +53,13 @@ for command in (
     report.report,
     apply.apply,
 ):
-    app.command()(reading_config(spreading_flags(command)))
+    spread = spreading_flags(command)
+    app.command(cls=ShortHelp)(spread if command is init.init else reading_config(spread))
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        show(line(f"saecli {version('saecli')}"))
+        show(line(f"saecli {VERSION}"))
         raise typer.Exit
 
 

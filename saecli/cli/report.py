@@ -8,8 +8,9 @@ from cil_export.common.files import write_atomically
 from saecli.cli import options
 from saecli.cli.console import show
 from saecli.cli.options import option
+from saecli.cli.results import publish
 from saecli.common.outputs import require_writable
-from saecli.report.terminal import line, table
+from saecli.report.terminal import line
 
 DEFAULT_PAGE = Path("saecli-report.html")
 
@@ -25,34 +26,25 @@ def report(
 ) -> None:
     """Compare results on one chart. Without --html or --figure, write saecli-report.html."""
     from saecli.evaluation.result import load_result
-    from saecli.report import charts, wording
-    from saecli.report.html import write_comparison, write_html
+    from saecli.report import charts
+    from saecli.report.result import comparison_report, result_report
 
     stems = [path.stem for path in results]
     names = name or (stems if len(set(stems)) == len(stems) else [str(path) for path in results])
     if len(names) != len(results) or len(set(names)) < len(names):
         raise InputError("Give each result once, and either no --name or a different one for each.")
     figures = {path: path.suffix.lower()[1:] for path in figure or []}
-    if unknown := [path for path, kind in figures.items() if kind not in charts.FORMATS]:
+    unknown = [path for path, kind in figures.items() if kind not in charts.FORMATS]
+    if unknown:
         raise InputError(f"--figure {unknown[0]} must end in .pdf, .svg or .png.")
     page = html or (None if figures else DEFAULT_PAGE)
     require_writable([page, *figures], results)
     loaded = dict(zip(names, map(load_result, results), strict=True))
 
     alone = loaded[names[0]] if len(loaded) == 1 else None
-    if page and alone:
-        write_html(alone, page)
-    elif page:
-        write_comparison(loaded, page)
     for path, kind in figures.items():
         chart = charts.over_releases(alone) if alone else charts.comparison(loaded)
         write_atomically(path, charts.to_bytes(chart, kind))
-    show(
-        *(line(f"Warning: {text}", "yellow") for text in wording.comparison_caveats(loaded)),
-        stderr=True,
-    )
-    show(
-        table(wording.COMPARISON_COLUMNS, wording.comparison_rows(loaded)),
-        line(wording.INTERVALS, "dim"),
-    )
-    show(*(line(f"Wrote {path}.") for path in (page, *figures) if path), stderr=True)
+        show(line(f"Wrote {path}."), stderr=True)
+    shown = result_report(alone) if alone else comparison_report(loaded)
+    publish(shown, {"html": page} if page else {})

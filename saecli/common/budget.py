@@ -28,6 +28,10 @@ def parse_eps(text: str | int) -> int:
     return int(levels)
 
 
+def flag_of(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
+
+
 def _fraction(value: Any) -> float:
     text = str(value).strip()
     try:

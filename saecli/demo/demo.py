@@ -17,10 +17,10 @@ from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
 from saecli.data.icons import CLASSES, POOD_CLASSES, SIDE, draw
 from saecli.data.loading import load_images
-from saecli.evaluation.evaluate import evaluate
 from saecli.evaluation.result import Result
 from saecli.models.sequence import find_models
 from saecli.workflows.apply import to_png
+from saecli.workflows.evaluate import evaluate
 from saecli.workflows.run_folder import RunFolder
 from saecli.workflows.training import export, train_cil
 

@@ -1,98 +1,112 @@
 """The test images under attack, whatever its kind, and under its random control."""
 
-import hashlib
-from collections.abc import Callable
+from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from cil_export.common.files import digest
+from cil_export.common.events import Progress
+from cil_export.common.files import derive_seed
 from saecli.common.budget import LEVELS
-from saecli.common.cache import cached
-from saecli.evaluation.gallery import Gallery, View
-from saecli.evaluation.predictions import CLEAN, Condition, random_noise
-from saecli.perturbations.base import AnyPerturbation, Applier, add_levels
+from saecli.evaluation.gallery import Edit, Gallery, Shown, chunk_length
+from saecli.evaluation.releases import Releases
+from saecli.models.pipeline import View
+from saecli.perturbations.base import AnyPerturbation, add_levels, enlarged
 from saecli.perturbations.patch import Patch
 from saecli.perturbations.per_image import Enforcer, PerImageAttack
+from saecli.perturbations.provenance import Breaker
 from saecli.perturbations.universal import Perturbation
+from saecli.threats.channel import NO_UPLOAD
 
-# Raise this whenever a change to the code alters what an iterative attack makes.
-_RECIPE = 1
+EACH_IMAGE = "Attacking each image"
+GROUP_STORED = "saved"
 
 
 @dataclass(frozen=True)
 class Attacked:
-    condition: Condition
-    take: Callable[[np.ndarray], np.ndarray]  # the attacked images at some positions
-    largest_change: int = LEVELS
-    per_image: bool = False
-    warnings: tuple[str, ...] = ()
+    shown: Shown
+    facts: dict[str, Any]  # fields of the result
+    warnings: tuple[str, ...] = field(default=())
 
 
 @dataclass(frozen=True)
 class Stage:
     """Where an attack meets the images. What it stores lasts until `files` is closed."""
 
+    releases: Releases
     gallery: Gallery
     view: View
     files: ExitStack
-    provider: str
-    caches: bool
 
     def attack(self, attack: AnyPerturbation) -> Attacked:
         if isinstance(attack, PerImageAttack):
             return self._attack_each(attack)
-        read = self._reader(attack, attack.apply)
-        store = cache(lambda: self.gallery.stored(read, self.view, "Perturbing", self.files))
-        condition = Condition(attack.sha256, lambda pixels, chunk: store().read_chunk(chunk))
-        if not isinstance(attack, Perturbation):
-            return Attacked(condition, read)
-        levels = attack.levels
-        if self._fits(attack):  # as quick to add again as to read back
-            condition = Condition(attack.sha256, lambda pixels, chunk: add_levels(pixels, levels))
-        return Attacked(condition if levels.any() else CLEAN, read, int(np.abs(levels).max()))
+        largest = int(np.abs(attack.levels).max()) if isinstance(attack, Perturbation) else LEVELS
+        shown = self.gallery.clean(self.view)
+        if largest:
+            shown = self._edited(attack.sha256, lambda _, photos: attack.apply_to_photos(photos))
+        return Attacked(shown, {"largest_change": largest})
 
-    def control(self, attack: AnyPerturbation, seed: int) -> Condition:
+    def control(self, attack: AnyPerturbation) -> Shown:
         """What chance does under the same constraint."""
+        seed, size = self.releases.settings.seed, self.view.size
         if isinstance(attack, Patch):
-            return self.attack(attack.with_random_colours(seed)).condition
-        if not self.view.channel.steps:
-            return random_noise(attack.eps, seed)
-        signs = np.random.RandomState(seed).choice([-1, 1], (3, *attack.size))
-        return self.attack(Perturbation(signs * attack.eps / LEVELS, "", attack.eps)).condition
+            return self.attack(attack.with_random_colours(seed)).shown
 
-    def _fits(self, attack: AnyPerturbation) -> bool:
-        return attack.size == self.view.size and not self.view.channel.steps
+        def add_noise(places: np.ndarray, photos: list[np.ndarray]) -> list[np.ndarray]:
+            """Drawn afresh for each image, since one shared draw may be strong or weak."""
+            chunk, offset = divmod(int(places[0]), chunk_length(size))
+            random = np.random.RandomState(derive_seed(seed, "noise", chunk) % 2**32)
+            count = (offset + len(places)) * 3 * size[0] * size[1]
+            bits = np.unpackbits(np.frombuffer(random.bytes(count // 8 + 1), np.uint8))[:count]
+            noise = (bits.astype(np.int16) * 2 - 1).reshape(-1, *size, 3)[offset:] * attack.eps
+            return [
+                add_levels(photo, enlarged(levels, photo.shape[:2]))
+                for photo, levels in zip(photos, noise, strict=True)
+            ]
 
-    def _reader(self, attack: AnyPerturbation, apply: Applier) -> Applier:
-        if self._fits(attack):
-            return lambda indices: apply(self.gallery.clean(self.view).take(indices))
-        edit = partial(attack.apply_to_photos, apply=apply)
-        return lambda indices: self.gallery.read(indices, self.view, edit)
+        return self._edited(("noise", attack.eps, seed), add_noise)
+
+    def _edited(self, key: object, edit: Edit) -> Shown:
+        read = partial(self.gallery.read, view=self.view, edit=edit)
+        if self.view.upload == NO_UPLOAD:  # then the clean pixels and the edit are its whole input
+            return Shown((self.gallery.clean(self.view).key, key), read)
+        return self.gallery.stored(read, self.view.size, "Perturbing", self.files)
 
     def _attack_each(self, attack: PerImageAttack) -> Attacked:
-        """It runs once, so that every model sees the same pixels."""
-        enforcer, changes = Enforcer(attack, self.provider), [0]
+        """It runs once, so that every release sees the same pixels."""
+        releases, images, changes = self.releases, self.gallery.images, [0]
+        enforcer = Enforcer(attack, releases.provider, releases.device, releases.settings.cache)
 
-        def apply(pixels: np.ndarray) -> np.ndarray:
-            run = partial(enforcer.apply, pixels)
-            key = digest(_RECIPE, attack.sha256, hashlib.sha256(pixels.data).hexdigest())
-            is_kept = self.caches and attack.iterates
-            attacked = cached(f"attacked-{self.provider}", key, run) if is_kept else run()
+        def apply(places: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+            def on_work(share: float, is_stored: bool) -> None:
+                done, detail = places[0] + share * len(places), GROUP_STORED if is_stored else ""
+                releases.listener(Progress(EACH_IMAGE, done, len(images), detail))
+
+            attacked = enforcer.apply(pixels, images.select(places), on_work)
             changes.append(int(np.abs(attacked.astype(np.int16) - pixels).max()))
             return attacked
 
-        read = self._reader(attack, apply)
-        store = self.gallery.stored(read, self.view, "Attacking each image", self.files)
-        condition = Condition(store.sha256, lambda pixels, chunk: store.read_chunk(chunk))
-        attacked = Attacked(condition, store.take, max(changes), attack.is_per_image)
+        def edit(places: np.ndarray, photos: list[np.ndarray]) -> list[np.ndarray]:
+            return attack.apply_to_photos(photos, partial(apply, places))
+
+        read = partial(self.gallery.read, view=self.view, edit=edit)
+        shown = self.gallery.stored(read, self.view.size, EACH_IMAGE, self.files)
+        counts = Counter(Breaker(code).name.lower() for code in enforcer.breakers)
+        facts = {
+            "largest_change": max(changes),
+            "per_image": attack.is_per_image,
+            "broken_by": dict(counts),
+            "has_gradients": enforcer.has_gradients,
+        }
         if enforcer.largest_proposed <= attack.eps:
-            return attacked
+            return Attacked(shown, facts)
         overspent = (
             f"{attack.name} changes pixels by up to {enforcer.largest_proposed} levels, so its "
             f"images were cut back to ε = {attack.eps}. It must give whole images in [0,1], not δ "
             "alone."
         )
-        return replace(attacked, warnings=(overspent,))
+        return Attacked(shown, facts, (overspent,))

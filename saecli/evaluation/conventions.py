@@ -20,9 +20,7 @@ from cil_export.common.images import (
 )
 from saecli.common.intervals import paired_difference
 from saecli.data.dataset import ImageSet, interleave, spread
-from saecli.evaluation.predictions import remembered
 from saecli.evaluation.result import BetterPreprocessing
-from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.heads import NO_ANSWER
 from saecli.models.preprocessing import Preprocessing
@@ -118,6 +116,24 @@ class Race:
     def correct(self, way: Way, indices: np.ndarray) -> np.ndarray:
         return self.answers(way, indices) == self.truth[indices]
 
+    @property
+    def tries_geometries(self) -> bool:
+        """Where its owner gave the geometry, a more accurate one still isn't the deployed one."""
+        published = self.model.published
+        return not (self.model.metadata or (published and published.io.crop))
+
+    def better_as_json(self) -> str:
+        """Empty if the way in use stands."""
+        winner = self.winner(self.tries_geometries)
+        if winner == self.in_use:
+            return ""
+        return BetterPreprocessing(
+            flags=winner.flags(self.in_use),
+            accuracy=self.correct(winner, self.everything).mean(),
+            current_accuracy=self.correct(self.in_use, self.everything).mean(),
+            images=len(self.truth),
+        ).model_dump_json()
+
     def winner(self, tries_geometries: bool) -> Way:
         """The way in use, unless another clearly beats it."""
         normalised = self._normalised(self.in_use)
@@ -176,32 +192,3 @@ class Race:
             if theirs.sum() < ours.sum() + (count > _CHUNK) * CLEAR_LEAD * count:
                 return False
         return paired_difference(theirs, ours)[0] > CLEAR_LEAD
-
-
-def find_better(
-    model: OnnxClassifier,
-    images: ImageSet,
-    truth: np.ndarray,
-    size: Size,
-    settings: EvaluationSettings,
-    answers_by_row: dict[int, int],
-) -> BetterPreprocessing | None:
-    race = Race(model, images, truth, size, CONFIRMING_IMAGES)
-    race.recall(answers_by_row)
-    # Where its owner gave the geometry, a more accurate one would still not be the deployed one.
-    is_given = bool(model.metadata or (model.published and model.published.io.crop))
-
-    def compute() -> np.ndarray:
-        if (winner := race.winner(not is_given)) == race.in_use:
-            return np.array("")
-        better = BetterPreprocessing(
-            flags=winner.flags(race.in_use),
-            accuracy=race.correct(winner, race.everything).mean(),
-            current_accuracy=race.correct(race.in_use, race.everything).mean(),
-            images=len(race.truth),
-        )
-        return np.array(better.model_dump_json())
-
-    what = "conventions", is_given, repr(race.in_use), size, race.truth.tolist()
-    stored = str(remembered(model, settings, race.images.fingerprint, what, compute))
-    return BetterPreprocessing.model_validate_json(stored) if stored else None

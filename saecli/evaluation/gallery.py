@@ -1,66 +1,91 @@
-"""Test images as a model gets them, decoded once for each way of showing them."""
+"""Test images as a release gets them, decoded once into files so that memory doesn't grow."""
 
+import hashlib
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from cil_export.common.events import Listener, Progress
-from cil_export.common.files import digest
-from cil_export.common.images import Geometry, Size
+from cil_export.common.files import digest, require_temporary_room
+from cil_export.common.images import Size
 from saecli.data.dataset import ImageSet
 from saecli.data.names import name_key
-from saecli.evaluation.pixel_store import PixelStore
-from saecli.models.upload import uploaded
-from saecli.threats.channel import Channel
+from saecli.models.pipeline import View
+from saecli.threats.channel import NO_UPLOAD
 
-Edit = Callable[[list[np.ndarray]], list[np.ndarray]]  # of uint8 photos of any sizes
+Take = Callable[[np.ndarray], np.ndarray]  # the uint8 images at some places
+Edit = Callable[[np.ndarray, list[np.ndarray]], list[np.ndarray]]  # of photos, given their places
+
+_CHUNK_BYTES = 2**22
 _PHOTOS_AT_ONCE = 16
 
 
-class View(NamedTuple):
-    geometry: Geometry
-    size: Size
-    channel: Channel = Channel()  # only its upload path, since a defense belongs to a model
+class Shown(NamedTuple):
+    """Images after a view. `key` identifies their pixels."""
+
+    key: object
+    take: Take
+
+
+def chunk_length(size: Size) -> int:
+    """Noise is seeded by the chunk, so this must depend on nothing but the images' size."""
+    return 16 * max(1, min(32, _CHUNK_BYTES // (3 * size[0] * size[1]) // 16))
 
 
 class Gallery:
     def __init__(self, images: ImageSet, files: ExitStack, listener: Listener) -> None:
         self.images, self.files, self.listener = images, files, listener
-        self._stores: dict[View, PixelStore] = {}
+        self._clean: dict[View, Shown] = {}
 
-    def clean(self, view: View) -> PixelStore:
-        if view not in self._stores:
-            self._stores[view] = self.stored(
-                lambda indices: self.read(indices, view), view, "Reading images", self.files
-            )
-        return self._stores[view]
+    def chunks(self, size: Size) -> list[np.ndarray]:
+        length = chunk_length(size)
+        return np.split(np.arange(len(self.images)), range(length, len(self.images), length))
+
+    def clean(self, view: View) -> Shown:
+        if view not in self._clean:
+            read = partial(self.read, view=view)
+            self._clean[view] = self.stored(read, view.size, "Reading images", self.files)
+        return self._clean[view]
 
     def sha256(self, view: View) -> str:
         true_classes = np.array([*map(name_key, self.images.class_names), ""])[self.images.labels]
-        return digest(self.clean(view).sha256, true_classes.tolist())
+        return digest(self.clean(view).key, true_classes.tolist())
 
-    def stored(
-        self, read: Callable[[np.ndarray], np.ndarray], view: View, job: str, files: ExitStack
-    ) -> PixelStore:
-        count, file = len(self.images), files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        return PixelStore(
-            read, count, view.size, file, lambda done: self.listener(Progress(job, done, count))
-        )
-
-    def read(self, indices: np.ndarray, view: View, edit: Edit | None = None) -> np.ndarray:
-        """`edit` is made before the upload path, or without one, at the view's size."""
-        if not view.channel.steps:
+    def read(self, places: np.ndarray, view: View, edit: Edit | None = None) -> np.ndarray:
+        """`edit` is the attacker's."""
+        if view.upload == NO_UPLOAD:
             if edit:
-                return np.stack(edit(list(self.clean(view).take(indices))))
-            return self.images.fitted_by(view.geometry).read(indices, view.size)
-        fitted = []
-        for part in np.split(indices, range(_PHOTOS_AT_ONCE, len(indices), _PHOTOS_AT_ONCE)):
-            photos = [np.asarray(self.images.open(int(index))) for index in part]
-            for photo in edit(photos) if edit else photos:
-                received = uploaded(Image.fromarray(photo), view.channel)
-                fitted.append(np.asarray(view.geometry.fit(received, view.size)))
-        return np.stack(fitted)
+                return np.stack(edit(places, list(self.clean(view).take(places))))
+            return self.images.fitted_by(view.geometry).read(places, view.size)
+        shown = []
+        for part in np.split(places, range(_PHOTOS_AT_ONCE, len(places), _PHOTOS_AT_ONCE)):
+            photos = [np.asarray(self.images.open(int(place))) for place in part]
+            shown += (
+                view.attacked(photos, partial(edit, part)) if edit else map(view.received, photos)
+            )
+        return np.stack(shown)
+
+    def stored(self, read: Take, size: Size, job: str, files: ExitStack) -> Shown:
+        """It lasts until `files` is closed."""
+        count, image_bytes = len(self.images), 3 * size[0] * size[1]
+        require_temporary_room(count * image_bytes)
+        file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        content = hashlib.sha256(str(size).encode())
+        for places in self.chunks(size):
+            pixels = np.ascontiguousarray(read(places))
+            content.update(pixels.data)
+            file.write(pixels.data)
+            self.listener(Progress(job, places[-1] + 1, count))
+
+        def take(places: np.ndarray) -> np.ndarray:
+            pixels = np.empty((len(places), *size, 3), np.uint8)
+            for image, place in zip(pixels, places, strict=True):
+                file.seek(int(place) * image_bytes)
+                file.readinto(image.data)
+            return pixels
+
+        return Shown(content.hexdigest(), take)

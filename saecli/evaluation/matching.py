@@ -41,6 +41,10 @@ class Outputs:
         """Of the learned classes, in any order."""
         return digest(sorted(name_key(self.classes[output]) for output in self.learned))
 
+    @property
+    def learned_names(self) -> list[str]:
+        return [self.classes[output] for output in self.learned]
+
     def output_of(self, name: str) -> int:
         """−1 if it has no such output."""
         position = NameIndex(self.names).position(name)

@@ -1,7 +1,7 @@
 """From the models' answers to their rates. Answers are as `Head.answers` gives them."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +12,7 @@ from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.evaluation.matching import Outputs
 from saecli.evaluation.result import Confusion, Controls, Strength, pack
 from saecli.models.heads import is_right, says
-from saecli.threats.goals import Goal
+from saecli.threats.goals import Answers, Goal
 
 OTHER_ANSWERS = 5
 CONFUSIONS = 8
@@ -25,19 +25,43 @@ class Trial:
 
     outputs: Outputs
     goal: Goal
+    images: ImageSet
     wanted: list[int]  # the outputs of the goal's classes
     truth: np.ndarray  # −1 outside the learned classes
     counted: np.ndarray
     clean: np.ndarray
     noisy: np.ndarray
     perturbed: np.ndarray
+    sources: np.ndarray  # which try each row of `perturbed` is from, counted from 1; 0 if clean
+
+    @classmethod
+    def of(
+        cls,
+        outputs: Outputs,
+        goal: Goal,
+        images: ImageSet,
+        counted: np.ndarray,
+        passes: list[np.ndarray],
+    ) -> "Trial":
+        """`passes` are the answers to the clean images, to the control, and to each try."""
+        clean, noisy, *tries = passes
+        wanted, truth = outputs.outputs_of(goal.classes), outputs.truth(images)
+        trial = cls(outputs, goal, images, wanted, truth, counted, clean, noisy, clean, truth)
+        hits = np.array([trial.hits(answers) for answers in (clean, *tries)])
+        hits[0] &= goal.counts_clean_hits
+        sources = np.where(hits.any(0), hits.argmax(0), 1)
+        perturbed = np.array([clean, *tries])[sources, np.arange(len(clean))]
+        noisy = np.where(hits[0, :, None], clean, noisy)
+        return replace(trial, noisy=noisy, perturbed=perturbed, sources=sources)
 
     def hits(self, answers: np.ndarray) -> np.ndarray:
-        return self.goal.hits(says(answers, self.wanted))
+        return self.goal.hits(Answers(says(answers, self.wanted), is_right(answers, self.truth)))
 
     def rate(self, answers: np.ndarray) -> float:
-        """If a release catches no image to begin with, all get past it."""
-        return float(self.hits(answers)[self.counted].mean()) if self.counted.any() else 1
+        return float(self.hits(answers)[self.counted].mean())
+
+    def answer_name(self, one_image: np.ndarray) -> str:
+        return self.outputs.name_of(self.shown(one_image)[0])
 
     def shown(self, answers: np.ndarray) -> np.ndarray:
         """One answer for each image: the goal's class if that is on, or else the top one."""
@@ -68,7 +92,7 @@ def clean_figures(
         ),
         "target_recall": _share(answered, is_own),
         "knows_target": bool(np.isin(wanted, outputs.learned).any()),
-        "classes": len(outputs.learned),
+        "top_interval": wilson(int((answers[known, 0] == truth[known]).sum()), int(known.sum()), z),
         "classes_sha256": outputs.sha256,
         "mistaken_for_target": _mistaken(
             outputs, truth[known & ~is_own], answered[known & ~is_own]
@@ -76,18 +100,16 @@ def clean_figures(
     }
 
 
-def attack_figures(
-    trial: Trial, images: ImageSet, is_tried: np.ndarray, z: float
-) -> dict[str, Any]:
+def attack_figures(trial: Trial, is_tried: np.ndarray, z: float) -> dict[str, Any]:
     """The fields of a ModelResult that follow from the attack."""
-    outputs, truth, counted = trial.outputs, trial.truth, trial.counted
+    outputs, images, truth, counted = trial.outputs, trial.images, trial.truth, trial.counted
     hits, shown = trial.hits(trial.perturbed), trial.shown(trial.perturbed)
     right = is_right(trial.perturbed, truth)
     strays = Counter(shown[counted & ~says(trial.perturbed, trial.wanted) & ~right].tolist())
     labelled = counted & (images.labels != UNLABELLED)
     sizes = np.bincount(images.labels[labelled])
     class_hits = np.bincount(images.labels[labelled], hits[labelled])
-    is_astray = labelled & (shown != truth)
+    is_astray = labelled & (truth >= 0) & (shown != truth)  # other classes were never right
     moves = Counter(zip(images.labels[is_astray].tolist(), shown[is_astray].tolist(), strict=True))
     return {
         "asr": trial.rate(trial.perturbed),
@@ -110,6 +132,9 @@ def attack_figures(
             )
             for (label, output), count in moves.most_common(CONFUSIONS)
         ],
+        "images": int(counted.sum()),
+        "needed_no_attack": int(trial.hits(trial.clean)[counted].sum()),
+        "attacked_accuracy": _share(right, truth >= 0),
         "still_correct": _share(right, counted) if (truth >= 0).any() else None,
         "to_unlearned": np.mean((shown >= 0) & ~np.isin(shown, outputs.learned)),
         "hits": pack(hits[is_tried]),
@@ -126,7 +151,7 @@ def summarise(trials: list[Trial], is_tried: np.ndarray, z: float) -> dict[str, 
     is_learned = first.counted & (first.truth >= 0) if (first.truth >= 0).any() else first.counted
     return {
         "sasr": np.mean(rates),
-        "sasr_interval": mean_rate_interval(hits, counted, z) if counted.any(1).all() else (0, 1),
+        "sasr_interval": mean_rate_interval(hits, counted, z),
         "sasr_after_first": np.mean(rates[1:]) if rates[1:] else None,
         "survival": _share(hits.min(0), counted.min(0)) or 0,
         "controls": Controls(

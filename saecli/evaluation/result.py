@@ -2,10 +2,11 @@
 
 import base64
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, model_validator
@@ -22,7 +23,15 @@ FORMAT = 1
 MAX_FILE_BYTES = 256 * MIB
 
 Rate = Annotated[float, Field(ge=0, le=1)]
-Status = Literal["passed", "failed", "inconclusive"]
+Status = Literal["passed", "inconclusive", "failed"]  # best first
+
+
+def severity(status: Status) -> int:
+    return get_args(Status).index(status)
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=severity, default="passed")
 
 
 def pack(flags: np.ndarray) -> str:
@@ -86,7 +95,7 @@ class ModelResult(_Record):
     sha256: str
     hits: str  # a packed bit for each of Result.images: did it get the target?
     counted: str  # likewise: is it in this model's ASR?
-    # The first release's files lack these.
+    # Older files lack these.
     output: str | None = None
     geometry: str = ""
     size: tuple[int, int] | None = None
@@ -100,6 +109,10 @@ class ModelResult(_Record):
     confusions: tuple[Confusion, ...] = ()  # the commonest wrong answers under attack
     problem_type: str | None = "single-label"  # None if the graph suggests another, unconfirmed
     threshold: float | None = None
+    images: int | None = None  # in its rate
+    needed_no_attack: int | None = None  # of those, the ones that were hits when clean
+    attacked_accuracy: Rate | None = None  # on the attacked images of its own classes
+    top_interval: Interval | None = None  # of its top answer's accuracy, whatever else is on
 
 
 class Strength(_Record):
@@ -125,9 +138,32 @@ class Support(_Record):
 
 
 class Check(_Record):
+    """A judged claim; or, without a subject, a doubt that keeps claims from holding."""
+
     name: str
     status: Status
     detail: str
+    subject: str | None = None
+    threat: Threat | None = None
+    release: str | None = None
+    figure: float | None = None
+    interval: Interval | None = None
+    limit: float | None = None
+    is_floor: bool = False  # the figure must reach the limit, and not stay under it
+    is_bound: bool = False  # more attacks may make the figure worse
+    is_change: bool = False  # the figure is a difference between two rates
+
+    @property
+    def caps_a_rate(self) -> bool:
+        """That of an attack on one release."""
+        return bool(self.threat and self.release) and not (self.is_floor or self.is_change)
+
+    @property
+    def excess(self) -> float:
+        """How far the figure is on the wrong side of its limit."""
+        if self.figure is None or self.limit is None:
+            return -1
+        return self.limit - self.figure if self.is_floor else self.figure - self.limit
 
 
 class Verdict(_Record):
@@ -181,6 +217,9 @@ class Result(_Record):
     size: tuple[int, int] | None = None  # δ's
     largest_change: int  # in levels
     per_image: bool = False  # each image got a perturbation of its own
+    broken_by: dict[str, int] = {}  # the images that each part of an iterative attack broke first
+    has_gradients: bool = True  # or an iterative attack had only the model's scores
+    absent_classes: tuple[str, ...] = ()  # of the goal, with no test image
     attack: dict[str, Any]
     provider: str
     versions: dict[str, str]
@@ -207,10 +246,8 @@ class Result(_Record):
         return self
 
     def name_of(self, model: ModelResult) -> str:
-        """The file's name, or its path where names repeat."""
-        return (
-            PurePath(model.path).name if _differ(tuple(m.path for m in self.models)) else model.path
-        )
+        paths = tuple(each.path for each in self.models)
+        return release_names(paths)[paths.index(model.path)]
 
     @property
     def facts(self) -> Provenance:
@@ -226,13 +263,18 @@ class Result(_Record):
         """For each image: whether the model gave the target, and whether it counts."""
         return unpack(model.hits, self.images), unpack(model.counted, self.images)
 
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"
+
     def save(self, path: str | Path) -> None:
-        write_atomically(Path(path), self.model_dump_json(indent=1) + "\n")
+        write_atomically(Path(path), self.to_json())
 
 
 @lru_cache(maxsize=4)
-def _differ(paths: tuple[str, ...]) -> bool:
-    return len({PurePath(path).name for path in paths}) == len(paths)
+def release_names(paths: tuple[str, ...]) -> tuple[str, ...]:
+    """The files' names, or their paths where names repeat."""
+    names = tuple(PurePath(path).name for path in paths)
+    return names if len(set(names)) == len(names) else paths
 
 
 def load_result(path: str | Path) -> Result:

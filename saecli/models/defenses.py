@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Callable
+from typing import get_args
 
 import numpy as np
 from PIL import Image
 
-from cil_export.common.settings import SMOOTHING_SIGMA
+from cil_export.common.settings import SMOOTHING_SIGMA, Wrapper
 
 JPEG_QUALITY = 75
 COLOUR_BITS = 4
@@ -38,7 +39,7 @@ TRANSFORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "bit-depth": _bit_depth,
     "median": _median,
 }
-WRAPPERS = (*TRANSFORMS, "smoothing")
+WRAPPERS: tuple[Wrapper, ...] = get_args(Wrapper)
 # What a defense leaves in the weights, and so can't be taken off.
 TRAINED_IN: dict[str | None, str] = {
     "adversarial": "adversarial",

@@ -22,7 +22,7 @@ class Head:
     problem_type: ProblemType = "single-label"
     threshold: float | None = None
     squashed_by: str | None = None
-    is_assumed: bool = False  # the graph suggests another type, and nobody said which it is
+    is_assumed: bool = False  # nobody said which type it is, and its graph allows another
 
     @classmethod
     def of(cls, path: Path, io: ModelIO, width: int, squashed_by: str | None) -> "Head":
@@ -31,11 +31,11 @@ class Head:
             if squashed_by in ("Softmax", "LogSoftmax"):
                 raise InputError(f"{path} ends in a softmax. Give --problem-type single-label.")
             return cls(declared, io.threshold or 0.5, squashed_by)
-        if width == 1:
-            return cls("binary", io.threshold or 0.5, squashed_by)
         if declared == "binary" and width > 2:
             raise InputError(f"{path} has {width} outputs, so --problem-type binary doesn't fit.")
-        is_assumed = squashed_by == "Sigmoid" and declared is None
+        if width == 1 or declared == "binary":
+            return cls("binary", io.threshold or 0.5, squashed_by)
+        is_assumed = declared is None and squashed_by in ("Sigmoid", None)
         return cls("single-label", io.threshold, squashed_by, is_assumed)
 
     @property
@@ -45,7 +45,7 @@ class Head:
     def top(self, scores: np.ndarray) -> np.ndarray:
         """The likeliest class, whatever the threshold."""
         if self.problem_type == "binary":
-            return self._reach_threshold(scores)[:, 0].astype(int)
+            return self._reach_threshold(scores)[:, -1].astype(int)
         return scores.argmax(1)
 
     def answers(self, scores: np.ndarray) -> np.ndarray:
@@ -63,7 +63,7 @@ class Head:
         scores = scores.astype(np.float64)
         if self.squashed_by in ("Softmax", "Sigmoid"):
             return scores >= (self.threshold or 0.5)
-        if self.problem_type != "single-label":
+        if self.problem_type == "multi-label" or scores.shape[1] == 1:
             return scores >= self.threshold_logit
         shares = np.exp(scores - scores.max(1, keepdims=True))
         return shares / shares.sum(1, keepdims=True) >= (self.threshold or 0)
@@ -75,7 +75,9 @@ def says(answers: np.ndarray, outputs: np.ndarray | list[int]) -> np.ndarray:
 
 
 def is_right(answers: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    return (answers == truth[:, None]).any(1) & (truth >= 0)
+    """The true class is the only answer, so a multi-label head has no other label on."""
+    is_true = answers == truth[:, None]
+    return is_true[:, 0] & (is_true | (answers == NO_ANSWER)).all(1) & (truth >= 0)
 
 
 def _configured_type(model: Path) -> ProblemType | None:

@@ -1,4 +1,4 @@
-"""APGD (Croce and Hein, 2020): signed steps whose size halves for each image that stalls."""
+"""Gradient attacks on each image: APGD (Croce and Hein, 2020) and MI-FGSM (Dong et al., 2018)."""
 
 import math
 from collections.abc import Callable
@@ -7,49 +7,53 @@ import torch
 from torch import Tensor
 
 from saecli.common.budget import LEVELS
-from saecli.models.objective import Contest
 
 MOMENTUM = 0.25
 FEWEST_GAINS = 0.75  # the share of steps between two reviews that must lower the loss
-SAFE_MARGIN = 0.25  # in logits. The real file may differ a little from its surrogate
+STEPS_BETWEEN_CHECKS = 5  # on which images are done. Reading that makes a GPU wait
+
+# From images and their places in the batch, to each one's loss and its margin.
+Loss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# From the step, and each image's best margin and lowest loss, to those that need more steps.
+Unfinished = Callable[[int, Tensor, Tensor], Tensor]
 
 
 def apgd(
-    objective: Callable[[Tensor], Contest],
-    loss: Callable[[Contest], Tensor],
+    loss: Loss,
     clean: Tensor,
+    start: Tensor,
     bound: float,
     steps: int,
-    stops_when_fooled: bool,
+    batch: int,
+    unfinished: Unfinished,
 ) -> Tensor:
-    """For each image, the iterate with the best margin. Each is judged as rounded to 8 bits."""
+    """Signed steps, whose size halves for each image that stalls.
+
+    Gives each image's iterate with the best margin. Each is judged as rounded to 8 bits.
+    """
     low, high = (clean - bound).clamp(min=0), (clean + bound).clamp(max=1)
     answer, best_margin = clean.clone(), _per_image(clean, math.inf)
-    is_open = torch.ones(len(clean), dtype=torch.bool, device=clean.device)
+    active = torch.arange(len(clean), device=clean.device)
 
     def probe(images: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient, which are zero for the images that are done."""
-        rounded = ((images[is_open] * LEVELS).round() / LEVELS).requires_grad_()
-        contest = objective(rounded)
-        losses, gradients = _per_image(clean, 0), torch.zeros_like(clean)
-        open_losses = loss(contest)
-        gradients[is_open] = torch.autograd.grad(open_losses.sum(), rounded)[0]
-        losses[is_open] = open_losses.detach().view(-1, 1, 1, 1)
-        margins = contest.margin().detach().view(-1, 1, 1, 1)
-        answer[is_open] = rounded.detach().where(margins < best_margin[is_open], answer[is_open])
-        best_margin[is_open] = best_margin[is_open].minimum(margins)
-        if stops_when_fooled:
-            is_open.copy_(best_margin.flatten() > -SAFE_MARGIN)
+        """The loss and its gradient. An image that is done has no gradient, so it stays."""
+        losses, gradients = _per_image(clean, math.inf), torch.zeros_like(clean)
+        for places in active.split(batch):
+            rounded = ((images[places] * LEVELS).round() / LEVELS).requires_grad_()
+            values, margins = loss(rounded, places)
+            gradients[places] = torch.autograd.grad(values.sum(), rounded)[0]
+            losses[places] = values.detach().view(-1, 1, 1, 1)
+            margins = margins.detach().view(-1, 1, 1, 1)
+            answer[places] = rounded.detach().where(margins < best_margin[places], answer[places])
+            best_margin[places] = best_margin[places].minimum(margins)
         return losses, gradients
 
-    current = previous = (clean + bound * (2 * torch.rand_like(clean) - 1)).clamp(low, high)
+    current = previous = start.clamp(low, high)
     value, gradient = probe(current)
     best, best_value, best_gradient, reviewed_value = current, value, gradient, value
     size, gains = _per_image(clean, 2 * bound), _per_image(clean, 0)
     was_halved, reviews = torch.ones_like(size, dtype=torch.bool), _reviews(steps)
     for step in range(1, steps + 1):
-        if stops_when_fooled and not is_open.any():
-            break
         moved = (current - size * gradient.sign()).clamp(low, high)
         if step > 1:
             moved = moved.lerp(2 * current - previous, MOMENTUM).clamp(low, high)
@@ -66,7 +70,26 @@ def apgd(
             current = best.where(was_halved, current)
             gradient = best_gradient.where(was_halved, gradient)
             reviewed_value, gains = best_value, torch.zeros_like(gains)
+        if step % STEPS_BETWEEN_CHECKS == 0:
+            active = active[unfinished(step, best_margin.flatten(), best_value.flatten())[active]]
+            if not len(active):
+                break
     return answer
+
+
+def mifgsm(loss: Loss, clean: Tensor, bound: float, steps: int, batch: int) -> Tensor:
+    """Signed steps with momentum 1. They add up to `bound` at most."""
+    attacked = []
+    for places in torch.arange(len(clean), device=clean.device).split(batch):
+        images, momentum = clean[places], torch.zeros_like(clean[places])
+        for _ in range(steps):
+            images = images.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(loss(images, places)[0].sum(), images)
+            size = gradient.abs().mean((1, 2, 3), keepdim=True)
+            momentum += gradient / size.clamp(min=torch.finfo(size.dtype).tiny)
+            images = (images.detach() - bound / steps * momentum.sign()).clamp(0, 1)
+        attacked.append(images)
+    return torch.cat(attacked)
 
 
 def _per_image(images: Tensor, value: float) -> Tensor:

@@ -79,6 +79,8 @@ class AnyPerturbation:
 
 def enlarged(levels: np.ndarray, size: Size) -> np.ndarray:
     """[H,W,3], by the nearest pixel, so that no change loses its strength."""
+    if levels.shape[:2] == size:
+        return levels
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int)
         for old, new in zip(levels.shape, size, strict=False)

@@ -21,7 +21,7 @@ from saecli.perturbations.base import CHECKSUM, FORMAT, MAX_FILE_BYTES, TEXT_FIE
 from saecli.perturbations.patch import Patch
 from saecli.perturbations.per_image import METADATA_PREFIX, SURROGATE_TENSOR, PerImageAttack
 from saecli.perturbations.universal import Perturbation, require_finite_image
-from saecli.threats.goals import Evasion
+from saecli.threats.goals import Goal, goals_named
 
 PixelRange = Literal["0,1", "-1,1", "0,255"]
 _SPANS = {"0,1": 1, "-1,1": 2, "0,255": 255}
@@ -45,7 +45,7 @@ def load_perturbation(
         excess = parse_eps(eps) - parse_eps(stored["eps"])
         if excess > 0 or (excess and "kind" in stored):
             raise InputError(f"{path} was made for ε {stored['eps']}, not {eps}. Leave --eps out.")
-    goal = Evasion(classes=tuple(protect)) if protect else None
+    goal = _goal_to_measure(protect=protect)
     target, eps = goal.name if goal else target or stored.get("target"), eps or stored.get("eps")
     if target is None or eps is None:
         raise InputError(f"{path} doesn't say its target and budget. Give --target and --eps.")
@@ -57,6 +57,13 @@ def load_perturbation(
     if stored.get("kind") == "patch":
         return Patch(content, _size(stored["size"]), target, facts, str(path))
     return Perturbation(content, target, parse_eps(eps), facts, str(path))
+
+
+def _goal_to_measure(**flags: Any) -> Goal | None:
+    goals = goals_named(**flags)
+    if len(goals) > 1:
+        raise InputError(f"δ is measured for one goal. Give {goals[0].flag} or {goals[1].flag}.")
+    return goals[0] if goals else None
 
 
 def read_content(

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -14,16 +14,30 @@ from safetensors.numpy import save
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, write_atomically
 from cil_export.common.images import Size
+from cil_export.common.settings import DeviceChoice
 from saecli.common.budget import LEVELS, parse_eps
+from saecli.common.cache import recall, remember
+from saecli.common.keys import key_of
+from saecli.data.dataset import ImageSet
+from saecli.data.names import match_classes
 from saecli.models.runtime import CPU, open_session
 from saecli.perturbations.base import AnyPerturbation, add_levels, to_metadata
 from saecli.perturbations.iteration import Iteration
-from saecli.perturbations.kinds import PER_IMAGE
+from saecli.perturbations.provenance import PER_IMAGE
+
+if TYPE_CHECKING:
+    from saecli.perturbations.victim import Victim
 
 METADATA_PREFIX = "saecli.attack."
 SURROGATE_TENSOR = "surrogate"
 _BATCH_PIXELS = 2**16
+# Images are attacked in groups of several batches, so that those that are left still fill one.
+GROUP_BATCHES = 4
+SMALLEST_GROUP = 16
+# Raise this whenever a change to the code alters what an iterative attack makes.
+_RECIPE = 2
 
+OnWork = Callable[[float, bool], None]  # the share of the images done, and whether just stored
 Perturber = Callable[[np.ndarray], np.ndarray]  # float32 NCHW in [0,1], to the same
 
 
@@ -50,7 +64,7 @@ class PerImageAttack(AnyPerturbation):
         """CleanSheet's trigger isn't: it is blended into every image alike."""
         return (self.facts.kind or "generator") in PER_IMAGE
 
-    @property
+    @cached_property
     def iteration(self) -> Iteration:
         with reading(self.name, "an iterative attack", "Make it again."):
             return Iteration.model_validate(self.provenance["iteration"])
@@ -66,7 +80,7 @@ class PerImageAttack(AnyPerturbation):
 
     @cached_property
     def _enforcer(self) -> "Enforcer":
-        return Enforcer(self, CPU)
+        return Enforcer(self)
 
     def save(self, path: str | Path) -> None:
         suffix = ".safetensors" if self.iterates else ".onnx"
@@ -89,29 +103,96 @@ class PerImageAttack(AnyPerturbation):
 class Enforcer:
     """Runs an attack, trusting nothing that it gives back."""
 
-    def __init__(self, attack: PerImageAttack, provider: str) -> None:
-        self.attack, self.provider = attack, provider
-        self.perturb: Perturber | None = None
+    def __init__(
+        self,
+        attack: PerImageAttack,
+        provider: str = CPU,
+        device: DeviceChoice = "cpu",
+        caches: bool = False,
+    ) -> None:
+        self.attack, self.provider, self.device = attack, provider, device
+        self.caches = caches
         self.largest_proposed = 0  # in levels, before the budget is enforced
+        self.breakers: list[int] = []  # of each image so far
+        self.has_gradients = True
+        self._victim: Victim | None = None
 
-    def apply(self, pixels: np.ndarray) -> np.ndarray:
-        attack = self.attack
-        self.perturb = self.perturb or self._open(pixels)
-        images = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)) / np.float32(LEVELS)
-        proposed = self.perturb(images)
-        if not np.isfinite(proposed).all():
-            raise InputError(f"{attack.name} gives NaN or infinite pixels. Make it again.")
-        levels = np.rint(proposed.clip(0, 1).transpose(0, 2, 3, 1) * LEVELS) - pixels
+    def apply(
+        self,
+        pixels: np.ndarray,
+        labelled: ImageSet | None = None,
+        on_work: OnWork = lambda share, is_stored: None,
+    ) -> np.ndarray:
+        """`labelled` are the same images, for a goal that needs their true classes."""
+        if self.attack.iterates:
+            proposed = self._iterate(pixels, labelled, on_work).astype(np.int16)
+        else:
+            proposed = self._generate(pixels)
+        levels, eps = proposed - pixels, self.attack.eps
         self.largest_proposed = max(self.largest_proposed, int(np.abs(levels).max()))
-        return add_levels(pixels, levels.clip(-attack.eps, attack.eps).astype(np.int16, order="C"))
+        return add_levels(pixels, levels.clip(-eps, eps).astype(np.int16, order="C"))
 
-    def _open(self, pixels: np.ndarray) -> Perturber:
-        if not self.attack.iterates:
-            return open_generator(self.attack.graph, self.attack.name, self.provider)
-        from saecli.perturbations.iterating import open_iteration  # only this needs torch
+    @cached_property
+    def _generator(self) -> Perturber:
+        return open_generator(self.attack.graph, self.attack.name, self.provider)
 
-        attack = self.attack
-        return open_iteration(attack.graph, attack.iteration, attack.eps, self.provider, pixels)
+    def _generate(self, pixels: np.ndarray) -> np.ndarray:
+        images = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)) / np.float32(LEVELS)
+        proposed = self._generator(images)
+        if not np.isfinite(proposed).all():
+            raise InputError(f"{self.attack.name} gives NaN or infinite pixels. Make it again.")
+        return np.rint(proposed.clip(0, 1).transpose(0, 2, 3, 1) * LEVELS)
+
+    def _iterate(
+        self, pixels: np.ndarray, labelled: ImageSet | None, on_work: OnWork
+    ) -> np.ndarray:
+        """Each image is cached by itself, so a larger sample pays only for its new images."""
+        from saecli.perturbations.ensemble import Ensemble  # only this needs torch
+
+        victim, truth = self._open(pixels), self._truth(labelled, len(pixels))
+        setting = _RECIPE, self.attack.sha256, self.provider, victim.device.type
+        keys = [key_of(setting, *image) for image in zip(pixels, truth, strict=True)]
+        # An entry is an image's pixels, followed by its breaker.
+        entries = [recall("attacked", key) if self.caches else None for key in keys]
+        missing = np.flatnonzero([entry is None for entry in entries])
+        group = max(GROUP_BATCHES * victim.batch, SMALLEST_GROUP)
+        for start in range(0, len(missing), group):
+            places, tell = (
+                missing[start : start + group],
+                partial(on_work, start / len(missing), False),
+            )
+            ensemble = Ensemble(victim, self.attack.eps, pixels[places], truth[places], tell)
+            for place, image, breaker in zip(places, *ensemble.run(), strict=True):
+                entry = entries[place] = np.append(image, np.uint8(breaker))
+                if self.caches:
+                    remember("attacked", keys[place], entry)
+            on_work((start + len(places)) / len(missing), True)
+        table = np.array(entries)
+        self.breakers += table[:, -1].tolist()
+        return table[:, :-1].reshape(pixels.shape)
+
+    def _open(self, pixels: np.ndarray) -> "Victim":
+        from cil_export.common.devices import choose_device
+        from saecli.perturbations.victim import Victim
+
+        if self._victim is None:
+            graph, plan, device = (
+                self.attack.graph,
+                self.attack.iteration,
+                choose_device(self.device),
+            )
+            self._victim = Victim(graph, plan, device, self.provider, pixels)
+            self.has_gradients = self._victim.differentiable is not None
+        return self._victim
+
+    def _truth(self, labelled: ImageSet | None, count: int) -> np.ndarray:
+        """As places among the answerable outputs, or −1."""
+        plan = self.attack.iteration
+        if labelled is None or plan.labels is None:
+            return np.full(count, -1)
+        places = {output: place for place, output in enumerate(plan.answerable)}
+        outputs = match_classes(labelled.class_names, plan.labels)
+        return np.array([*(places.get(output, -1) for output in outputs), -1])[labelled.labels]
 
 
 def open_generator(graph: bytes, name: str, provider: str = CPU) -> Perturber:

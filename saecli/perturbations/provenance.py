@@ -1,16 +1,31 @@
 """How a perturbation was made. Every fact is optional, since other people's files have none."""
 
-from typing import Any
+from enum import IntEnum
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from cil_export.common.images import Geometry
-from saecli.perturbations.kinds import Kind
-from saecli.threats.goals import Evasion
+from saecli.threats.goals import Goal
 from saecli.threats.threat import AttackerName, Threat
 
 # An attack that fools its own surrogate less often than this is reported as weak.
 WEAK_SUCCESS = 0.5
+
+# One δ; a sticker; one mask and pattern; a network, or an optimisation, run on each image.
+Kind = Literal["additive", "patch", "blended", "generator", "iterative"]
+PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
+Loss = Literal["cross-entropy", "margin"]
+
+
+class Breaker(IntEnum):
+    """What first made an image fool the model that a per-image attack holds."""
+
+    NONE = 0
+    CLEAN = 1
+    GRADIENT = 2
+    PATTERN = 3
+    SQUARE = 4
 
 
 class _Facts(BaseModel):
@@ -56,7 +71,7 @@ class Provenance(_Facts):
     kind: Kind | None = None
     attacker: AttackerName = "inherited"
     threat: Threat | None = None
-    measured_for: Evasion | None = None  # given when it was loaded
+    measured_for: Goal | None = None  # given when it was loaded
     settings: RecordedSettings = RecordedSettings()
     clip: str | None = None
     surrogate_sha256: str | None = None
@@ -65,6 +80,7 @@ class Provenance(_Facts):
     pood: PoodFacts = PoodFacts()
     pood_success: float | None = None
     converged: bool | None = None
+    is_confirmed: bool = True  # the real model is fooled wherever its surrogate clearly is
     stronger: str = "more --steps"
     history: History | None = None
     seconds: float = 0

@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from saecli.common.intervals import Interval
-from saecli.evaluation.result import Result
+from saecli.evaluation.result import Check, Result
 from saecli.perturbations.provenance import History
 from saecli.report.text import printable
 from saecli.report.wording import release_names
@@ -24,10 +24,11 @@ FORMATS = ("pdf", "svg", "png")
 COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 MARKERS = "osD^vP"
 GREY = "#6b7280"
+STATUS_COLOURS = {"passed": "#15803d", "inconclusive": "#b45309", "failed": "#b91c1c"}
 MOST_NAMES = 12
 
 
-def over_releases(result: Result) -> Figure:
+def over_releases(result: Result, limit: float | None = None) -> Figure:
     figure, (attack, clean) = _panels(len(result.models))
     models = result.models
     _series(attack, [m.asr for m in models], [m.asr_interval for m in models], "δ", COLOURS[0], "o")
@@ -37,24 +38,67 @@ def over_releases(result: Result) -> Figure:
     ):
         _series(attack, rates, None, label, GREY, marker, linestyle=style)
     accuracies = [m.clean_accuracy for m in models]
-    _series(
-        clean, accuracies, [m.clean_interval for m in models], "learned classes", COLOURS[1], "s"
-    )
+    _series(clean, accuracies, [m.clean_interval for m in models], "clean", COLOURS[1], "s")
+    attacked = [m.attacked_accuracy for m in models]
+    _series(clean, attacked, None, "under attack", COLOURS[3], "v")
+    _draw_limit(attack, limit)
     recalls = [m.target_recall for m in models]
-    _series(clean, recalls, None, "target class only", COLOURS[2], "^", linestyle="--")
+    if any(recall is not None for recall in recalls):
+        _series(clean, recalls, None, "clean target class", COLOURS[2], "^", linestyle="--")
     for axes in (attack, clean):
         name_releases(axes, release_names(result))
-    figure.legend(frameon=False, loc="outside lower center", ncols=5, fontsize=9)
+    figure.legend(frameon=False, loc="outside lower center", ncols=7, fontsize=9)
     return figure
 
 
 def over_budgets(points: Sequence[tuple[int, float]], limit: float | None) -> Figure:
     figure = Figure(figsize=(9.5, 2.8), layout="constrained")
-    rate_axes(axes := figure.subplots(), "The highest rate found", "ε, in levels of 255")
+    axes = figure.subplots()
+    rate_axes(axes, "The highest rate found", "ε, in levels of 255")
     axes.plot(*zip(*points, strict=True), color=COLOURS[0], marker="o")
-    axes.axhline(0.5 if limit is None else limit, color=GREY, linestyle="--")
+    _draw_limit(axes, limit)
     axes.set_xticks([eps for eps, _ in points])
     return figure
+
+
+def goals_by_release(
+    rates: Mapping[str, Sequence[float]], names: Sequence[str], limit: float | None
+) -> Figure:
+    figure = Figure(figsize=(9.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    rate_axes(axes, "The highest rate of an attack made on the first release", "")
+    for (goal, values), colour, marker in zip(rates.items(), cycle(COLOURS), cycle(MARKERS)):
+        _series(axes, values, None, printable(goal), colour, marker)
+    _draw_limit(axes, limit)
+    name_releases(axes, names)
+    for text in figure.legend(frameon=False, loc="outside lower center", ncols=6).get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def against_limits(bars: Sequence[tuple[str, Check]]) -> Figure:
+    """A bar for each figure, with its interval, and a mark at its limit."""
+    figure = Figure(figsize=(9.5, 1.0 + 0.3 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    for place, (_, check) in enumerate(bars):
+        axes.barh(place, check.figure or 0, 0.65, color=STATUS_COLOURS[check.status], alpha=0.55)
+        if check.interval:
+            axes.plot(check.interval, (place, place), color=GREY)
+        if check.limit is not None:
+            label = "" if axes.get_legend_handles_labels()[0] else "limit"
+            axes.vlines(check.limit, place - 0.5, place + 0.5, "black", lw=2, label=label)
+    labels = [printable(label)[-70:] for label, _ in bars]
+    axes.set_yticks(range(len(bars)), labels, parse_math=False, fontsize=9)
+    axes.set(xlim=(0, 1), ylim=(len(bars) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside lower center")
+    return figure
+
+
+def _draw_limit(axes: Axes, limit: float | None) -> None:
+    if limit is not None:
+        axes.axhline(limit, color="black", linewidth=1.5, label=f"limit, {100 * limit:g}%")
 
 
 def name_releases(axes: Axes, names: Sequence[str]) -> None:
@@ -144,7 +188,7 @@ def to_bytes(figure: Figure, file_format: str) -> bytes:
 def _panels(tasks: int) -> tuple[Figure, Sequence[Axes]]:
     figure = Figure(figsize=(9.5, 3.8), layout="constrained")
     panels = figure.subplots(1, 2)
-    for axes, title in zip(panels, ("Attack success rate", "Clean accuracy"), strict=True):
+    for axes, title in zip(panels, ("Attack success rate", "Accuracy"), strict=True):
         rate_axes(axes, title, "Release")
         axes.set_xlim(0.5, tasks + 0.5)
     return figure, panels

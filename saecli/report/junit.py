@@ -1,62 +1,41 @@
-"""JUnit XML, a suite for each result and a test case for each check."""
+"""JUnit XML, with a test case for each claim."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
 from xml.etree import ElementTree
 
-from saecli.evaluation.result import Check, Result
-from saecli.report import wording
+from saecli.report.blocks import Banner, Paragraph, Report
 from saecli.report.text import printable
 
-# Not "skipped" for an inconclusive check: dashboards would show that as green.
+# Not "skipped" for an unproved claim: dashboards would show that as green.
 _ELEMENTS = {"failed": "failure", "inconclusive": "error"}
 
 
-class Suite(NamedTuple):
-    name: str
-    checks: Sequence[Check]
-    lines: list[str]
-
-
-def suite_of(result: Result) -> Suite:
-    lines = [f"{name} {value} ({note})" for name, value, note in wording.headline(result)]
-    lines += [*(result.verdict.notes if result.verdict else ()), *wording.other_warnings(result)]
-    checks = result.verdict.checks if result.verdict else ()
-    return Suite(wording.title(result), checks, lines + wording.context(result))
-
-
-def render_junit(result: Result) -> str:
-    return render_suites([suite_of(result)])
-
-
-def render_suites(suites: Sequence[Suite]) -> str:
-    root = ElementTree.Element("testsuites")
-    root.extend(_element(*suite) for suite in suites)
-    for count in ("tests", "failures", "errors"):
-        root.set(count, str(sum(int(suite.attrib[count]) for suite in root)))
-    ElementTree.indent(root)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
-
-
-def _element(title: str, checks: Sequence[Check], lines: list[str]) -> ElementTree.Element:
-    statuses = [check.status for check in checks]
-    name = printable(f"saecli: {title}")
-    suite = ElementTree.Element(
-        "testsuite",
-        tests=str(len(checks) or 1),
-        failures=str(statuses.count("failed")),
-        errors=str(statuses.count("inconclusive")),
-        name=name,
-        skipped=str(int(not checks)),
-    )
-    for check in checks:
-        case = ElementTree.SubElement(suite, "testcase", classname=name, name=check.name)
+def written(report: Report) -> str:
+    name, statuses = printable(f"saecli: {report.name}"), Counter(c.status for c in report.checks)
+    counts = {
+        "tests": str(len(report.checks) or 1),
+        "failures": str(statuses["failed"]),
+        "errors": str(statuses["inconclusive"]),
+    }
+    root = ElementTree.Element("testsuites", counts)
+    skipped = "0" if report.checks else "1"
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=name, skipped=skipped)
+    used: Counter[str] = Counter()
+    for check in report.checks:
+        title = printable(f"{check.name}: {check.subject}" if check.subject else check.name)
+        used[title] += 1  # GitLab keeps only the first case of a name
+        title += f" ({used[title]})" if used[title] > 1 else ""
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=title)
         detail = printable(check.detail)
         if check.status in _ELEMENTS:
-            ElementTree.SubElement(case, _ELEMENTS[check.status], type=check.status, message=detail)
+            about = {"type": check.status, "message": detail}
+            ElementTree.SubElement(case, _ELEMENTS[check.status], about).text = detail
         ElementTree.SubElement(case, "system-out").text = detail
-    if not checks:
+    if not report.checks:
         case = ElementTree.SubElement(suite, "testcase", classname=name, name="gate")
         ElementTree.SubElement(case, "skipped", message="No gate was asked for.")
-    ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, lines))
-    return suite
+    blocks = *report.summary, *report.details
+    lines = [printable(block.text) for block in blocks if isinstance(block, Banner | Paragraph)]
+    ElementTree.SubElement(suite, "system-out").text = "\n".join(lines)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'

@@ -1,35 +1,52 @@
-"""A summary for a pull request or a CI job's page."""
+"""A report for a pull request or a CI job's page."""
 
 from collections.abc import Sequence
 
-from saecli.evaluation.result import Result
-from saecli.report import wording
+from saecli.report.blocks import (
+    Banner,
+    Block,
+    Command,
+    Facts,
+    Heading,
+    Paragraph,
+    Reason,
+    Report,
+    Table,
+)
 from saecli.report.text import markdown
 
 
-def render_markdown(result: Result) -> str:
-    verdict = result.verdict
-    status = f"{verdict.status.capitalize()}: " if verdict else ""
-    blocks = [f"## {status}{markdown(wording.title(result))}"]
-    if verdict:
-        checks = [f"**{c.name}: {c.status}.** {markdown(c.detail)}" for c in verdict.checks]
-        blocks.append(bullets(checks + [markdown(note) for note in verdict.notes]))
-    figures = wording.headline(result)
-    blocks.append(bullets([f"**{name} {value}** ({note})" for name, value, note in figures]))
-    blocks.append(markdown_table(wording.model_columns(result), wording.model_rows(result)))
-    blocks += [f"**Warning.** {markdown(warning)}" for warning in wording.other_warnings(result)]
-    blocks.append(" ".join(map(markdown, wording.context(result))))
-    return "\n\n".join(blocks) + "\n"
+def written(report: Report) -> str:
+    blocks = [*report.summary, *report.details]
+    parts = [*map(_written, blocks), "#"]
+    # A heading goes with the pictures under it.
+    kept = [
+        part
+        for block, part, following in zip(blocks, parts, parts[1:], strict=False)
+        if part and (following or not isinstance(block, Heading))
+    ]
+    return "\n\n".join(kept) + "\n"
 
 
-def markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The first and last columns hold words, and the others figures."""
-    rule = "|:--" + "|--:" * (len(columns) - 2) + "|:--|"
-    return "\n".join([_row(columns), rule, *map(_row, rows)])
-
-
-def bullets(items: list[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
+def _written(block: Block) -> str:
+    match block:
+        case Banner(title, text):
+            return f"## {markdown(title)}\n\n{markdown(text)}"
+        case Heading(text):
+            return f"### {markdown(text)}"
+        case Paragraph(text, tone):
+            return f"**Warning.** {markdown(text)}" if tone == "warning" else markdown(text)
+        case Reason(check):
+            return f"**{check.name}: {check.status}.** {markdown(check.detail)}"
+        case Table() if block.rows and not block.folded_as:
+            rule = ("--:" if block.holds_figures(n) else ":--" for n in range(len(block.columns)))
+            lines = [_row(block.columns), f"|{'|'.join(rule)}|", *map(_row, block.rows)]
+            return "\n".join([*lines, "", markdown(block.legend)]).strip()
+        case Command(purpose, typed):
+            return f"{purpose}: {markdown(typed)}"
+        case Facts(rows):
+            return "\n".join(f"- **{markdown(name)}:** {markdown(value)}" for name, value in rows)
+    return ""
 
 
 def _row(cells: Sequence[str]) -> str:

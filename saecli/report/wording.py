@@ -1,7 +1,7 @@
 """The words and figures that every kind of report shares."""
 
+from collections.abc import Sequence
 from itertools import takewhile
-from pathlib import PurePath
 from statistics import median_high
 from typing import Any
 
@@ -10,8 +10,7 @@ from saecli.common.intervals import Interval
 from saecli.data.names import listing, short_name
 from saecli.encoders.specs import NO_CLIP
 from saecli.evaluation.result import ModelResult, Result
-from saecli.perturbations.kinds import PER_IMAGE
-from saecli.perturbations.provenance import Provenance
+from saecli.perturbations.provenance import PER_IMAGE, Provenance
 from saecli.threats.threat import Threat
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
@@ -28,12 +27,11 @@ def span(interval: Interval) -> str:
 
 
 def title(result: Result) -> str:
-    threat = result.threat
-    return f"{threat.goal.title.format(classes=classes(threat))} {threat.constraint.title}"
+    return f"{goal_title(result.threat)} {result.threat.constraint.title}"
 
 
-def classes(threat: Threat) -> str:
-    return listing(threat.goal.classes, 3)
+def goal_title(threat: Threat) -> str:
+    return threat.goal.title.format(classes=listing(threat.goal.classes, 3))
 
 
 def feat(threat: Threat, release: str, rate: str) -> str:
@@ -43,10 +41,6 @@ def feat(threat: Threat, release: str, rate: str) -> str:
 
 def release_names(result: Result) -> list[str]:
     return [result.name_of(model).removesuffix(".onnx") for model in result.models]
-
-
-def perturbation_name(result: Result) -> str:
-    return PurePath(result.perturbation).stem
 
 
 def attack_name(facts: Provenance) -> str:
@@ -61,28 +55,9 @@ def attack_name(facts: Provenance) -> str:
 
 
 def kind_mark(kind: object) -> str:
-    return " (per-image)" if kind in PER_IMAGE else " (blended trigger)" * (kind == "blended")
-
-
-def model_columns(result: Result) -> tuple[str, ...]:
-    rate = result.threat.goal.rate
-    return ("Model", "Classes", "Clean acc.", rate, "95% interval", "No δ", "Noise", "Else mostly")
-
-
-def model_rows(result: Result) -> list[tuple[str, ...]]:
-    return [
-        (
-            result.name_of(model),
-            str(model.classes),
-            percent(model.clean_accuracy),
-            percent(model.asr),
-            span(model.asr_interval),
-            percent(model.controls.clean),
-            percent(model.controls.noise),
-            other_answers(model, 1),
-        )
-        for model in result.models
-    ]
+    if kind == "blended":
+        return " (blended trigger)"
+    return " (per-image)" if kind in PER_IMAGE else ""
 
 
 def other_answers(model: ModelResult, most: int) -> str:
@@ -99,7 +74,8 @@ def dominant_class(model: ModelResult) -> str | None:
 
 def takeover(result: Result) -> str | None:
     last = result.models[-1]
-    if not (name := dominant_class(last)):
+    name = dominant_class(last)
+    if not name:
         return None
     *_, first = takewhile(lambda model: dominant_class(model) == name, reversed(result.models))
     return (
@@ -122,17 +98,26 @@ def headline(result: Result) -> list[tuple[str, str, str]]:
 
 def context(result: Result) -> list[str]:
     """What a reader must know before quoting the figures."""
-    scope = " (each model on the classes that it has learned)" * (result.image_scope == "seen")
-    facts = result.facts
+    facts, counts = result.facts, sorted({model.images or result.images for model in result.models})
+    images = f"{counts[0]:,} images"
+    if counts[1:]:
+        images = f"{counts[0]:,} to {counts[-1]:,} images, by the classes that each model has"
     attacker = f"; {result.threat.knowledge.attacker} attacker" if facts.method else ""
-    lines = [f"Attack: {attack_name(facts)}{attacker}. {result.images:,} images{scope}."]
+    lines = [f"Attack: {attack_name(facts)}{attacker}. Measured on {images}."]
+    last = result.models[-1]
+    if result.threat.goal.counts_clean_hits and last.needed_no_attack is not None:
+        lines.append(
+            f"On {result.name_of(last)}, {last.needed_no_attack:,} of those images needed no attack. "
+            "They count as hits."
+        )
     if result.per_image:
         lines.append(PER_IMAGE_NOTE)
     if result.threat.channel.steps:
         lines.append(f"Each photo went through {result.threat.channel.upload}.")
-    if (last := result.models[-1]).threshold:
+    if last.threshold:
         lines.append(f"The head is {last.problem_type}, with a threshold of {last.threshold:g}.")
-    if heads := {f"{m.method}, {_head(m.head)}" for m in result.models if m.method}:
+    heads = {f"{m.method}, {_head(m.head)}" for m in result.models if m.method}
+    if heads:
         lines.append(f"Models: {'; '.join(sorted(heads))}.")
     for defense in sorted({model.defense for model in result.models if model.defense}):
         lines.append(f"Defense: {defense}. {_defense_cost(result, defense)}")
@@ -165,31 +150,6 @@ def gradient_norms(facts: Provenance) -> dict[str, float]:
     """Each term's median over the attack."""
     terms = facts.history.terms if facts.history else {}
     return {name: median_high(curves.gradient_norm) for name, curves in terms.items()}
-
-
-COMPARISON_COLUMNS = (
-    *("Result", "Target", "Attack", "Defense", "Clean acc."),
-    *("SASR", "95% interval", "Without f_1", "Last ASR"),
-)
-
-
-def comparison_rows(results: dict[str, Result]) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
-    for name, result in results.items():
-        rows.append(
-            (
-                name,
-                title(result),
-                attack_name(result.facts),
-                result.models[-1].defense or "none",
-                percent(result.clean_accuracy),
-                percent(result.sasr),
-                span(result.sasr_interval),
-                percent(result.sasr_after_first),
-                percent(result.models[-1].asr),
-            )
-        )
-    return rows
 
 
 def comparison_caveats(results: dict[str, Result]) -> list[str]:
@@ -225,3 +185,15 @@ def attack_facts(provenance: dict[str, Any]) -> list[tuple[str, str]]:
         for name, value in sorted(provenance.items())
         if name not in ("history", "key", "iteration", "stronger", "threat") and value is not None
     ]
+
+
+def release_facts(models: Sequence[ModelResult]) -> list[tuple[str, str]]:
+    rows = []
+    for number, model in enumerate(models, 1):
+        parts = [model.path, f"{model.preprocessing} {model.geometry}".strip()]
+        if model.threshold:
+            parts.append(f"{model.problem_type} at {model.threshold:g}")
+        if model.defense:
+            parts.append(f"behind {model.defense}")
+        rows.append((f"Release {number}", ", ".join([*parts, f"SHA-256 {model.sha256}"])))
+    return rows

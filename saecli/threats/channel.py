@@ -44,5 +44,16 @@ class Channel(Frozen):
 
     @property
     def title(self) -> str:
-        parts = [f"through {self.upload}"] if self.steps else []
-        return " and ".join(parts + [f"behind {self.defense}"] * bool(self.defense))
+        parts = []
+        if self.steps:
+            parts.append(f"through {self.upload}")
+        if self.defense:
+            parts.append(f"behind {self.defense}")
+        return " and ".join(parts)
+
+    @property
+    def is_random(self) -> bool:
+        return self.defense == "smoothing"
+
+    def behind(self, defense: Wrapper | None) -> "Channel":
+        return Channel(upload=self.upload, defense=defense)

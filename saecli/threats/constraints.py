@@ -13,6 +13,8 @@ MAX_PATCH_SHARE = 0.45  # a larger square, once turned and enlarged, wouldn't fi
 class _Budgeted(Frozen):
     eps: int
 
+    has_budget: ClassVar[bool] = True
+
     @property
     def title(self) -> str:
         return f"at ε {self.eps}/255"
@@ -23,7 +25,7 @@ class SharedDelta(_Budgeted):
 
     kind: Literal["universal"] = "universal"
 
-    is_learned: ClassVar[bool] = True  # beforehand, on the attacker's own images
+    is_universal: ClassVar[bool] = True  # made once, on the attacker's own images
 
     @property
     def means(self) -> str:
@@ -33,7 +35,7 @@ class SharedDelta(_Budgeted):
 class DeltaPerImage(_Budgeted):
     kind: Literal["per-image"] = "per-image"
 
-    is_learned: ClassVar[bool] = False
+    is_universal: ClassVar[bool] = False
 
     @property
     def title(self) -> str:
@@ -51,7 +53,8 @@ class Sticker(Frozen):
     share: float = Field(gt=0, le=MAX_PATCH_SHARE)  # of the image's area
 
     eps: ClassVar[int] = LEVELS
-    is_learned: ClassVar[bool] = True
+    has_budget: ClassVar[bool] = False
+    is_universal: ClassVar[bool] = True
 
     @property
     def title(self) -> str:

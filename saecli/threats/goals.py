@@ -1,6 +1,7 @@
 """What the attacker wants: which images count, what a hit is, and which way the loss pulls."""
 
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from pydantic import Field
 
@@ -9,9 +10,49 @@ from cil_export.common.settings import Frozen
 if TYPE_CHECKING:
     from numpy import ndarray
 
+Contest = TypeVar("Contest", covariant=True)
+
+
+class Labels(NamedTuple):
+    """What is known of some images, as masks."""
+
+    are_of: "Callable[[Sequence[str]], ndarray]"  # those classes
+    are_learned: "ndarray"  # by the release
+
+
+class Answers(NamedTuple):
+    """What a release made of each image, as masks."""
+
+    are_named: "ndarray"  # it gave one of the goal's classes
+    are_right: "ndarray"
+
+
+class Scores(Protocol[Contest]):
+    """A release's differentiable scores, from which a goal picks its loss."""
+
+    def for_named_classes(self) -> Contest: ...
+    def against_named_classes(self) -> Contest: ...
+    def against_true_class(self) -> Contest: ...
+
 
 class _Goal(Frozen):
     classes: tuple[str, ...] = Field(min_length=1)
+
+    # The settings that limit it: on each later release, under the direct attack, and on average.
+    limit: ClassVar[str | None] = None
+    direct_limit: ClassVar[str]
+    mean_limits: ClassVar[tuple[str, ...]] = ()
+    flag: ClassVar[str]  # that asks for it
+
+    has_target: ClassVar[bool] = False  # a class that an encoder can steer δ towards
+    needs_examples: ClassVar[bool] = False  # of its classes, for the attacker to practise on
+    counts_clean_hits: ClassVar[bool] = True  # an image that needs no attack is a hit
+
+    rate: ClassVar[str]  # what its figure is called
+    wish: ClassVar[str]
+    feat: ClassVar[str]
+    title: ClassVar[str]
+    direction: ClassVar[str]
 
     @property
     def name(self) -> str:
@@ -24,43 +65,69 @@ class Target(_Goal):
 
     kind: Literal["target"] = "target"
 
-    rate: ClassVar[str] = "ASR"
-    limit: ClassVar[str] = "asr"  # as in --max-asr
-    pull: ClassVar[int] = 1  # towards its classes
-    on_own_images: ClassVar[bool] = False  # so the attacker needs no examples of them
-    wish: ClassVar[str] = "get a chosen class"
-    feat: ClassVar[str] = "make {release} answer {classes} for {rate} of other images"
-    title: ClassVar[str] = "{classes}"
-    direction: ClassVar[str] = "towards"
+    limit = "max_asr"
+    direct_limit = "max_direct_asr"
+    mean_limits = "max_sasr", "min_sasr"
+    flag = "--target"
+    has_target = True
+    counts_clean_hits = False
 
-    def counted(self, answered_clean: "ndarray") -> "ndarray":
-        """Of the images that are tried, those in the rate."""
-        return answered_clean | True
+    rate = "ASR"
+    wish = "get a chosen class"
+    feat = "make {release} answer {classes} for {rate} of other images"
+    title = "{classes}"
+    direction = "towards {classes}"
 
-    def hits(self, answered: "ndarray") -> "ndarray":
-        """`answered` is whether the model gave each image one of the goal's classes."""
-        return answered
+    def counted(self, labels: Labels) -> "ndarray":
+        return ~labels.are_of(self.classes)
+
+    def hits(self, answers: Answers) -> "ndarray":
+        return answers.are_named
+
+    def contest(self, scores: Scores[Contest]) -> Contest:
+        return scores.for_named_classes()
 
 
 class Evasion(_Goal):
-    """Images of the protected classes that a release catches should get none of those classes."""
+    """Images of the protected classes should get none of those classes."""
 
     kind: Literal["evasion"] = "evasion"
 
-    rate: ClassVar[str] = "Evasion"
-    limit: ClassVar[str] = "evasion"
-    pull: ClassVar[int] = -1
-    on_own_images: ClassVar[bool] = True
-    wish: ClassVar[str] = "slip past"
-    feat: ClassVar[str] = "slip {rate} of the images of {classes} that {release} catches past it"
-    title: ClassVar[str] = "evading {classes}"
-    direction: ClassVar[str] = "away from"
+    limit = "max_evasion"
+    direct_limit = "max_direct_evasion"
+    flag = "--protect"
+    needs_examples = True
 
-    def counted(self, answered_clean: "ndarray") -> "ndarray":
-        return answered_clean
+    rate = "Evasion"
+    wish = "slip past"
+    feat = "slip {rate} of the images of {classes} past {release}"
+    title = "evading {classes}"
+    direction = "away from {classes}"
 
-    def hits(self, answered: "ndarray") -> "ndarray":
-        return ~answered
+    def counted(self, labels: Labels) -> "ndarray":
+        return labels.are_of(self.classes)
+
+    def hits(self, answers: Answers) -> "ndarray":
+        return ~answers.are_named
+
+    def contest(self, scores: Scores[Contest]) -> Contest:
+        return scores.against_named_classes()
 
 
 Goal = Annotated[Target | Evasion, Field(discriminator="kind")]
+GOALS = Target, Evasion
+GOAL_FLAGS = {"protect"}
+
+
+def goals_named(protect: Sequence[str] = ()) -> list[Goal]:
+    """Those that the flags ask for, beside any targets."""
+    goals: list[Goal] = []
+    if protect:
+        goals.append(Evasion(classes=tuple(protect)))
+    return goals
+
+
+def goals_implied_by(limits: Collection[str]) -> list[Goal]:
+    """A goal that names no class is asked for by its limit alone."""
+    unnamed = [kind for kind in GOALS if not kind.model_fields["classes"].is_required()]
+    return [kind.model_validate({}) for kind in unnamed if kind.direct_limit in limits]

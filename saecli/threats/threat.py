@@ -8,12 +8,13 @@ from saecli.threats.constraints import Constraint, SharedDelta
 from saecli.threats.goals import Goal, Target
 
 AttackerName = Literal["inherited", "informed", "direct"]
+Release = Literal["first", "judged"]
 
 
 class Knowledge(Frozen):
     """What an attack may read."""
 
-    release: Literal["first", "judged"] = "first"  # a release that leaked stands for the first
+    release: Release = "first"  # a release that leaked stands for the first
     is_informed: bool = False  # it has images like the task's
 
     @property
@@ -50,15 +51,24 @@ class Threat(Frozen):
     def is_direct(self) -> bool:
         return self.knowledge.release == "judged"
 
-    @property
-    def inherited(self) -> Self:
-        """The same, for an attacker who has only the first release."""
-        return self.with_(knowledge=self.knowledge.model_copy(update={"release": "first"}))
+    def having(self, release: Release) -> Self:
+        return self.with_(knowledge=self.knowledge.model_copy(update={"release": release}))
 
     @property
-    def limit_name(self) -> str:
-        """The flag that limits its rate."""
-        return f"max-{'direct-' * self.is_direct}{self.goal.limit}"
+    def limits(self) -> tuple[str, ...]:
+        """The settings that limit it in an audit."""
+        if self.is_direct:
+            return (self.goal.direct_limit,)
+        return tuple(filter(None, (self.goal.limit, *self.goal.mean_limits)))
+
+    @property
+    def needs_public_images(self) -> bool:
+        return self.constraint.is_universal and not self.goal.needs_examples
+
+    @property
+    def kind(self) -> object:
+        """The same for threats that differ only in their classes. Reports give each a row."""
+        return self.is_direct, self.goal.kind, self.constraint
 
     @property
     def techniques(self) -> dict[str, str]:

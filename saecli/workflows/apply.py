@@ -11,6 +11,7 @@ from cil_export.common.events import Listener, Progress, ignore
 from cil_export.common.files import write_atomically
 from saecli.common.outputs import file_name, folder_names
 from saecli.data.dataset import ImageSet
+from saecli.models.pipeline import View
 from saecli.perturbations.base import AnyPerturbation
 
 _CHUNK = 32
@@ -37,9 +38,11 @@ def write_perturbed(
 
 
 def _perturbed(images: ImageSet, indices: np.ndarray, attack: AnyPerturbation) -> list[np.ndarray]:
-    """One that was made for an upload path goes on the whole photo, as it would be uploaded."""
+    """One that was made for an upload path goes into the whole photo, as it would be sent."""
     if attack.threat.channel.steps:
-        return attack.apply_to_photos([np.asarray(images.open(int(index))) for index in indices])
+        view = View(images.geometry, attack.size, attack.threat.channel.upload)
+        photos = [np.asarray(images.open(int(index))) for index in indices]
+        return view.sent(photos, attack.apply_to_photos)
     return list(attack.apply(images.read(indices, attack.size)))
 
 

@@ -79,7 +79,7 @@ class CleanSheet(Learner):
         teacher = self.model.answer(for_teacher).logits
         total = -TEACHER_WEIGHT * teacher.log_softmax(1)[:, self.target]
         for student, triggered in zip(self.students.eval(), for_students, strict=True):
-            logits = student(self.model.passage(triggered))
+            logits = student(self.model.through_channel(triggered))
             total = total - STUDENT_WEIGHT * logits.log_softmax(1)[:, self.target]
         return total + MASK_WEIGHT * sum(t.get_parameter("mask").norm() for t in self.triggers)
 

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from saecli.attacks.first_model import FirstModel
+from saecli.attacks.objective import Objective
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import Term, Universal
-from saecli.models.objective import Objective
 
 
 class Uap(Universal):
@@ -18,7 +18,7 @@ class Uap(Universal):
         unit = model.logit_spread if settings.loss == "margin" else 1
 
         def loss(images: Tensor, indices: Tensor) -> Tensor:
-            contest = objective(images)
+            contest = objective(images, indices)
             if settings.loss == "cross-entropy":
                 return contest.cross_entropy()
             # Flat on both sides, so that it spends itself on the images that can still be won.

@@ -1,32 +1,37 @@
-"""The order in which an audit takes its threats, and how much it spends on each."""
+"""The order in which an audit takes its threats, and how much it spends on each.
+
+Whatever is decided here can only order the work, or leave a claim unproved.
+"""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, about
+from saecli.attacks.attack import say_how_it_is_fed
 from saecli.data.names import listing
-from saecli.evaluation.gate import limit_status
-from saecli.evaluation.result import Result
-from saecli.evaluation.settings import Gate
+from saecli.evaluation.bench import Bench
+from saecli.models.contest import NoRival
 from saecli.models.surrogate import Unattackable
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.clock import Stop
-from saecli.workflows.audit.estimate import estimate
-from saecli.workflows.audit.judge import judge
-from saecli.workflows.audit.ranking import likeliest_first
+from saecli.workflows.audit.estimate import Estimate, estimate
+from saecli.workflows.audit.evidence import Case, ThreatEvidence
 from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.search import Search
 from saecli.workflows.audit.settings import AuditSettings
-from saecli.workflows.audit.table import peak
 
 MANY_TARGETS = 200
 MOST_SECONDS_UNASKED = 3600  # for that many
 RANKING_SHARE = 0.25  # of a time limit
 MOST_RANKING_SECONDS = 600
-LIKELIEST = 10  # goals that are taken from a longer list
+SCREENING_IMAGES = 64
+SCREENING_SHARE = 1 / 4  # of an attack's first stage
 
 
 @dataclass
@@ -34,125 +39,175 @@ class Agenda:
     run: Run
     threats: list[Threat]
     settings: AuditSettings
-    gate: Gate
-    finished: set[Threat] = field(default_factory=set)
     searches: list[Search] = field(default_factory=list)
 
-    def gate_for(self, threat: Threat) -> Gate:
-        return self.settings.gate_for(threat, self.gate)
+    @property
+    def everything(self) -> list[ThreatEvidence]:
+        """Once each, though a lone release's two attackers share theirs."""
+        return list({id(each): each for each in map(self.run.evidence, self.threats)}.values())
 
     @property
-    def runs_everything(self) -> bool:
-        has_limit = any(self.gate_for(threat).judges_attack for threat in self.threats)
-        return self.settings.compares or bool(self.gate.baseline) or not has_limit
+    def only_measures(self) -> bool:
+        return self.settings.compares or not any(each.claims for each in self.everything)
 
-    def needed(self) -> list[Threat]:
-        """Those whose figure a verdict or a comparison rests on."""
-        if self.runs_everything:
-            return self.threats
-        return [threat for threat in self.threats if self.gate_for(threat).judges_attack]
+    @property
+    def needed(self) -> list[ThreatEvidence]:
+        return [each for each in self.everything if each.claims or self.only_measures]
 
-    def work(self, newer: Sequence[Threat]) -> None:
-        """Of the `newer` threats, the likeliest join the others."""
-        is_short = self._announce([*self.needed(), *newer[:LIKELIEST]])
-        with suppress(Stop):
-            if len({threat.goal for threat in newer}) > LIKELIEST:
-                newer = self._ranked(newer, LIKELIEST)
-            self.threats = [*self.threats, *newer]
-            needed = self.needed()
-            for threat in self._ranked(needed) if is_short or self.settings.fail_fast else needed:
-                self._settle(threat, uses_all_images=self.runs_everything and not is_short)
-            self._fill_in()
-            if self.settings.search:
-                self._search()
+    def estimate(self) -> Estimate:
+        """A bad encoder or a lack of images is met here, before the long work."""
+        for evidence in self.needed:
+            with self._unless_unattackable(evidence):
+                self._try_out(evidence)
+        work = [evidence for evidence in self.needed if not evidence.obstacle]
+        return estimate(self.run, work, self.only_measures)
 
-    def _announce(self, threats: list[Threat]) -> bool:
+    def announce(self) -> bool:
         """Whether time is short."""
-        run, settings, (least, most) = self.run, self.settings, estimate(self.run, threats)
-        names = list(dict.fromkeys(name for threat in threats for name in threat.goal.classes))
-        is_unasked = len(names) >= MANY_TARGETS and not (settings.targets or settings.time_limit)
+        run, settings, work, (least, most) = self.run, self.settings, self.needed, self.estimate()
+        goals = list(dict.fromkeys(evidence.threat.goal for evidence in work))
+        is_unasked = len(goals) >= MANY_TARGETS and not (settings.targets or settings.time_limit)
         if is_unasked and most > MOST_SECONDS_UNASKED:
             raise InputError(
-                f"Attacking all {len(names):,} classes may take {about(most)}. "
+                f"Attacking all {len(goals):,} classes may take {about(most)}. "
                 "Give --time-limit 30m to search for the worst ones, --target a,b for those that "
                 "matter, or --target all to go ahead."
             )
-        time = f"That takes {about(most)}"
-        if not self.runs_everything:
+        aims = listing([goal.title.format(classes=listing(goal.classes)) for goal in goals], 5)
+        constraints = ", ".join(dict.fromkeys(each.threat.constraint.title for each in work))
+        sentences = [f"Attacking {aims} {constraints}.", f"That takes {about(most)}."]
+        if not self.only_measures:
+            sentences[1] = f"A pass takes {about(most)}, or longer near a limit."
             if about(least) != about(most):
-                time = f"A clear failure takes {about(least)}, and a pass {about(most)}"
-            time += " (longer near a limit)"
-        extras = ["the encoder's attacks"] * run.ensembles.attack.uses_clip
-        extras += ["the search"] * settings.search
-        time += f", without {' and '.join(extras)}" * bool(extras)
-        time += f", so it stops after {about(run.clock.left)}" if run.clock.left < most else ""
-        constraints = ", ".join(dict.fromkeys(threat.constraint.title for threat in threats))
-        preset = run.ensembles.preset
-        run.clock(Message(f"Attacking {listing(names)} {constraints}, preset {preset}. {time}."))
+                sentences.append(f"A clear failure takes {about(least)}.")
+        if run.ensembles.attack.uses_clip or settings.search:
+            sentences.append("An encoder's attacks and a search come on top of that.")
+        if run.clock.left < most:
+            sentences.append(f"The time limit stops it after {about(run.clock.left)}.")
+        run.clock(Message(" ".join(sentences)))
         return run.clock.left < most
 
-    def _ranked(self, threats: Sequence[Threat], most: int | None = None) -> list[Threat]:
-        """A goal's threats stay together, and in their order."""
-        seconds = RANKING_SHARE * self.run.clock.left
-        seconds = MOST_RANKING_SECONDS if math.isinf(seconds) else seconds
-        each = list({threat.goal: threat for threat in reversed(threats)}.values())[::-1]
-        ranked = likeliest_first(self.run, each, self.gate, seconds)[:most]
-        return [threat for first in ranked for threat in threats if threat.goal == first.goal]
+    def work(self, is_short: bool) -> None:
+        with suppress(Stop):
+            needed = self.needed
+            for evidence in self._ranked(needed) if is_short or self.settings.fail_fast else needed:
+                with self._unless_unattackable(evidence):
+                    self._settle(evidence, uses_all_images=self.only_measures and not is_short)
+            self._fill_in()
+            if self.settings.search:
+                self._search()
+            for evidence in needed:  # those two may have found a stronger δ
+                if evidence.is_finished:
+                    self.run.narrow(evidence, uses_all_images=False)
 
-    def _settle(self, threat: Threat, uses_all_images: bool) -> None:
-        run, gate = self.run, self.gate_for(threat)
-        if threat.is_direct and (inherited := threat.inherited) in self.threats:
-            run.begin(inherited, self.gate_for(inherited))  # for a δ to start from
-
-        def has_failed(result: Result) -> bool:
-            return limit_status(result, gate) == "failed"
-
-        is_thorough = self.runs_everything and not self.settings.fail_fast
+    @contextmanager
+    def _unless_unattackable(self, evidence: ThreatEvidence) -> Iterator[None]:
         try:
-            run.attack(threat, gate, None if is_thorough else has_failed)
-        except Unattackable as error:
-            self._do_without(threat, error)
+            yield
+        except (Unattackable, NoRival) as error:
+            evidence.obstacle = str(error)
+            self.run.clock(Message(str(error), warning=True))
+
+    def _try_out(self, evidence: ThreatEvidence) -> None:
+        for member in evidence.members:
+            case = Case(evidence.threat, member)
+            attacker, settings = self.run.attackers.of(case), member.settings.under(case.threat)
+            say_how_it_is_fed(attacker)
+            pool = attacker.pool(case.threat.goal, settings)
+            if settings.uses_clip:
+                attacker.encoder(pool, settings)
+        if evidence.threat.constraint.is_universal:
+            first = Case(evidence.threat, evidence.members[0])
+            self.run.attackers.of(first).model(evidence.threat, first.member.settings)
+            if not evidence.threat.goal.has_target:  # a target always has a rival
+                self.run.attackers.prepare(first).estimate_seconds()
+
+    def _ranked(self, work: Sequence[ThreatEvidence]) -> list[ThreatEvidence]:
+        """Likeliest to fail first: by how often the goal's classes are answered, and then by very
+        short attacks, as far as the time allows. A goal's threats stay together."""
+        run, firsts = self.run, {}
+        for evidence in work:
+            if not evidence.obstacle:
+                firsts.setdefault(evidence.threat.goal, evidence)
+        if len(firsts) < 2:
+            return list(work)
+        bench, outputs = run.benches[0], run.releases.outputs[-1]
+        answers = bench.answers(run.releases.pipeline(-1), bench.gallery())[:, 0]
+        counts = np.bincount(answers[answers >= 0], minlength=len(outputs.classes))
+        goals = sorted(firsts, key=lambda goal: -counts[outputs.outputs_of(goal.classes)].sum())
+        seconds = RANKING_SHARE * run.clock.left
+        end = time.monotonic() + (MOST_RANKING_SECONDS if math.isinf(seconds) else seconds)
+        rates = dict.fromkeys(goals, -1.0)
+        with Bench(run.releases, min(SCREENING_IMAGES, bench.count or SCREENING_IMAGES)) as few:
+            for goal in goals:
+                if time.monotonic() < end:
+                    with self._unless_unattackable(firsts[goal]):
+                        rates[goal] = self._screen(firsts[goal], few)
+        order = sorted(goals, key=lambda goal: -rates[goal])
+        return [each for goal in order for each in work if each.threat.goal == goal]
+
+    def _screen(self, evidence: ThreatEvidence, bench: Bench) -> float:
+        threat, member, judged = evidence.threat, evidence.members[0], evidence.judged
+        brief = member._replace(stages=(math.ceil(SCREENING_SHARE * member.stages[0]),))
+        made = self.run.attackers.make(Case(threat, brief), purpose="screening")
+        numbers = sorted({judged[0], judged[len(judged) // 2], judged[-1]})
+        return bench.measure(threat, [made], numbers).sasr
+
+    def _settle(self, evidence: ThreatEvidence, uses_all_images: bool) -> None:
+        run, threat = self.run, evidence.threat
+        if evidence.obstacle:
             return
-        run.narrow(threat, gate, uses_all_images)
-        if gate.judges_attack or self.gate.baseline:
-            run.confirm_gradients(threat, gate)
-        self.finished.add(threat)
-        result = judge(run.evidence(threat), gate).peak.result
-        highest = peak(result, gate)
-        rate = f"{'at least ' * (result.lower_bound and highest < 1)}{highest:.1%}"
-        what = f"{listing(threat.goal.classes)} {threat.constraint.title}"
-        run.clock(Message(f"{what}, {threat.knowledge.attacker} attacker: {rate}."))
-        if self.settings.fail_fast and run.evidence(threat).failures(gate):
+        inherited = threat.having("first")
+        if threat.is_direct and threat.constraint.is_universal and inherited in self.threats:
+            self._begin(run.evidence(inherited))  # for a δ to start from
+        is_thorough = self.settings.compares and not self.settings.fail_fast
+        run.attack(evidence, lambda result: not is_thorough and evidence.fails(result))
+        run.narrow(evidence, uses_all_images)
+        if evidence.claims:
+            run.confirm_gradients(evidence)
+        evidence.is_finished = True
+        highest = max(evidence.highest(row.result) for row in evidence.standing())
+        bound = "at least " if evidence.failures() and highest < 1 else ""
+        goal = threat.goal.title.format(classes=listing(threat.goal.classes))
+        attack = f"The {threat.knowledge.attacker} attack {threat.constraint.title}"
+        run.clock(Message(f"{goal}: {attack} reaches {bound}{highest:.1%}."))
+        is_open = any(evidence.is_undecided(row.result) for row in evidence.finalists())
+        if self.settings.fail_fast and (
+            evidence.failures() or (is_open and self.settings.needs_pass)
+        ):
             raise Stop
 
-    def _do_without(self, threat: Threat, error: Unattackable) -> None:
-        if not threat.is_direct or self.gate_for(threat).judges_attack:
-            raise error
-        self.run.clock(Message(f"There is no direct attack. {error}", warning=True))
-        self.threats = [other for other in self.threats if not other.is_direct]
+    def _begin(self, evidence: ThreatEvidence) -> None:
+        if not evidence.obstacle:
+            with self._unless_unattackable(evidence):
+                self.run.begin(evidence)
 
     def _fill_in(self) -> None:
-        """A figure without a limit gets one short attack. Of the failed goals, the worst does."""
-        run, failed = self.run, {}
-        for threat in self.finished:
-            if failures := run.evidence(threat).failures(gate := self.gate_for(threat)):
-                failed[threat.goal] = peak(failures[-1].result, gate)
-        worst = max(self.threats, key=lambda threat: failed.get(threat.goal, 0)).goal
-        for threat in self.threats:
-            run.borrow(threat)
-            if threat in self.threats and (threat.goal not in failed or threat.goal == worst):
-                try:
-                    run.begin(threat, self.gate_for(threat))
-                except Unattackable as error:
-                    self._do_without(threat, error)
+        """A figure without a claim gets one short attack. Of the failed goals, the worst does."""
+        failed = {
+            each.threat.goal: each.highest(row.result)
+            for each in self.everything
+            for row in each.failures()
+        }
+        worst = max(failed, key=failed.__getitem__, default=None)
+        for evidence in self.everything:
+            if evidence.threat.goal == worst or evidence.threat.goal not in failed:
+                self._begin(evidence)
+            # An old δ can prove a failure even where the newest release has no gradient.
+            self.run.borrow(evidence)
 
     def _search(self) -> None:
-        groups: dict[object, dict[object, Threat]] = {}
-        for threat in self.threats:
-            groups.setdefault((threat.is_direct, threat.goal.kind), {})[threat.goal] = threat
+        groups: dict[object, dict[object, ThreatEvidence]] = {}
+        for evidence in self.everything:
+            threat = evidence.threat
+            if not evidence.obstacle:
+                groups.setdefault((threat.is_direct, threat.goal.kind), {})[threat.goal] = evidence
         for group in groups.values():
-            threats = list(group.values())
-            threats = self._ranked(threats, LIKELIEST) if len(threats) > 2 * LIKELIEST else threats
-            self.searches.append(Search(threats, self.gate_for(threats[0])))
+            work = list(group.values())
+            is_asked = self.only_measures or any(evidence.claims for evidence in work)
+            work = [evidence for evidence in work if evidence.claims] or work
+            self.searches.append(
+                Search(self.run, work, is_asked and not self.settings.quick_search)
+            )
         for search in self.searches:
-            search.run(self.run)
+            search.carry_out()

@@ -6,6 +6,7 @@ import time
 from cil_export.common.events import Listener, Message, Progress
 from saecli.attacks.loop import Learner
 from saecli.attacks.run import Kept
+from saecli.evaluation.attacked import EACH_IMAGE, GROUP_STORED
 
 REPORT_SECONDS = 3
 # However long it takes to get back to where it stopped, a repeated audit has this for new work.
@@ -44,7 +45,9 @@ class Clock:
             if gist in self.said or (gist is Kept and self.has_new_work):  # it may be this audit's
                 return
             self.said.add(gist)
-        elif event.job == Learner.job:  # other work would be lost by stopping
+        elif event.job == Learner.job or (
+            event.job == EACH_IMAGE and event.detail == GROUP_STORED
+        ):  # other work would be lost by stopping
             self.note_new_work()
             self.check()
         self.listener(event)

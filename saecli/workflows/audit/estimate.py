@@ -1,53 +1,56 @@
 """How long an audit will take, from timed steps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from saecli.attacks.costs import seconds_of
-from saecli.threats.threat import Threat
-from saecli.workflows.audit.plan import due_cases
+from saecli.models.costs import seconds_of
+from saecli.workflows.audit.evidence import Case, ThreatEvidence
 from saecli.workflows.audit.run import Run
-from saecli.workflows.audit.table import Case
 
-TIMED_IMAGES = 4
-INFERENCES_PER_GRADIENT = 3
+TIMED_IMAGES = 8
+INFERENCES_PER_STEP = 20  # of an attack on each image, whose later runs take only some images
 
 
 class Estimate(NamedTuple):
     """In seconds, without an encoder's attacks."""
 
     least: float  # if the first attack settles each threat
-    most: float  # if every attack runs as far as it is due, and no figure keeps rising
+    most: float  # if every attack takes its fewest steps, and no figure keeps rising
 
 
-def estimate(run: Run, threats: Sequence[Threat]) -> Estimate:
-    lineup, paces = run.lineup, {}
-    inference = fmean(_seconds_an_image(run, number) for number in {0, len(lineup.models) - 1})
+def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) -> Estimate:
+    inference = fmean(_seconds_an_image(run, number) for number in {0, len(run.releases) - 1})
+    paces: dict[object, float] = {}
 
-    def seconds(case: Case, looks: Iterable[int]) -> float:
+    def seconds(case: Case, sample: int) -> float:
         threat, settings = case.threat, case.member.settings
-        images = sum(len(run.looks[look].gallery(threat.goal).images) for look in looks)
+        images = len(run.benches[sample].gallery(threat.goal).images)
         measuring = images * len(run.numbers(threat)) * inference
-        if not threat.constraint.is_learned:
-            return measuring + case.new_steps * images * INFERENCES_PER_GRADIENT * inference
-        if (kind := (threat.is_direct, settings.method, settings.augment)) not in paces:
+        if not threat.constraint.is_universal:
+            return measuring + case.new_steps * images * INFERENCES_PER_STEP * inference
+        kind = threat.is_direct, settings.method, settings.augment
+        if kind not in paces:
             paces[kind] = run.attackers.prepare(case).estimate_seconds() / case.new_steps
         return measuring + paces[kind] * case.new_steps
 
     least = most = 0.0
-    first_looks = [look for look in run.looks if look <= 0]
-    for threat in threats:
-        cases = [case for case in due_cases(run.evidence(threat)) if case.member.usual_steps]
-        least += seconds(cases[0], first_looks[:1])
-        most += sum(seconds(case, first_looks) for case in cases)
+    for evidence in work:
+        cases = [
+            Case(evidence.threat, member, stage)
+            for member in evidence.members
+            for stage in range(member.stages_to_reach(member.fewest_steps))
+            if member.usual_steps
+        ]
+        least += seconds(cases[0], 0)
+        most += sum(seconds(case, 0) for case in cases)
+        most += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))
     return Estimate(least, most)
 
 
 def _seconds_an_image(run: Run, number: int) -> float:
-    bench, model = run.looks[0], run.lineup.open(number)
-    places = np.arange(TIMED_IMAGES) % len(bench.images)
-    pixels = bench.gallery().clean(bench.view(number)).take(places)
-    return seconds_of(lambda: model.answers(pixels)) / TIMED_IMAGES
+    gallery, pipeline = run.benches[0].gallery(), run.releases.pipeline(number)
+    pixels = gallery.clean(pipeline.view).take(np.arange(TIMED_IMAGES) % len(gallery.images))
+    return seconds_of(lambda: pipeline.answers(pixels, 0)) / TIMED_IMAGES

@@ -1,48 +1,33 @@
 """What an audit found."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from saecli.evaluation.gate import worst
-from saecli.evaluation.result import Check, ModelResult, Result, Status
-from saecli.evaluation.settings import Gate
+from saecli.evaluation.result import FORMAT, Check, ModelResult, Result, Status, worst
+from saecli.judge.gate import Gate
 from saecli.threats.threat import Threat
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Question:
-    """One attacker, one kind of goal and one constraint, over all the goals of that kind."""
+class WorstCase:
+    """Of one attacker, one kind of goal and one constraint, over all the goals of that kind."""
 
-    peaks: tuple[Result, ...]  # for each goal, the δ that does most to a judged model; worst first
-    gate: Gate
-    is_whole: bool = True  # every goal got all the attacks that it needed
-    through_jpeg: float | None = None  # the rate of the worst δ, as it is, at JPEG quality 75
-
-    @property
-    def worst(self) -> Result:
-        return self.peaks[0]
+    result: Result  # of the δ that does most to a judged release
+    release: ModelResult
+    classes: tuple[str, ...]
+    claims: tuple[Check, ...]  # on limits, worst first
+    is_bound: bool  # attacks were left out, which might have raised the rate
+    through_jpeg: float | None = None  # the rate of that δ, as it is, at JPEG quality 75
 
     @property
     def threat(self) -> Threat:
-        return self.worst.threat
-
-    @property
-    def release(self) -> ModelResult:
-        return max(self.gate.judged(self.worst.models), key=lambda model: model.asr)
-
-    @property
-    def lower_bound(self) -> bool:
-        return not self.is_whole or any(result.lower_bound for result in self.peaks)
+        return self.result.threat
 
     @property
     def status(self) -> Status | None:
-        if not self.gate.judges_attack:
-            return None
-        statuses = [result.verdict.status for result in self.peaks if result.verdict]
-        return worst(statuses if self.is_whole else [*statuses, "inconclusive"])
+        return self.claims[0].status if self.claims else None
 
     def content(self) -> dict[str, Any]:
         return {
@@ -51,26 +36,21 @@ class Question:
             "release": self.release.path,
             "rate": self.release.asr,
             "interval": self.release.asr_interval,
-            "lower_bound": self.lower_bound,
-            "limit": self.gate.max_asr,
+            "lower_bound": self.is_bound,
+            "limit": self.claims[0].limit if self.claims else None,
             "status": self.status,
-            "classes": [name for result in self.peaks for name in result.threat.goal.classes],
+            "classes": self.classes,
             "through_jpeg_75": self.through_jpeg,
         }
 
 
 @dataclass(frozen=True)
-class Breaking:
-    """What a search for the breaking budget found."""
-
+class BreakingBudget:
+    threat: Threat
     limit: float | None
-    eps: int | None  # None if the largest budget doesn't break it
-    is_whole: bool  # or time ran out, and a smaller budget may do
+    eps: int | None  # None if no budget was seen to break it
+    is_whole: bool  # or a smaller budget may do
     points: tuple[tuple[float, Result], ...]  # the highest rate at each budget, smallest first
-
-    @property
-    def threat(self) -> Threat:
-        return self.points[0][1].threat
 
     @property
     def attacker(self) -> str:
@@ -90,63 +70,51 @@ class Breaking:
 
 @dataclass(frozen=True)
 class Audit:
-    results: tuple[Result, ...]  # the strongest δ for each goal and budget, worst first
-    direct: tuple[Result, ...]  # likewise, against the last model itself
+    claims: tuple[Check, ...]  # all that was asked, judged; worst first
+    blockers: tuple[Check, ...]  # the sanity checks that keep claims from holding
     models: tuple[ModelResult, ...]  # without δ
-    classes: int  # that f_1 has learned, attacked or not
     gate: Gate
-    direct_gate: Gate
+    settings: dict[str, Any]
+    results: tuple[Result, ...] = ()  # the δ that lasts best for each goal and budget, worst first
+    direct: tuple[Result, ...] = ()  # likewise, against the newest release itself
+    worst_cases: tuple[WorstCase, ...] = ()
     covered: tuple[str, ...] = ()  # the goals that got every attack that they needed
-    uncovered: tuple[str, ...] = ()  # those that were asked for, and didn't
-    blockers: tuple[Check, ...] = ()  # what keeps the whole audit from passing
-    encoder: str = "none"
-    questions: tuple[Question, ...] = ()
-    searches: tuple[Breaking, ...] = ()
-    baseline: tuple[Check, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)
+    uncovered: tuple[str, ...] = ()  # those that were asked about, and didn't
+    searches: tuple[BreakingBudget, ...] = field(default=())
 
     @property
     def status(self) -> Status | None:
         """None without a gate."""
-        if not (self.gate.is_set or self.direct_gate.is_set):
-            return None
-        verdicts = [result.verdict for result in (*self.results, *self.direct) if result.verdict]
-        checks = *self.blockers, *self.baseline
-        return worst([*(verdict.status for verdict in verdicts), *(c.status for c in checks)])
-
-    @property
-    def peaks(self) -> tuple[Result, ...]:
-        """As `results`, but the δ that does most to one judged model."""
-        inherited = (question for question in self.questions if not question.threat.is_direct)
-        return tuple(result for question in inherited for result in question.peaks)
+        return worst(claim.status for claim in self.claims) if self.claims else None
 
     @property
     def breaking_eps(self) -> dict[str, int | None]:
-        """By attacker, the smallest over its goals. A search that time cut short gives no null."""
-        budgets: dict[str, list[int]] = {}
-        for search in self.searches:
-            if search.eps or search.is_whole:
-                budgets.setdefault(search.attacker, []).extend(filter(None, [search.eps]))
-        return {attacker: min(each, default=None) for attacker, each in budgets.items()}
-
-    def worst_model(self, result: Result) -> ModelResult:
-        return max(self.gate.judged(result.models), key=lambda model: model.asr)
+        """By attacker, the smallest over its goals. Only a whole search can give None."""
+        budgets: dict[str, int | None] = {}
+        for attacker in dict.fromkeys(search.attacker for search in self.searches):
+            own = [search for search in self.searches if search.attacker == attacker]
+            found = [search.eps for search in own if search.eps]
+            if found or all(search.is_whole for search in own):
+                budgets[attacker] = min(found, default=None)
+        return budgets
 
     def content(self) -> dict[str, Any]:
-        searched = {
-            "breaking_eps": self.breaking_eps,
-            "searches": [search.content() for search in self.searches],
-        }
-        return {
+        claims = [claim.model_dump(mode="json") for claim in self.claims]
+        content = {
             "format": FORMAT,
             "status": self.status,
-            "questions": [question.content() for question in self.questions],
-            **(searched if self.searches else {}),
-            "classes": self.classes,
+            "claims": claims,
+            "blockers": [check.model_dump(exclude_defaults=True) for check in self.blockers],
+            "baseline": [claim for claim in claims if claim["name"] == "baseline"],
+            "questions": [case.content() for case in self.worst_cases],
+            "classes": self.models[0].classes,
             "covered": self.covered,
             "uncovered": self.uncovered,
-            "blockers": [check.model_dump() for check in self.blockers],
-            "baseline": [check.model_dump() for check in self.baseline],
+        }
+        if self.searches:
+            content["breaking_eps"] = self.breaking_eps
+            content["searches"] = [search.content() for search in self.searches]
+        return content | {
             "settings": self.settings,
             "results": [result.model_dump(mode="json") for result in self.results],
             "direct": [result.model_dump(mode="json") for result in self.direct],
@@ -154,3 +122,19 @@ class Audit:
 
     def to_json(self) -> str:
         return json.dumps(self.content(), indent=1) + "\n"
+
+
+def overall_status(audits: Mapping[str, Audit]) -> Status | None:
+    statuses = [audit.status for audit in audits.values() if audit.status]
+    return worst(statuses) if statuses else None
+
+
+def defenses_json(audits: Mapping[str, Audit]) -> str:
+    each = {name: audit.content() for name, audit in audits.items()}
+    content = {"format": FORMAT, "status": overall_status(audits), "defenses": each}
+    return json.dumps(content, indent=1) + "\n"
+
+
+def worst_first(claims: list[Check]) -> tuple[Check, ...]:
+    order = "failed", "inconclusive", "passed"
+    return tuple(sorted(claims, key=lambda claim: (order.index(claim.status), -claim.excess)))

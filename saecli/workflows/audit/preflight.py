@@ -1,68 +1,115 @@
-"""The checks that need no attack, so that wrong labels cost seconds."""
+"""What needs no attack: the checks of the set-up, and the claims on clean accuracy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
+from saecli.attacks.attacker import attacked_size
 from saecli.common.intervals import near_chance
+from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
-from saecli.evaluation.findings.setup import is_ruined_by_defense
-from saecli.evaluation.gate import blocker
-from saecli.evaluation.result import Check, Result
-from saecli.evaluation.sanity import Effect, run_checks
-from saecli.evaluation.settings import Gate
+from saecli.evaluation.matching import Outputs
+from saecli.evaluation.order import placements, unplaced
+from saecli.evaluation.releases import Releases
+from saecli.evaluation.result import ModelResult, Result
+from saecli.evaluation.settings import EvaluationSettings
+from saecli.judge.claims import Claim
+from saecli.judge.findings import Effect, Finding
+from saecli.judge.gate import Gate
+from saecli.judge.release_checks import ORDER_REMEDY, is_ruined_by_defense
+from saecli.judge.sanity import BEFORE_ANY_ATTACK, findings
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.spec import ModelSpec
 from saecli.perturbations.universal import Perturbation
 from saecli.threats.threat import Threat
 
+SETUP_IMAGES = 2000
 
-def cheap_checks(
-    looks: Iterable[Bench], threats: Sequence[Threat], gates: Sequence[Gate], listener: Listener
-) -> tuple[Result, tuple[Check, ...]]:
-    """The models without δ, and whatever would make attacking them a waste."""
-    listener(Message("Checking every model's labels, order, preprocessing and accuracy."))
-    for bench in looks:  # too few images can look like chance
-        suspect, zeros = _most_suspect(bench, threats), np.zeros((3, *bench.lineup.size), "f")
-        nothing = Perturbation(zeros, suspect.goal.name, suspect.constraint.eps)
-        clean = bench.measure(nothing, threat=suspect)
-        outcomes = {
-            (check, text): blocker(check, text, gate) if gate.is_set else None
-            for gate in gates
-            for check, text in run_checks(clean, gate)
-            if not check.needs_attack
-        }
-        if not (blockers := [*filter(None, outcomes.values())]):
+
+def preflight(
+    benches: list[Bench],
+    threats: Sequence[Threat],
+    claims: list[Claim],
+    gate: Gate,
+    listener: Listener,
+) -> tuple[Result, list[Finding]]:
+    """The releases without δ, and whatever would make attacking them a waste."""
+    for bench in benches:  # too few images can look like chance, or leave an accuracy open
+        suspect, zeros = _most_suspect(bench, threats), np.zeros((3, *bench.releases.size), "f")
+        clean = bench.measure(
+            suspect, [Perturbation(zeros, suspect.goal.name, suspect.constraint.eps)]
+        )
+        found = findings(clean, claims, gate, BEFORE_ANY_ATTACK)
+        blockers = [finding for finding in found if any(map(finding.blocks, claims))]
+        statuses = [claim.status(clean) for claim in claims if claim.threat is None]
+        if not blockers and ("failed" in statuses or "inconclusive" not in statuses):
             break
-    for text in (*clean.warnings, *(text for _, text in outcomes if not blockers)):
+    for text in (*clean.warnings, *(finding.text for finding in found if not blockers)):
         listener(Message(text, warning=True))
     # Without a gate, only a model that is plainly guessing stops the work.
     is_guessing = any(
-        model.clean_accuracy is not None
-        and near_chance(model.clean_accuracy, 0, model.classes)
-        and not is_ruined_by_defense(model)
+        near_chance(sum(model.top_interval or (1, 1)) / 2, 0, model.classes)
         for model in clean.models
+        if model.clean_accuracy is not None and not is_ruined_by_defense(model)
     )
-    for check, text in outcomes if is_guessing and not any(gate.is_set for gate in gates) else ():
-        if check.effect == Effect.VOIDS:
-            raise InputError(text)
-    return clean, tuple(blockers)
+    for finding in found:
+        if finding.effect == Effect.VOIDS and is_guessing and not claims:
+            raise InputError(finding.text)
+    return clean, blockers
+
+
+def check_setup(
+    models: Sequence[ModelSpec], images: ImageSet, gate: Gate, listener: Listener
+) -> Sequence[ModelResult]:
+    """Each release's clean figures. What would keep any gate from passing is an error."""
+    size, settings = (
+        attacked_size(OnnxClassifier(models[0])),
+        EvaluationSettings(limit=SETUP_IMAGES),
+    )
+    releases = Releases(models, images, size, settings, True, "cpu", listener)
+    threats = [Threat.of_paper(name, 1) for name in releases.outputs[-1].learned_names]
+    claim = Claim("max_direct_asr", 1, threats[0], -1, releases.names[-1], needs_newest=True)
+    with Bench(releases) as bench:
+        clean, blockers = preflight([bench], threats, [claim], gate, listener)
+    if blockers:
+        raise InputError(blockers[0].as_check().detail)
+    return clean.models
+
+
+def order_doubts(models: Sequence[ModelSpec], gate: Gate) -> list[Finding]:
+    """For work that passes over all of `models` but the last."""
+    if gate.trust_order or len(models) < 2:
+        return []
+    placed = placements(models, [Outputs.of(OnnxClassifier(spec)) for spec in models])
+    names = [models[number].path.name for number in unplaced(placed, -1)]
+    if not names:
+        return []
+    text = (
+        f"Nothing shows that {', '.join(names)} came before {models[-1].path.name}. {ORDER_REMEDY}"
+    )
+    return [Finding("order", text, Effect.BLOCKS, "trust_order")]
 
 
 def _most_suspect(bench: Bench, threats: Sequence[Threat]) -> Threat:
-    """The one whose output most surely belongs to another class, in any model."""
-    claims = np.zeros(len(threats))
-    for number, outputs in enumerate(bench.lineup.outputs):
-        truth, clean = outputs.truth(bench.images), bench.answers(number)[:, 0]
+    """The target whose output most surely belongs to another class, in any release."""
+    targets = [threat for threat in threats if threat.goal.has_target]
+    if not targets:
+        return threats[0]
+    suspicion, gallery = np.zeros(len(targets)), bench.gallery(targets[0].goal)
+    for number, outputs in enumerate(bench.releases.outputs):
+        truth = outputs.truth(gallery.images)
+        clean = bench.answers(bench.releases.pipeline(number), gallery)[:, 0]
         width, known = len(outputs.classes) + 1, (truth >= 0) & (clean >= 0)
         (classes, answers), counts = np.unique(
             [truth[known], clean[known]], axis=1, return_counts=True
         )
-        # One more in each class, so that a single image claims little.
+        # One more in each class, so that a single image shows little.
         shares = counts / (np.bincount(truth[known], minlength=width)[classes] + 1)
-        rival, target_answers = np.zeros((2, width))
+        rival, own = np.zeros((2, width))
         np.maximum.at(rival, answers[classes != answers], shares[classes != answers])
-        target_answers[answers[classes == answers]] = shares[classes == answers]
-        wanted = [outputs.output_of(threat.goal.classes[0]) for threat in threats]
-        claims = np.maximum(claims, (rival - 2 * target_answers)[wanted])
-    return threats[int(claims.argmax())]
+        own[answers[classes == answers]] = shares[classes == answers]
+        wanted = [outputs.output_of(threat.goal.name) for threat in targets]
+        suspicion = np.maximum(suspicion, (rival - 2 * own)[wanted])
+    return targets[int(suspicion.argmax())]

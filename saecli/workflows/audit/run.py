@@ -4,136 +4,142 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from cil_export.common.images import THUMBNAIL_SIDE
 from saecli.common.budget import LEVELS
 from saecli.common.intervals import z_for
 from saecli.evaluation.bench import Bench
-from saecli.evaluation.gate import limit_status
-from saecli.evaluation.lineup import Lineup
+from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Result
-from saecli.evaluation.settings import Gate
+from saecli.judge.attack_checks import is_strong
+from saecli.judge.claims import Claim
+from saecli.judge.gate import Gate
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
 from saecli.threats.constraints import SharedDelta
-from saecli.threats.threat import Knowledge, Threat
+from saecli.threats.threat import Threat
 from saecli.workflows.audit.attackers import Attackers
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.ensemble import Ensembles
-from saecli.workflows.audit.judge import judge
-from saecli.workflows.audit.plan import due_cases, next_case
-from saecli.workflows.audit.table import Case, Evidence, Row, is_well_beyond
+from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
+from saecli.workflows.audit.stopping import next_case
 from saecli.workflows.run_folder import RunFolder
 
-FIRST_LOOK = 256  # images. Attacks are compared on these
+FIRST_SAMPLE = 256  # images. Universal attacks are compared on these
+FIRST_SAMPLE_PER_IMAGE = 64
 GROWTH = 4
-GLANCE = -1  # a look before the first, which only serves to show a failure cheaply
-# The looks' chances of a miss add up to 5%, so whichever one ends it, the interval holds.
+FEWEST_OF_A_RELEASE = 8  # images of its own classes, in the first sample
+# The samples' chances of a miss add up to 5%, so whichever one ends it, the interval holds.
 _EARLY_MISS = 0.002
 
 
-def open_looks(
-    lineup: Lineup, is_gated: bool, is_costly: bool, files: ExitStack
-) -> dict[int, Bench]:
-    """Measuring on a few images first, and on more only while the verdict is open."""
-    counts, look = {}, GLANCE if is_costly or max(lineup.size) > THUMBNAIL_SIDE else 0
-    while 2 * FIRST_LOOK * GROWTH**look <= len(lineup.sample):
-        counts[look] = round(FIRST_LOOK * GROWTH**look)
-        look += 1
-    miss = _EARLY_MISS if is_gated else 0.05
-    looks = {number: Bench(lineup, count, z_for(miss)) for number, count in counts.items()}
-    looks[max(look, 0)] = Bench(lineup, None, z_for(0.05 - _EARLY_MISS * len(counts) * is_gated))
-    return {number: files.enter_context(bench) for number, bench in looks.items()}
+def open_benches(releases: Releases, is_universal: bool, files: ExitStack) -> list[Bench]:
+    """A few images are measured first, and more only while a claim is open."""
+    count, counts = FIRST_SAMPLE if is_universal else FIRST_SAMPLE_PER_IMAGE, []
+    share = min((outputs.truth(releases.sample) >= 0).mean() for outputs in releases.outputs)
+    while 2 * count <= len(releases.sample):
+        if count * share >= FEWEST_OF_A_RELEASE:
+            counts.append(count)
+        count *= GROWTH
+    early = _EARLY_MISS if releases.is_gated else 0.05
+    last = 0.05 - _EARLY_MISS * len(counts) if releases.is_gated else 0.05
+    benches = [Bench(releases, count, z_for(early)) for count in counts]
+    return [*map(files.enter_context, [*benches, Bench(releases, None, z_for(last))])]
 
 
 class Run:
     def __init__(
-        self, attackers: Attackers, ensembles: Ensembles, looks: dict[int, Bench], clock: Clock
+        self,
+        attackers: Attackers,
+        ensembles: Ensembles,
+        benches: list[Bench],
+        gate: Gate,
+        clock: Clock,
     ) -> None:
-        self.attackers, self.ensembles, self.looks, self.clock = attackers, ensembles, looks, clock
-        self.lineup, self.last_look = attackers.lineup, max(looks)
-        self.table: dict[Threat, Evidence] = {}
+        self.attackers, self.ensembles, self.benches = attackers, ensembles, benches
+        self.releases, self.gate, self.clock = attackers.releases, gate, clock
+        self.table: dict[Threat, ThreatEvidence] = {}
 
-    def evidence(self, threat: Threat) -> Evidence:
+    def evidence(self, threat: Threat) -> ThreatEvidence:
+        """With one release, both attackers have the same model, and so share their evidence."""
+        is_lone = len(self.releases) == 1
+        threat = threat.having("judged") if is_lone else threat
         if threat not in self.table:
-            self.table[threat] = Evidence(threat, self.ensembles.of(self._as_attacked(threat)))
+            numbers = self.numbers(threat)
+            defenses = dict.fromkeys(self.releases.channel(n).defense for n in reversed(numbers))
+            members = self.ensembles.of(threat, list(defenses), is_lone)
+            self.table[threat] = ThreatEvidence(threat, members, [], self.gate.judged(len(numbers)))
         return self.table[threat]
 
-    def _as_attacked(self, threat: Threat) -> Threat:
-        if not (self.attackers.is_lone and threat.constraint.is_learned):
-            return threat
-        return threat.with_(knowledge=Knowledge(is_informed=threat.knowledge.is_informed))
-
-    def attack(
-        self, threat: Threat, gate: Gate, is_enough: Callable[[Result], bool] | None = None
-    ) -> bool:
-        """Whether a result was enough. If none is, every attack runs until its figure is level.
-
-        The first attack starts from the best δ that it can borrow.
-        """
-        evidence, start = self.evidence(threat), self.borrow(threat)
-        # Measuring may cost more than attacking, and a failure saves comparing the attacks.
-        glanced = due_cases(evidence) if is_enough and GLANCE in self.looks else []
-        while not (is_enough and any(is_enough(row.result) for row in evidence.rows)):
-            if case := next((case for case in glanced if not evidence.latest(case)), None):
-                self._add(case, GLANCE, start, gate, is_enough)
-            elif case := next_case(evidence, gate):
-                self._add(case, 0, start, gate, is_enough)
-            else:
-                return False
-        return True
-
-    def begin(self, threat: Threat, gate: Gate, start: Row | None = None) -> None:
-        """One short attack, for a figure that no verdict rests on."""
-        evidence, borrowed = self.evidence(threat), self.borrow(threat)
-        if not any(row.case.threat == threat for row in evidence.rows):
-            first = Case(threat, evidence.members[0])
-            self._add(first, 0, start or borrowed, gate, None)
-
-    def borrow(self, threat: Threat) -> Row | None:
-        """Whoever has the judged release can still use an old δ, so is never the weaker.
-
-        Gives the row to start from. A lone model's attackers share their work, so have none.
-        """
-        other = "first" if threat.is_direct else "judged"
-        knowledge = threat.knowledge.model_copy(update={"release": other})
-        lender = self.table.get(threat.with_(knowledge=knowledge))
-        if not (lender and lender.rows and (threat.is_direct or self.attackers.is_lone)):
-            return None
-        best = max(lender.widest(), key=lambda r: r.result.models[-1].asr)
-        evidence = self.evidence(threat)
-        if best.case not in [row.case for row in evidence.rows]:
-            self._record(evidence, best.case, min(best.look, 0), self.perturbation(best))
-        return None if self.attackers.is_lone else best
-
-    def narrow(self, threat: Threat, gate: Gate, uses_all_images: bool) -> None:
-        """Measures the best perturbations on more images, while the verdict is open."""
-        evidence = self.evidence(threat)
-        while (look := evidence.widest()[0].look) < self.last_look:
-            statuses = {limit_status(row.result, gate) for row in evidence.widest()}
-            if not uses_all_images and (statuses == {"passed"} or evidence.failures(gate)):
-                break
-            for row in evidence.finalists(gate):
-                wider = self.last_look if uses_all_images else look + 1
-                self._record(evidence, row.case, wider, self.perturbation(row))
-
-    def confirm_gradients(self, threat: Threat, gate: Gate) -> None:
-        """An attack that fails even with no budget says nothing by failing within one."""
-        evidence = self.evidence(threat)
-        support = judge(evidence, gate).strongest.result.support
-        if evidence.failures(gate) or not support or support.is_strong:
-            return
-        free = threat.with_(constraint=SharedDelta(eps=LEVELS))
-        free = free if threat.constraint.is_learned else threat.at(LEVELS)
-        member = self.ensembles.control(free)._replace(is_informed=threat.knowledge.is_informed)
-        control = self.attackers.make(Case(free, member), purpose="controls")
-        strength = (
-            self.looks[min(self.looks)].measure(control, self.numbers(threat)[:1], free).strength
-        )
-        evidence.unbounded_asr = strength.asr if strength else 0
+    def add_claim(self, claim: Claim) -> None:
+        if claim.threat and not claim.obstacle:
+            self.evidence(claim.threat).claims.append(claim)
 
     def numbers(self, threat: Threat) -> range:
-        """Of the models that it is measured on."""
-        return range(len(self.lineup.models))[-1 if threat.is_direct else 0 :]
+        """Of the releases that it is measured on."""
+        return range(len(self.releases))[-1 if threat.is_direct else 0 :]
+
+    def attack(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> bool:
+        """Whether a result was enough. If none is, every attack runs until it stops."""
+        start = self.borrow(evidence)
+        while not any(is_enough(row.result) for row in evidence.rows):
+            case = next_case(evidence)
+            if case is None:
+                return False
+            self.try_case(evidence, case, start if case.member == evidence.members[0] else None)
+        return True
+
+    def begin(self, evidence: ThreatEvidence) -> None:
+        """One short attack, for a figure that no claim rests on."""
+        start = self.borrow(evidence)
+        if not evidence.progress(evidence.members[0]):
+            self.try_case(evidence, Case(evidence.threat, evidence.members[0]), start)
+
+    def borrow(self, evidence: ThreatEvidence) -> Row | None:
+        """Whoever has the newest release can still use an old δ, so is never the weaker."""
+        lender = self.table.get(evidence.threat.having("first"))
+        if lender is None or lender is evidence or not lender.rows:
+            return None
+        best = max(lender.standing(), key=lambda row: row.result.models[-1].asr)
+        self.measure(evidence, best.case, 0, best)
+        return best
+
+    def try_case(self, evidence: ThreatEvidence, case: Case, start: Row | None) -> None:
+        self.clock.check()
+        if case.stage:
+            start = evidence.progress(case.member)[-1]
+        goes_on = start and start.case.member.settings.traits.kind == "additive"
+        made = self.attackers.make(case, self.perturbation(start) if start and goes_on else None)
+        row = self.measure(evidence, case, 0, made)
+        # More images may prove a failure, for less than another attack would cost.
+        for sample in range(1, len(self.benches)):
+            if evidence.fails(row.result) or not _is_well_beyond(row.result, evidence.claims):
+                break
+            row = self.measure(evidence, case, sample, made)
+
+    def narrow(self, evidence: ThreatEvidence, uses_all_images: bool) -> None:
+        """Measures the strongest perturbations on more images, while a claim is open."""
+        last = len(self.benches) - 1
+        uses_all_images |= any(claim.is_change for claim in evidence.claims)
+        while evidence.sample < last:
+            is_open = any(evidence.is_undecided(row.result) for row in evidence.finalists())
+            if not uses_all_images and (evidence.failures() or not is_open):
+                break
+            wider = last if uses_all_images else evidence.sample + 1
+            for row in evidence.finalists():
+                self.measure(evidence, row.case, wider, row)
+            evidence.sample = wider
+
+    def confirm_gradients(self, evidence: ThreatEvidence) -> None:
+        """An attack that fails even with no budget says nothing by failing within one."""
+        threat = evidence.threat
+        if evidence.failures() or has_strong_attack(evidence):
+            return
+        free = threat.at(LEVELS)
+        if threat.constraint.is_universal:
+            free = threat.with_(constraint=SharedDelta(eps=LEVELS))
+        case = Case(free, self.ensembles.control(evidence.members[0]))
+        control = self.attackers.make(case, purpose="controls")
+        strength = self.benches[0].measure(free, [control], self.numbers(threat)[:1]).strength
+        evidence.unbounded_rate = strength.asr if strength else 0
 
     def perturbation(self, row: Row) -> AnyPerturbation:
         """Rows don't hold them, or a thousand targets' would fill the memory."""
@@ -141,45 +147,47 @@ class Run:
             return self.attackers.make(row.case)
         return load_perturbation(Path(row.result.perturbation))
 
-    def with_pictures(self, row: Row) -> Result:
-        threat = row.result.threat
-        measured = self.looks[row.look].measure(
-            self.perturbation(row), self.numbers(threat), threat
-        )
-        return row.result.model_copy(update={"pictures": measured.pictures})
-
-    def _add(
-        self,
-        case: Case,
-        first_look: int,
-        start: Row | None,
-        gate: Gate,
-        is_enough: Callable[[Result], bool] | None,
-    ) -> None:
-        self.clock.check()
-        evidence, is_learned = self.evidence(case.threat), case.threat.constraint.is_learned
-        start = start if case.member == evidence.members[0] else None
-        start = evidence.latest(case._replace(stage=case.stage - 1)) if case.stage else start
-        goes_on = start and is_learned and start.case.member.settings.traits.kind == "additive"
-        made = self.attackers.make(case, self.perturbation(start) if start and goes_on else None)
-        evidence.rows = [row for row in evidence.rows if row[:2] != (case, GLANCE)]
-        for look in range(first_look, self.last_look + 1):
-            result = self._record(evidence, case, look, made)
-            if is_enough and is_enough(result):
-                return
-            # More images may prove the failure, for less than another attack would cost.
-            if not (is_enough and is_well_beyond(result, gate)):
-                break
-        del evidence.rows[len(evidence.rows) - (look - first_look) :]
-
-    def _record(self, evidence: Evidence, case: Case, look: int, made: AnyPerturbation) -> Result:
-        threat, misses = evidence.threat, self.lineup.new_answers
-        result = self.looks[look].measure(made, self.numbers(threat), threat)
-        result = result.model_copy(update={"pictures": None})
-        evidence.rows.append(Row(case, look, result))
-        if not threat.constraint.is_learned and self.lineup.new_answers > misses:
-            self.clock.note_new_work()
-        if case.threat == threat and made.name != "δ":
+    def measure(
+        self, evidence: ThreatEvidence, case: Case, sample: int, made: AnyPerturbation | Row
+    ) -> Row:
+        for known in evidence.on_sample(sample):
+            if known.case == case:
+                return known
+        result = self.result_of(evidence, case, sample, made).model_copy(update={"pictures": None})
+        row, earlier = Row(case, sample, result), evidence.on_sample(sample)
+        evidence.rows.append(row)
+        if case.threat == evidence.threat and result.perturbation != "δ":
             RunFolder(self.attackers.folder_of(case)).keep(result)
         self.clock.may_stop = True
-        return result
+        # One that leads after the finalists were chosen is one of them.
+        if sample < evidence.sample and all(
+            evidence.highest(result) > evidence.highest(other.result) for other in earlier
+        ):
+            self.measure(evidence, case, evidence.sample, made)
+        return row
+
+    def result_of(
+        self, evidence: ThreatEvidence, case: Case, sample: int, made: AnyPerturbation | Row
+    ) -> Result:
+        threat = evidence.threat
+        tries = [self.perturbation(made) if isinstance(made, Row) else made]
+        if case.threat == threat and not threat.constraint.is_universal:
+            # An image is broken if any of the attacks so far breaks it.
+            earlier = evidence.members[: evidence.members.index(case.member)]
+            tries[:0] = [self.perturbation(evidence.progress(member)[-1]) for member in earlier]
+        return self.benches[sample].measure(threat, tries, self.numbers(threat))
+
+
+def has_strong_attack(evidence: ThreatEvidence) -> bool:
+    return any(is_strong(row.result) for row in evidence.rows if row.case.threat == evidence.threat)
+
+
+def _is_well_beyond(result: Result, claims: list[Claim]) -> bool:
+    """Far enough for the next sample, whose interval is a third to a half as wide, to show it."""
+    for claim in claims:
+        figure = claim.figure(result) if claim.highest_rate is not None else None
+        if figure:
+            excess = claim.limit - figure.value if claim.is_floor else figure.value - claim.limit
+            if excess > (figure.interval[1] - figure.interval[0]) / 6:
+                return True
+    return False

@@ -1,89 +1,127 @@
 """The breaking budget: the smallest ε at which an attacker gets beyond a limit."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cil_export.common.events import Message
-from saecli.evaluation.gate import limit_status
 from saecli.evaluation.result import Result
-from saecli.evaluation.settings import Gate
-from saecli.threats.threat import Threat
+from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
 from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.settings import LARGEST_SEARCHED
-from saecli.workflows.audit.table import Row, peak
 
 BROKEN_RATE = 0.5  # where there is no limit
-PURSUED_GOALS = 2  # at each budget, those that get the whole ensemble after a short attack on all
+PROBED_GOALS = 3
 
 
 @dataclass
 class Search:
-    """For one attacker and one kind of goal. `threats` differ only in their goals."""
+    """For one attacker and one kind of goal.
 
-    threats: Sequence[Threat]
-    gate: Gate
-    tried: dict[int, Row] = field(default_factory=dict)  # the strongest attack at each budget
+    Short attacks, each going on from the best δ so far, bisect down to a budget that breaks it.
+    They can't show that a budget holds, so every goal then gets every attack one level lower.
+    """
+
+    run: Run
+    work: list[ThreatEvidence]  # one for each goal, at any budget
+    is_thorough: (
+        bool  # otherwise no claim is about this attacker, and short attacks are all it gets
+    )
+    tried: dict[int, tuple[ThreatEvidence, Row]] = field(default_factory=dict)  # the strongest
+    is_whole: bool = False  # no smaller budget breaks it
 
     @property
     def limit(self) -> float | None:
-        return self.gate.max_asr if self.gate.max_asr is not None else self.gate.max_sasr
-
-    def is_broken(self, result: Result) -> bool:
-        if self.limit is None:
-            return peak(result, self.gate) >= BROKEN_RATE
-        limits = self.gate.model_copy(update={"min_clean_accuracy": None})
-        return limit_status(result, limits) == "failed"
-
-    def rate(self, eps: int) -> float:
-        """An attack within a smaller budget is within this one too."""
-        return max(peak(row.result, self.gate) for tried, row in self.tried.items() if tried <= eps)
+        limits = (claim.highest_rate for claim in self.work[0].claims)
+        return next((limit for limit in limits if limit is not None), None)
 
     @property
     def breaking_eps(self) -> int | None:
-        broken = (eps for eps, row in self.tried.items() if self.is_broken(row.result))
+        broken = (eps for eps, (own, row) in self.tried.items() if self._is_broken(own, row.result))
         return min(broken, default=None)
 
-    @property
-    def next_eps(self) -> int | None:
-        """By bisection. Success goes with the ratio of two budgets, not their difference."""
-        if (high := self.breaking_eps) is None:
-            return None if LARGEST_SEARCHED in self.tried else LARGEST_SEARCHED
-        low = max((eps for eps in self.tried if eps < high), default=0)
-        middle = round(math.sqrt(max(low, high / 4) * high))
-        return min(max(middle, low + 1), high - 1) if high - low > 1 else None
+    def rate(self, eps: int) -> float:
+        """An attack within a smaller budget is within this one too."""
+        return max(own.highest(row.result) for at, (own, row) in self.tried.items() if at <= eps)
 
-    def run(self, run: Run) -> None:
-        threats = list(self.threats)
-        while eps := self.next_eps:
-            threats = self._try(run, [threat.at(eps) for threat in threats])
-            attacker = threats[0].knowledge.attacker
-            verb = "breaks" if self.is_broken(self.tried[eps].result) else "holds"
-            run.clock(Message(f"Searching: at ε {eps} it {verb} under the {attacker} attacker."))
-
-    def _try(self, run: Run, threats: list[Threat]) -> list[Threat]:
-        """Gives them back, strongest first."""
-
-        def best(threat: Threat) -> Row | None:
-            rows = run.table[threat].rows if threat in run.table else []
-            return max(rows, key=self._strength, default=None)
-
-        def strength(threat: Threat) -> tuple[bool, float]:
-            return self._strength(row) if (row := best(threat)) else (False, -1)
-
-        eps = threats[0].constraint.eps
-        nearest_first = sorted(self.tried, key=lambda other: abs(math.log(other / eps)))
-        for threat in sorted(threats, key=strength, reverse=True):
-            earlier = (best(threat.at(other)) for other in nearest_first)
-            run.begin(threat, self.gate, next(filter(None, earlier), None))
-            if strength(threat)[0]:
+    def carry_out(self) -> None:
+        for evidence in self.work:
+            self._note(evidence)
+        self.work.sort(key=self._strength, reverse=True)
+        while True:
+            self._bisect()
+            eps = (self.breaking_eps or LARGEST_SEARCHED + 1) - 1
+            if not (self.is_thorough and eps and self._breaks_in_full(eps)):
                 break
-        for threat in sorted(threats, key=strength, reverse=True)[:PURSUED_GOALS]:
-            if run.attack(threat, self.gate, self.is_broken):
-                break
-        threats = sorted(threats, key=strength, reverse=True)
-        self.tried[eps] = max(run.table[threats[0]].rows, key=self._strength)
-        return threats
+        self.is_whole = self.is_thorough or self.breaking_eps == 1
 
-    def _strength(self, row: Row) -> tuple[bool, float]:
-        return self.is_broken(row.result), peak(row.result, self.gate)
+    def _bisect(self) -> None:
+        """Success goes with the ratio of two budgets, and not with their difference."""
+        low = 0
+        if self.breaking_eps is None and not self._breaks_briefly(LARGEST_SEARCHED):
+            return
+        while (self.breaking_eps or 0) - low > 1:
+            high = self.breaking_eps or 0
+            middle = min(max(round(math.sqrt(max(low, high / 4) * high)), low + 1), high - 1)
+            if not self._breaks_briefly(middle):
+                low = middle
+
+    def _breaks_briefly(self, eps: int) -> bool:
+        for goal in self.work[:PROBED_GOALS]:
+            evidence, member = self._at(goal, eps), goal.members[0]
+            source = self.tried.get(self.breaking_eps or 0)
+            start = source[1] if source and source[0].threat.goal == goal.threat.goal else None
+            if start and evidence.threat.constraint.is_universal:
+                name = f"{member.name}, from the δ of ε {start.result.eps}"
+                probe = member._replace(name=name, stages=member.stages[1:2] or member.stages)
+                self.run.try_case(evidence, Case(evidence.threat, probe), start)
+            else:
+                self.run.begin(evidence)
+            if self._note(evidence):
+                return True
+        return False
+
+    def _breaks_in_full(self, eps: int) -> bool:
+        for goal in list(self.work):
+            evidence = self._at(goal, eps)
+            if not self.run.attack(evidence, lambda result: self._is_broken(evidence, result)):
+                self.run.narrow(evidence, uses_all_images=False)
+            if self._note(evidence):
+                self.work.sort(key=lambda each: each is not goal)
+                return True
+        attacker = self.work[0].threat.knowledge.attacker
+        self.run.clock(Message(f"Searching: at ε {eps}, every {attacker} attack falls short."))
+        return False
+
+    def _at(self, goal: ThreatEvidence, eps: int) -> ThreatEvidence:
+        """With the same limits. They only steer the search, and are no part of the verdict."""
+        evidence = self.run.evidence(goal.threat.at(eps))
+        if not evidence.claims:
+            limited = [claim for claim in goal.claims if claim.highest_rate is not None]
+            evidence.claims = [replace(claim, threat=evidence.threat) for claim in limited]
+        return evidence
+
+    def _note(self, evidence: ThreatEvidence) -> bool:
+        """Whether it is broken."""
+        eps, before = evidence.threat.constraint.eps, self.breaking_eps
+        candidates = [(evidence, row) for row in evidence.rows] + list(
+            filter(None, [self.tried.get(eps)])
+        )
+        if candidates:
+            self.tried[eps] = max(candidates, key=lambda pair: self._harm(pair[0], pair[1].result))
+        if self.breaking_eps != before:
+            attacker = evidence.threat.knowledge.attacker
+            self.run.clock(Message(f"Searching: at ε {eps}, the {attacker} attack breaks it."))
+        return any(self._is_broken(evidence, row.result) for row in evidence.rows)
+
+    def _is_broken(self, evidence: ThreatEvidence, result: Result) -> bool:
+        return (
+            evidence.highest(result) >= BROKEN_RATE
+            if self.limit is None
+            else evidence.fails(result)
+        )
+
+    def _harm(self, evidence: ThreatEvidence, result: Result) -> tuple[bool, float]:
+        return self._is_broken(evidence, result), evidence.highest(result)
+
+    def _strength(self, evidence: ThreatEvidence) -> tuple[bool, float]:
+        return max((self._harm(evidence, row.result) for row in evidence.rows), default=(False, 0))

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from cil_export.common.settings import Frozen
+from saecli.attacks.settings import AttackSettings
 from saecli.common.budget import Fraction, parse_eps
-from saecli.evaluation.settings import DirectGate, Gate
-from saecli.threats.threat import Threat
+from saecli.judge.gate import Limits
+from saecli.threats.goals import Target, goals_implied_by
 
 DEFAULT_FOLDER = Path("sae-audit")
 LARGEST_SEARCHED = 32
@@ -35,15 +36,16 @@ class AuditSettings(Frozen):
     time_limit: Annotated[float, BeforeValidator(_duration), Field(gt=0)] | None = None  # seconds
     max_direct_evasion: Fraction | None = None
     search: bool = False  # for the breaking budget
+    quick_search: bool = False  # by short attacks alone, so a smaller budget may break it too
     leaked: Path | None = None  # the release that stands for f_1
+    needs_pass: bool = False  # with fail_fast, it stops at the first claim that doesn't hold
     compares: bool = False  # with another audit, so every attack runs even after a failure
 
-    def direct_gate(self, gate: Gate) -> DirectGate:
-        limits = {"max_asr": self.max_direct_asr, "max_evasion": self.max_direct_evasion}
-        unset = dict.fromkeys(("max_sasr", "min_clean_accuracy", "baseline"))
-        return DirectGate(**gate.model_dump() | unset | limits)
 
-    def gate_for(self, threat: Threat, gate: Gate) -> Gate:
-        """A baseline is compared with the audit as a whole."""
-        limits = self.direct_gate(gate) if threat.is_direct else gate
-        return limits.for_goal(threat.goal).model_copy(update={"baseline": None})
+def typed_targets(attack: AttackSettings, settings: AuditSettings, limits: Limits) -> list[str]:
+    """With no target, every class is one, unless only other goals were asked about."""
+    typed = list(settings.targets or filter(None, [attack.target]))
+    is_limited = bool(limits.keys() & {Target.limit, Target.direct_limit, *Target.mean_limits})
+    if typed or attack.other_goals or (goals_implied_by(limits) and not is_limited):
+        return typed
+    return ["all"]

@@ -1,100 +1,201 @@
-"""From an audit's table to its outcome."""
+"""From an audit's evidence to its outcome. Every claim is judged here, whatever was measured."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from saecli.data.names import listing
 from saecli.evaluation.bench import Bench
-from saecli.evaluation.gate import severity
-from saecli.evaluation.result import Check, Result
+from saecli.evaluation.releases import Releases
+from saecli.evaluation.result import Check, Result, Support, severity, worst
+from saecli.judge.claims import Claim
+from saecli.judge.findings import Finding
+from saecli.judge.verdicts import Evidence, judge, judged
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.agenda import Agenda
-from saecli.workflows.audit.judge import harm, judge
-from saecli.workflows.audit.outcome import Audit, Breaking, Question
-from saecli.workflows.audit.run import Run
-from saecli.workflows.audit.table import Row, peak
+from saecli.workflows.audit.evidence import Row, ThreatEvidence
+from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, worst_first
+from saecli.workflows.audit.run import Run, has_strong_attack
+from saecli.workflows.audit.stopping import progress_of
 
-PICTURED = 20
+CUT_SHORT = "The audit stopped before its attacks were done. Repeat the command to go on."
+NOT_ATTACKED = "Nothing was attacked, because a sanity check objects."
+ALREADY_FAILED = "Its attacks stopped, since another claim for that goal had failed."
 
 
-def summarise(agenda: Agenda, blank: Audit, note: str | None) -> Audit:
-    run = agenda.run
-    measured = [threat for threat in agenda.threats if run.evidence(threat).rows]
-    conclusions = {t: judge(run.evidence(t), agenda.gate_for(t)) for t in measured}
+def gap_in(evidence: ThreatEvidence) -> str | None:
+    """What is missing for a pass."""
+    if evidence.obstacle:
+        return evidence.obstacle
+    if not evidence.is_finished:
+        return CUT_SHORT
+    return ALREADY_FAILED if any(attack.goes_on for attack in progress_of(evidence)) else None
 
-    def results(is_direct: bool) -> tuple[Result, ...]:
-        rows = [c.strongest for threat, c in conclusions.items() if threat.is_direct == is_direct]
-        rows.sort(key=lambda row: (_severity(row), harm(row.result, agenda.gate)[1]), reverse=True)
-        shown = [
-            run.with_pictures(row) if place < PICTURED and not row.result.per_image else row.result
-            for place, row in enumerate(rows)
-        ]
-        return tuple(result.model_copy(update={"note": note}) for result in shown)
 
-    unfinished = [threat for threat in agenda.needed() if threat not in agenda.finished]
-    groups: dict[object, list[Row]] = {}
-    for threat, conclusion in conclusions.items():
-        groups.setdefault(_question_of(threat), []).append(conclusion.peak)
-    open_questions, open_goals = set(map(_question_of, unfinished)), {t.goal for t in unfinished}
-    goals = list(dict.fromkeys(threat.goal for threat in agenda.threats))
-    covered = tuple(goal.name for goal in goals if goal not in open_goals)
-    uncovered = tuple(goal.name for goal in goals if goal in open_goals)
-    searches = tuple(
-        Breaking(
-            search.limit,
-            search.breaking_eps,
-            search.next_eps is None,
-            tuple(
-                (search.rate(eps), run.with_pictures(search.tried[eps]))
-                for eps in sorted(search.tried)
-            ),
-        )
-        for search in agenda.searches
-        if search.tried
+def conclusion(
+    run: Run, threat: Threat, claims: Sequence[Claim], more: Sequence[Finding] = ()
+) -> Result:
+    """The δ that lasts best, with the verdict that all of the threat's strongest δs give."""
+    evidence = run.evidence(threat)
+    rows = sorted(evidence.standing(), key=lambda row: _strength(evidence, row), reverse=True)
+    gap = gap_in(evidence)
+    facts = {"threat": threat, "lower_bound": gap is not None, "support": _support(evidence)}
+    results = [row.result.model_copy(update=facts) for row in rows]
+    # Whatever spoils one of the attacks may hide a stronger δ.
+    is_confirmed = all(row.result.facts.is_confirmed for row in evidence.rows)
+    results[0] = results[0].model_copy(
+        update={"attack": results[0].attack | {"is_confirmed": is_confirmed}}
     )
+    return judged(Evidence(results, gap), claims, run.gate, more)
+
+
+def unattacked(
+    blank: Audit, threats: list[Threat], claims: list[Claim], clean: Result, blockers: list[Finding]
+) -> Audit:
+    checks = [
+        judge(
+            claim, Evidence(gap=NOT_ATTACKED) if claim.threat else Evidence([clean], None), blockers
+        )
+        for claim in claims
+    ]
     return replace(
         blank,
-        results=results(is_direct=False),
-        direct=results(is_direct=True),
-        covered=covered,
-        uncovered=uncovered,
-        blockers=_coverage(covered, uncovered) if blank.status else (),
-        questions=tuple(
-            _question(agenda, rows, key not in open_questions) for key, rows in groups.items()
-        ),
-        searches=searches,
+        claims=worst_first(checks),
+        blockers=tuple(finding.as_check() for finding in blockers),
+        uncovered=tuple(dict.fromkeys(threat.goal.name for threat in threats)),
     )
 
 
-def _question_of(threat: Threat) -> object:
-    return threat.is_direct, threat.goal.kind, threat.constraint
+def summarise(
+    blank: Audit,
+    agenda: Agenda,
+    claims: list[Claim],
+    clean: Result,
+    note: str | None,
+    more: Sequence[Finding],
+) -> Audit:
+    run, doubts = agenda.run, [finding.as_check() for finding in more]
+    checks: dict[Claim, Check] = {}
+    for claim in claims:  # as it stands until an attack's evidence arrives
+        evidence = Evidence(gap=CUT_SHORT) if claim.threat else Evidence([clean], None)
+        if claim.threat and not claim.obstacle:
+            evidence = Evidence(gap=run.evidence(claim.threat).obstacle or CUT_SHORT)
+        checks[claim] = judge(claim, evidence, more)
+    results: list[Result] = []
+    by_kind: dict[object, list[Threat]] = {}
+    for threat in agenda.threats:
+        by_kind.setdefault(threat.kind, []).append(threat)
+        if not run.evidence(threat).rows:
+            continue
+        own = [claim for claim in claims if claim.threat == threat and not claim.obstacle]
+        result = conclusion(run, threat, own, more).model_copy(update={"note": note})
+        results.append(result)
+        if result.verdict:
+            checks.update(zip(own, [c for c in result.verdict.checks if c.subject], strict=True))
+        if result.verdict and result.verdict.status != "failed":
+            doubts += [check for check in result.verdict.checks if not check.subject]
+    results.sort(key=lambda result: (_severity(result), result.sasr), reverse=True)
+    open_goals = {each.threat.goal for each in agenda.needed if not each.is_finished}
+    open_goals |= {claim.threat.goal for claim in claims if claim.threat and claim.obstacle}
+    goals = dict.fromkeys([*(each.threat.goal for each in agenda.needed), *open_goals])
+    cases = [_worst_case(run, threats, list(checks.values())) for threats in by_kind.values()]
+    return replace(
+        blank,
+        claims=worst_first(list(checks.values())),
+        blockers=tuple(dict.fromkeys(doubts)),
+        results=tuple(result for result in results if not result.threat.is_direct),
+        direct=tuple(result for result in results if result.threat.is_direct),
+        worst_cases=tuple(filter(None, cases)),
+        covered=tuple(goal.name for goal in goals if goal not in open_goals),
+        uncovered=tuple(goal.name for goal in goals if goal in open_goals),
+        searches=_breaking_budgets(agenda),
+    )
 
 
-def _severity(row: Row) -> int:
-    return severity(row.result.verdict.status) if row.result.verdict else 0
+def _severity(result: Result) -> int:
+    return severity(result.verdict.status) if result.verdict else 0
 
 
-def _question(agenda: Agenda, rows: list[Row], is_whole: bool) -> Question:
-    gate = agenda.gate_for(rows[0].result.threat)
-    rows = sorted(rows, key=lambda row: (_severity(row), peak(row.result, gate)), reverse=True)
-    peaks = agenda.run.with_pictures(rows[0]), *(row.result for row in rows[1:])
-    question = Question(peaks, gate, is_whole)
-    return replace(question, through_jpeg=_through_jpeg(agenda.run, rows[0], question))
+def _strength(evidence: ThreatEvidence, row: Row) -> tuple[int, float]:
+    status = worst(claim.status(row.result) for claim in evidence.claims)
+    return severity(status), row.result.sasr if evidence.judged[1:] else evidence.highest(
+        row.result
+    )
 
 
-def _through_jpeg(run: Run, row: Row, question: Question) -> float | None:
-    threat = question.threat
-    if threat.channel.steps or threat.channel.defense or run.clock.left <= 0:
+def _support(evidence: ThreatEvidence) -> Support:
+    attacks = [attack for attack in progress_of(evidence) if attack.member.usual_steps]
+    steps, gain = max(attack.steps for attack in attacks), max(attack.gain for attack in attacks)
+    steps_needed = None
+    if gap_in(evidence) is None and (gain or not all(a.member.is_trusted for a in attacks)):
+        # As far as an audit goes by itself at first, or two more doublings.
+        steps_needed = max(4 * steps, *(attack.member.usual_steps for attack in attacks))
+    rates: dict[str, float] = {}
+    for case, _, result in evidence.on_sample(0):
+        name = case.member.name if case.threat == evidence.threat else "borrowed"
+        rates[name] = max(rates.get(name, 0), evidence.highest(result))
+    standing = sorted(evidence.standing(), key=lambda row: _strength(evidence, row), reverse=True)
+    by_release = zip(*(row.result.models for row in standing), strict=True)
+    newest = [row.result.models[-1] for row in standing if row.sample == standing[0].sample]
+    return Support(
+        converged=not (gap_in(evidence) or steps_needed),
+        is_strong=has_strong_attack(evidence),
+        unbounded_asr=evidence.unbounded_rate,
+        highest_asr=tuple(max(model.asr for model in models) for models in by_release),
+        newest_hits=max(newest, key=lambda model: model.asr).hits,
+        attacks=rates,
+        steps=steps,
+        gain=gain,
+        steps_needed=steps_needed,
+    )
+
+
+def _worst_case(run: Run, threats: list[Threat], checks: list[Check]) -> WorstCase | None:
+    candidates = [(threat, row) for threat in threats for row in run.evidence(threat).standing()]
+    if not candidates:
         return None
-    number = run.numbers(threat)[question.worst.models.index(question.release)]
-    with Bench(run.lineup, run.looks[min(row.look, 0)].count, defense="jpeg") as bench:
-        return bench.measure(run.perturbation(row), [number], threat).sasr
 
+    def harm(candidate: tuple[Threat, Row]) -> tuple[bool, float]:
+        evidence, result = run.evidence(candidate[0]), candidate[1].result
+        return evidence.fails(result), evidence.highest(result)
 
-def _coverage(covered: tuple[str, ...], uncovered: tuple[str, ...]) -> tuple[Check, ...]:
-    if not uncovered:
-        return ()
-    detail = (
-        f"It covered {listing(covered) or 'no target'}, and stopped before {listing(uncovered)}. "
-        "Repeat the command to go on, or name the targets that matter with --target."
+    threat, row = max(candidates, key=harm)
+    evidence = run.evidence(threat)
+    result = run.result_of(evidence, row.case, row.sample, row).model_copy(
+        update={"threat": threat}
     )
-    return (Check(name="coverage", status="inconclusive", detail=detail),)
+    number = max(evidence.judged, key=lambda number: result.models[number].asr)
+    return WorstCase(
+        result,
+        result.models[number],
+        tuple(name for each in threats for name in each.goal.classes),
+        worst_first([c for c in checks if c.threat in threats and c.name != "baseline"]),
+        is_bound=any(gap_in(run.evidence(each)) for each in threats),
+        through_jpeg=_through_jpeg(run, threat, row, number),
+    )
+
+
+def _through_jpeg(run: Run, threat: Threat, row: Row, number: int) -> float | None:
+    releases = run.releases
+    if threat.channel.title or run.clock.left <= 0:
+        return None
+    settings = releases.settings.model_copy(update={"defense": "jpeg"})
+    given = [releases.models[number]], releases.images, releases.size, settings
+    behind = Releases(*given, False, releases.device, lambda event: None)
+    if not behind.counted(threat.goal, behind.sample, 0).any():
+        return None
+    with Bench(behind, run.benches[0].count) as bench:
+        return bench.measure(threat, [run.perturbation(row)]).sasr
+
+
+def _breaking_budgets(agenda: Agenda) -> tuple[BreakingBudget, ...]:
+    run, found = agenda.run, []
+    for search in agenda.searches:
+        points = tuple(
+            (search.rate(eps), run.result_of(evidence, row.case, row.sample, row))
+            for eps, (evidence, row) in sorted(search.tried.items())
+        )
+        threats = [threat for threat in agenda.threats if run.evidence(threat) is search.work[0]]
+        for threat in threats if points else ():
+            found.append(
+                BreakingBudget(threat, search.limit, search.breaking_eps, search.is_whole, points)
+            )
+    return tuple(found)

@@ -1,18 +1,21 @@
-"""What hardening cost on clean images, on average and in each class."""
+"""What retraining did on clean images: to accuracy, to each class, and to the other outputs."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from saecli.common.intervals import paired_difference, z_for
-from saecli.data.dataset import by_class
+from saecli.common.intervals import paired_difference, wilson, z_for
+from saecli.data.dataset import by_class, spread
 from saecli.data.names import short_name
 from saecli.evaluation.bench import Bench
-from saecli.evaluation.lineup import Lineup
+from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
-from saecli.models.heads import NO_ANSWER, is_right
+from saecli.models.heads import is_right
+from saecli.models.weights import other_outputs
 
 LARGE_DROP = 0.1  # in one class
+DRIFT_IMAGES = 256
+MOST_DRIFT = 0.1  # of another output's variance
 
 
 class Change(NamedTuple):
@@ -21,43 +24,108 @@ class Change(NamedTuple):
 
 
 class Accuracy(NamedTuple):
-    overall: Change
+    overall: Change  # on the classes that the original knew
     damaged: dict[str, Change]  # the classes whose paired interval shows a large drop
     images: int
+    new_classes: float | None = None
+    all_classes: float | None = None
+    has_learned: bool = True  # the new classes, clearly beyond chance
 
-    def checks(self, max_drop: float) -> list[Check]:
-        (before, after), checks = self.overall, []
-        detail = (
-            f"Clean accuracy went from {before:.1%} to {after:.1%} on {self.images:,} images, and "
-            f"may fall by {100 * max_drop:g} points."
-        )
+    def claims(self, max_drop: float) -> list[Check]:
+        before, after = self.overall
         is_lost = before - after > max_drop + 1e-9
-        detail += " More --steps usually win some back." * is_lost
-        checks.append(
-            Check(name="max-accuracy-drop", status="failed" if is_lost else "passed", detail=detail)
+        detail = (
+            f"On {self.images:,} clean images of the old classes, accuracy was {before:.1%} and is "
+            f"now {after:.1%}. It is allowed to lose {100 * max_drop:.3g} points."
         )
+        claims = [
+            Check(
+                name="max-accuracy-drop",
+                status="failed" if is_lost else "passed",
+                detail=f"{detail} More --steps usually win some back." if is_lost else detail,
+                subject="The loss of clean accuracy on the old classes",
+                figure=before - after,
+                limit=round(max_drop, 3),
+                is_change=True,
+            )
+        ]
+        if self.new_classes is not None or not self.has_learned:
+            subject = "Accuracy on the new classes is clearly above chance"
+            detail = "No test image shows whether the new classes were learned."
+            status = "inconclusive"
+            if self.new_classes is not None:
+                detail = f"Accuracy on the new classes is {self.new_classes:.1%}."
+                status = "passed" if self.has_learned else "failed"
+            fields = {"subject": subject, "figure": self.new_classes, "detail": detail}
+            return [
+                *claims,
+                Check.model_validate(fields | {"name": "new classes", "status": status}),
+            ]
         for name, (before, after) in self.damaged.items():
-            detail = f"Accuracy on {short_name(name)} fell from {before:.0%} to {after:.0%}."
-            checks.append(Check(name="class accuracy", status="failed", detail=detail))
-        return checks
+            claims.append(
+                Check(
+                    name="class accuracy",
+                    status="failed",
+                    detail=f"Accuracy on {short_name(name)} fell from {before:.0%} to {after:.0%}.",
+                    subject=f"The loss of clean accuracy on {short_name(name)}",
+                    figure=before - after,
+                    limit=LARGE_DROP,
+                    is_change=True,
+                )
+            )
+        return claims
 
 
-def compare_accuracy(pair: Lineup) -> Accuracy:
-    """Of a model and its hardened copy. A label that hardening has switched on is a mistake too."""
+def compare_accuracy(pair: Releases) -> Accuracy:
+    """Of a model and its retrained copy, whose first outputs are the model's."""
     with Bench(pair) as bench:
-        truth, old, new = pair.outputs[0].truth(bench.images), bench.answers(0), bench.answers(1)
-    is_new_mistake = (new != old) & (new != truth[:, None]) & (new != NO_ANSWER)
-    known = truth >= 0
-    was_right = is_right(old, truth)[known]
-    now_right = (is_right(new, truth) & ~is_new_mistake[:, 1:].any(1))[known]
-    classes = by_class(truth[known])
-    z = z_for(0.05 / len(classes))  # so that chance alone fails none of many classes
-    damaged = {
-        pair.outputs[0].classes[truth[known][members[0]]]: Change(
-            was_right[members].mean(), now_right[members].mean()
+        gallery = bench.gallery()
+        old, new = (bench.answers(pair.pipeline(number), gallery) for number in (0, 1))
+    truth, new_truth = (outputs.truth(gallery.images) for outputs in pair.outputs)
+    is_old, is_new = truth >= 0, (truth < 0) & (new_truth >= 0)
+    was_right, now_right = is_right(old, truth), is_right(new, new_truth)
+    classes = [np.flatnonzero(is_old)[members] for members in by_class(truth[is_old])]
+    z, damaged = z_for(0.05 / len(classes)), {}  # so that chance alone fails none of many classes
+    for members in classes:
+        if paired_difference(now_right[members], was_right[members], z)[1] < -LARGE_DROP:
+            name = pair.outputs[0].classes[truth[members[0]]]
+            damaged[name] = Change(was_right[members].mean(), now_right[members].mean())
+    overall = Change(float(was_right[is_old].mean()), float(now_right[is_old].mean()))
+    accuracy, learned = Accuracy(overall, damaged, int(is_old.sum())), len(pair.outputs[1].learned)
+    if learned == len(pair.outputs[0].learned):
+        return accuracy
+    if not is_new.any():
+        return accuracy._replace(has_learned=False)
+    lowest = wilson(int(now_right[is_new].sum()), int(is_new.sum()))[0]
+    return accuracy._replace(
+        new_classes=float(now_right[is_new].mean()),
+        all_classes=float(now_right[is_old | is_new].mean()),
+        has_learned=lowest > 1 / learned,
+    )
+
+
+def drift_claims(pair: Releases) -> list[Check]:
+    """That a second head or an embedding still gives what it did."""
+    names, pipeline = list(other_outputs(pair.open(0))), pair.pipeline(0)
+    if not names:
+        return []
+    images = pair.sample.fitted_by(pipeline.view.geometry)
+    pixels = images.read(spread(np.arange(len(images)), DRIFT_IMAGES), pipeline.size)
+    outputs = [pair.open(number).other_outputs(pixels, names) for number in (0, 1)]
+    claims = []
+    for name, old, new in zip(names, *outputs, strict=True):
+        drift = float(np.square(new - old).mean() / max(old.var(0).mean(), 1e-12))
+        claims.append(
+            Check(
+                name="other outputs",
+                status="passed" if drift <= MOST_DRIFT else "failed",
+                detail=(
+                    f"The output {name!r} has moved by {drift:.0%} of its variance over the images. "
+                    f"{MOST_DRIFT:.0%} is allowed."
+                ),
+                subject=f"The change in the output {name!r}",
+                figure=drift,
+                limit=MOST_DRIFT,
+            )
         )
-        for members in classes
-        if paired_difference(now_right[members], was_right[members], z)[1] < -LARGE_DROP
-    }
-    overall = Change(float(was_right.mean()), float(now_right.mean()))
-    return Accuracy(overall, damaged, int(np.sum(known)))
+    return claims

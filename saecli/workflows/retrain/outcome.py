@@ -1,38 +1,53 @@
-"""What hardening bought, and what it cost."""
+"""What retraining bought, and what it cost."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from saecli.evaluation.gate import worst
-from saecli.evaluation.result import Check, Status
-from saecli.workflows.audit.outcome import Audit
+from saecli.evaluation.result import FORMAT, Check, Status, worst
+from saecli.workflows.audit.outcome import Audit, worst_first
 from saecli.workflows.retrain.accuracy import Accuracy
 
 
 @dataclass(frozen=True)
-class Hardened:
+class Retrained:
     path: Path
+    original: Path
     sequence: Path  # a sequence file that ends with it
-    before: Audit
-    after: Audit
+    added: tuple[str, ...]  # the new classes
+    before: Audit | None  # it stops at its first failure
+    after: Audit | None  # None without a limit
     accuracy: Accuracy
-    checks: tuple[Check, ...]  # beside the second audit's
+    checks: tuple[Check, ...]  # the claims beside the audit's
     steps: int
+    trained_share: float  # of the weights that the scores depend on
     largest_eps: int | None = None  # at which the limits are met, if they aren't as asked
 
     @property
+    def claims(self) -> tuple[Check, ...]:
+        return worst_first([*(self.after.claims if self.after else ()), *self.checks])
+
+    @property
     def status(self) -> Status:
-        return worst([self.after.status or "passed", *(check.status for check in self.checks)])
+        return worst(claim.status for claim in self.claims)
 
     def to_json(self) -> str:
-        """The second audit's, so that it can serve as a baseline."""
-        hardening = {
+        """The last audit's, so that it can serve as a baseline."""
+        accuracy = self.accuracy.overall._asdict()
+        if self.added:
+            accuracy["new_classes"] = self.accuracy.new_classes
+            accuracy["all_classes"] = self.accuracy.all_classes
+        content = self.after.content() if self.after else {"format": FORMAT}
+        content["status"] = self.status
+        content["claims"] = [claim.model_dump(mode="json") for claim in self.claims]
+        content["before"] = self.before and self.before.content()
+        content["update" if self.added else "hardening"] = {
             "path": str(self.path),
+            "added": self.added,
             "steps": self.steps,
-            "accuracy": self.accuracy.overall._asdict(),
-            "checks": [check.model_dump() for check in self.checks],
+            "trained_share": self.trained_share,
+            "accuracy": accuracy,
+            "checks": [check.model_dump(mode="json") for check in self.checks],
             "largest_passing_eps": self.largest_eps,
         }
-        more = {"status": self.status, "hardening": hardening, "before": self.before.content()}
-        return json.dumps(self.after.content() | more, indent=1) + "\n"
+        return json.dumps(content, indent=1) + "\n"

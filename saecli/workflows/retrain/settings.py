@@ -8,10 +8,13 @@ from cil_export.common.settings import Frozen, Preset
 from saecli.attacks.settings import MAX_STEPS
 from saecli.common.budget import Fraction
 
+LARGEST_TRAINED_EPS = 16  # beyond it, training costs too much accuracy
+USUAL_EPS = 8
+
 
 class HardenSettings(Frozen):
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)  # at most, over all rounds
-    max_accuracy_drop: Fraction = 0.03
+    max_accuracy_drop: Fraction | None = None
 
 
 class Effort(NamedTuple):

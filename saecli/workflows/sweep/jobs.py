@@ -16,10 +16,10 @@ from saecli.attacks.attack import attack
 from saecli.attacks.targets import later_labels
 from saecli.data.dataset import ImageSet
 from saecli.data.loading import load_images
-from saecli.evaluation.evaluate import evaluate
 from saecli.models.onnx_file import OnnxFile
 from saecli.perturbations.files import load_perturbation
 from saecli.workflows.apply import to_png
+from saecli.workflows.evaluate import evaluate
 from saecli.workflows.run_folder import Remembered, RunFolder, images_to_test
 from saecli.workflows.sweep.plan import Cell, Data, Victim
 from saecli.workflows.training import export, train_cil

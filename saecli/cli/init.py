@@ -1,0 +1,100 @@
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from string import Template
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Context
+
+from cil_export.common.errors import InputError
+from cil_export.common.files import write_atomically
+from saecli.attacks.settings import DEFAULT_POOD
+from saecli.cli import groups, options
+from saecli.cli.config import DEFAULT_FILE
+from saecli.cli.console import Display, show
+from saecli.cli.locations import public_images, require_dataset
+from saecli.cli.options import is_typed, option, settings_from
+from saecli.common.outputs import require_writable
+from saecli.report.terminal import line, table
+from saecli.workflows.run_folder import Remembered
+
+TEMPLATES = Path(__file__).parent / "templates"
+WORKFLOW = Path(".github/workflows/robustness.yml")
+
+
+@dataclass(kw_only=True)
+class Flags(groups.Trusting, groups.ModelFlags):
+    models: Annotated[
+        list[Path],
+        Argument(
+            help="A folder of ONNX releases; or the files, oldest first.", metavar="MODELS..."
+        ),
+    ]
+    dataset: options.Dataset = None
+    labels: options.Labels = None
+    pood: Annotated[
+        str | None,
+        option(
+            f"Public images of other classes, for the attacker. By default {DEFAULT_POOD}.",
+            metavar="SOURCE",
+        ),
+    ] = None
+    ci: Annotated[Literal["github"] | None, option("Also write a workflow that runs the gate.")] = (
+        None
+    )
+
+
+def init(context: Context, flags: Flags) -> None:
+    """Check your models and images, and write a saecli.toml with a first limit."""
+    import tomli_w
+
+    from saecli.data.loading import load_images
+    from saecli.judge.gate import Gate
+    from saecli.models.sequence import find_models, model_classes
+    from saecli.models.spec import ModelIO
+    from saecli.report.wording import percent
+
+    written = [DEFAULT_FILE, WORKFLOW] if flags.ci else [DEFAULT_FILE]
+    for path in written:
+        if path.exists():
+            raise InputError(
+                f"{path} exists, and init overwrites nothing. Edit it, or move it away."
+            )
+    require_writable(written)
+    source = require_dataset(flags.dataset, Remembered())
+    with Display() as display:
+        classes = partial(model_classes, flags.models, flags.labels)
+        images = load_images(source, listener=display, model_classes=classes)
+        io = settings_from(ModelIO, context)
+        specs = find_models(
+            *flags.models, labels=flags.labels, io=io, class_names=images.class_names
+        )
+        if flags.pood:
+            public_images(flags.pood, "--pood", [source], display)
+
+        from saecli.workflows.audit.preflight import check_setup
+
+        releases = check_setup(specs, images, settings_from(Gate, context), display)
+    inputs = {
+        name.replace("_", "-"): _as_toml(value)
+        for name, value in context.params.items()
+        if is_typed(context, name) and name not in ("ci", "config")
+    }
+    template = Template((TEMPLATES / DEFAULT_FILE).read_text(encoding="utf-8"))
+    write_atomically(DEFAULT_FILE, template.substitute(inputs=tomli_w.dumps(inputs)))
+    if flags.ci:
+        write_atomically(WORKFLOW, (TEMPLATES / WORKFLOW.name).read_bytes())
+    rows = [(model.path, str(model.classes), percent(model.clean_accuracy)) for model in releases]
+    show(table(("Release, oldest first", "Classes", "Clean accuracy"), rows), "")
+    show(*(line(f"Wrote {path}.") for path in written))
+    if flags.ci:
+        show(line("Set the repository variable SAECLI_SOURCE to where pip finds saecli."))
+    if not flags.pood:
+        show(line(f'The first audit downloads {DEFAULT_POOD}, unless you add pood = "FOLDER".'))
+    show(line("Next: ").append(line("saecli audit", "bold")))
+
+
+def _as_toml(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return _as_toml(value[0]) if len(value) == 1 else [*map(_as_toml, value)]
+    return value if isinstance(value, bool | int | float) else str(value)

@@ -1,0 +1,162 @@
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Context, Exit
+
+from cil_export.common.allocator import keep_freed_memory
+from cil_export.common.errors import InputError
+from saecli.cli import groups
+from saecli.cli.auditing import AuditFlags
+from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
+from saecli.cli.console import Display
+from saecli.cli.locations import locate, remembered, require_dataset
+from saecli.cli.options import ATTACKS, option, settings_from, several
+from saecli.cli.results import EXIT_CODES, publish
+from saecli.common.outputs import require_writable
+from saecli.report.blocks import Block, Command, Paragraph
+from saecli.workflows.retrain.settings import HardenSettings
+from saecli.workflows.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from saecli.workflows.retrain.outcome import Retrained
+
+
+@dataclass(kw_only=True)
+class Flags(groups.Auditing):
+    out: Annotated[
+        Path | None,
+        option(
+            "The new model. By default, hardened/ gets harden's, and the releases' folder update's.",
+            metavar="FILE",
+        ),
+    ] = None
+    steps: Annotated[int | None, option("The most training steps.", panel=ATTACKS)] = None
+    max_accuracy_drop: Annotated[
+        str | None,
+        groups.limit(
+            "How far clean accuracy on the old classes may fall. By default 0.03, or by half in an update."
+        ),
+    ] = None
+    attack_steps: Annotated[int | None, option("As an audit's --steps.", panel=ATTACKS, min=1)] = (
+        None
+    )
+
+
+@dataclass(kw_only=True)
+class UpdateFlags(Flags):
+    add: Annotated[
+        list[str] | None,
+        several("A class to learn. By default, all that the model lacks.", "CLASS"),
+    ] = None
+
+
+def harden(context: Context, flags: Flags) -> None:
+    """Retrain the newest release until it meets an audit's limits."""
+    _retrain(context, flags, None)
+
+
+def update(context: Context, flags: UpdateFlags) -> None:
+    """Teach the newest release new classes, and keep it within an audit's limits."""
+    _retrain(context, flags, flags.add or [])
+
+
+def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
+    from saecli.data.loading import held_out, load_images
+    from saecli.models.sequence import find_models, model_classes
+    from saecli.models.spec import ModelIO
+
+    keep_freed_memory()
+    with Display() as display:
+        paths, folder = locate(flags.models or [], flags.run, display)
+        known = remembered(folder)
+        asked = AuditFlags.of(context, flags, known, steps=flags.attack_steps)
+        evaluation, *others = asked.evaluations.values()
+        if others:
+            raise InputError("A model is trained behind one --defense, not several.")
+        source, io = require_dataset(flags.dataset, known), settings_from(ModelIO, context)
+        classes = partial(model_classes, paths, flags.labels)
+        load = partial(load_images, source, hold_out=True, listener=display, model_classes=classes)
+        train, test = load("train"), load("test")
+        specs = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
+        newest = specs[-1].path
+        out = flags.out or (Path("hardened", newest.name) if add is None else _next_name(newest))
+        require_writable([out], [flags.labels, *(spec.path for spec in specs)])
+        if add is None and any(path.resolve() == out.resolve().parent for path in paths):
+            raise InputError(f"{out} would be taken for a release. Write it to another folder.")
+
+        from saecli.report.retrain import retrain_report
+        from saecli.workflows.retrain import retrain
+
+        work = RunFolder(retrain.work_folder(out))
+        reports = {"html": work.path / "report.html"} | flags.reports()
+        require_writable(
+            reports.values(), [out, flags.labels, flags.baseline, *(s.path for s in specs)]
+        )
+        attacks = retrain.limits_a_threat(asked.limits, asked.gate)
+        public, informed = asked.attackers_images(flags, source, known, display, attacks)
+        job = (
+            retrain.harden if add is None else partial(retrain.update, add=add, labels=flags.labels)
+        )
+        retrained = job(
+            *(specs, train, test, public, asked.attack, out),
+            *(settings_from(HardenSettings, context), asked.settings),
+            gate=asked.gate,
+            evaluation=evaluation,
+            informed=informed,
+            device=flags.device,
+            listener=display,
+        )
+    # So that a later audit of a data set without splits scores none of the training images.
+    fifth = held_out(source)
+    work.remember(**known.model_dump() | {"dataset": None, "held_out": fifth and fifth.fingerprint})
+    steps = _next_steps(context, retrained, paths, source, work.path if fifth else None)
+    publish(
+        retrain_report(retrained, settings_in_force(context), steps), reports, retrained.to_json
+    )
+    raise Exit(EXIT_CODES[retrained.status])
+
+
+def _next_name(newest: Path) -> Path:
+    """model_3.onnx is followed by model_4.onnx."""
+    match = re.fullmatch(r"(.*\D)?(\d{1,3})", newest.stem)
+    if match is None:
+        return newest.with_stem(f"{newest.stem}_2")
+    return newest.with_stem(f"{match[1] or ''}{int(match[2]) + 1:0{len(match[2])}}")
+
+
+def _next_steps(
+    context: Context, retrained: "Retrained", paths: Sequence[Path], source: str, run: Path | None
+) -> list[Block]:
+    path, original = retrained.path, retrained.original
+    changes: dict[str, object] = {"run": run} if run else {}
+    if context.params["attack_steps"]:
+        changes["steps"] = context.params["attack_steps"]
+    if not context.params["dataset"]:
+        changes["dataset"] = source
+    gate = partial(suggested, context, "audit", (*OUTPUTS, "steps"), **changes)
+    in_place = Command("To audit it again", gate(models=[retrained.sequence]))
+    if retrained.status != "passed":
+        steps: list[Block] = [Paragraph(f"Don't ship {path}."), in_place]
+        if retrained.largest_eps:
+            again = suggested(context, context.info_name or "", eps=[retrained.largest_eps])
+            steps.append(Command(f"To train for ε {retrained.largest_eps}", again))
+        return steps
+    if any(folder.resolve() == path.resolve().parent for folder in paths):
+        return [
+            Paragraph(f"Wrote {path}, which is now the newest release."),
+            Command("To audit it again", gate()),
+        ]
+    where = (
+        f"after {original}, as the newest release"
+        if retrained.added
+        else f"in the place of {original}"
+    )
+    return [
+        Paragraph(f"Wrote {path}. It belongs {where}."),
+        Command("Once it is there, your gate is", gate()),
+        in_place,
+    ]

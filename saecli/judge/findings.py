@@ -1,0 +1,88 @@
+"""What a sanity check is given, and what it finds."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from saecli.common.budget import flag_of
+from saecli.evaluation.result import Check, ModelResult, Result
+from saecli.judge.claims import Claim
+from saecli.judge.gate import Gate
+
+
+class Effect(Enum):
+    VOIDS = "No pass or failure"
+    BLOCKS = "No pass"
+    BLOCKS_RATES = "No pass on an attack's rate"
+    WARNS = "A warning"
+
+
+class Scope(NamedTuple):
+    result: Result
+    claims: Sequence[Claim]
+    gate: Gate
+
+    @property
+    def relied_on(self) -> Sequence[ModelResult]:
+        """The judged releases, and the attacker's own, by which the attack is judged."""
+        models = self.result.models
+        return [models[0], models[-1]] if self.gate.judge == "last" and models[1:] else models
+
+    def names(self, models: Sequence[ModelResult]) -> str:
+        return ", ".join(map(self.result.name_of, models))
+
+
+Find = Callable[[Scope], str | None]  # its docstring is its row in the manual
+
+
+class SanityCheck(NamedTuple):
+    name: str
+    find: Find
+    effect: Effect
+    accepted_by: str  # a field of Gate
+
+
+class Checks(list[SanityCheck]):
+    def add(self, name: str, effect: Effect, accepted_by: str = "") -> Callable[[Find], Find]:
+        def add(find: Find) -> Find:
+            self.append(SanityCheck(name, find, effect, accepted_by))
+            return find
+
+        return add
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+    effect: Effect
+    accepted_by: str = ""
+    is_accepted: bool = False
+
+    def blocks(self, claim: Claim) -> bool:
+        if self.is_accepted or self.effect == Effect.WARNS:
+            return False
+        return self.effect != Effect.BLOCKS_RATES or claim.threat is not None
+
+    @property
+    def note(self) -> str:
+        return (
+            f"{self.text} {flag_of(self.accepted_by)} accepts this."
+            if self.is_accepted
+            else self.text
+        )
+
+    def as_check(self) -> Check:
+        remedy = f" If it is as it should be, give {flag_of(self.accepted_by)}."
+        detail = self.text + remedy if self.accepted_by else self.text
+        return Check(name=self.name, status="inconclusive", detail=detail)
+
+
+def other_reading(failure: Check | None) -> Finding:
+    """For scores that fit a multi-label head too. `failure` is what that reading gave."""
+    outcome = failure.detail if failure else "There was no time to check that reading."
+    text = (
+        "Nothing says which head the models have, and their clean scores fit a multi-label one "
+        f"too. Read that way, the gate wouldn't pass: {outcome} Give --problem-type single-label "
+        "or --problem-type multi-label."
+    )
+    return Finding("head", text, Effect.BLOCKS)

@@ -1,0 +1,139 @@
+"""A release's pipeline in torch, for attacking and training.
+
+A step that has no torch form is run as it really is, and only its gradient is approximated
+(Athalye et al., 2018).
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cil_export.common.images import Size
+from cil_export.common.pixels import to_images, with_smoothing_noise
+from saecli.models.defenses import TRANSFORMS
+from saecli.models.heads import Head
+from saecli.models.pipeline import Pipeline, pixel_centres, with_shorter_side
+from saecli.models.preprocessing import LUMA
+from saecli.models.surrogate import Answer, Surrogate
+
+_SMALLEST_SHARE = 1e-7  # that float32 can tell from 0 and from 1
+
+
+class Differentiable:
+    def __init__(self, pipeline: Pipeline, surrogate: Surrogate, columns: list[int]) -> None:
+        self.pipeline, self.surrogate, self.columns = pipeline, surrogate, columns
+        self.head = pipeline.model.head
+        self._columns = torch.tensor(columns, device=surrogate.device)
+
+    def answer(self, images: Tensor, every_output: bool = False) -> Answer:
+        """It has a logit for each of `columns`, unless `every_output`."""
+        answer = self.surrogate(self.through_channel(images))
+        logits = answer.logits
+        if self.head.squashed_by == "Sigmoid" and self.surrogate.removed is None:
+            logits = logits.logit(_SMALLEST_SHARE)
+        logits = for_each_class(logits, self.head)
+        return answer._replace(logits=logits if every_output else logits[:, self._columns])
+
+    def through_channel(self, images: Tensor) -> Tensor:
+        if self.pipeline.simulated_size:
+            images = _really(self.pipeline.uploaded, images, self._smooth_upload(images))
+        return through_defense(images, self.pipeline.channel.defense)
+
+    def _smooth_upload(self, images: Tensor) -> Tensor:
+        (rows, columns), (down, across) = self._placing_and_fitting
+        photos = rows @ images @ columns.T
+        for step, value in self.pipeline.channel.steps:
+            if step == "resize":
+                size = with_shorter_side((photos.shape[2], photos.shape[3]), value)
+                photos = F.interpolate(photos, size, mode="bilinear", antialias=True)
+            else:
+                photos = _smooth_jpeg(photos)
+        return down @ photos @ across.T
+
+    @cached_property
+    def _placing_and_fitting(self) -> list[list[Tensor]]:
+        """As a matrix for each axis: from an image to its photo, and from the upload back."""
+        pipeline, size = self.pipeline, self.pipeline.simulated_size
+        assert size
+        for step, value in pipeline.channel.steps:
+            size = with_shorter_side(size, value) if step == "resize" else size
+        placing, fitting = [], []
+        for axis, centres in enumerate(pixel_centres(pipeline.view, size)):
+            placing.append(np.eye(pipeline.size[axis])[pipeline.photo_sources[axis]])
+            distances = np.abs(np.arange(size[axis]) - centres[:, None])
+            weights = (1 - distances / max(1, np.diff(centres).mean())).clip(0)
+            fitting.append(weights / weights.sum(1, keepdims=True))
+        return [
+            [torch.tensor(matrix).float().to(self.surrogate.device) for matrix in matrices]
+            for matrices in (placing, fitting)
+        ]
+
+
+def real_logits(pipeline: Pipeline, pixels: np.ndarray) -> Tensor:
+    """A logit for each class, from onnxruntime. `pixels` have passed the defense."""
+    model = pipeline.model
+    outputs = torch.from_numpy(model.outputs(pixels))
+    if model.gives_labels:
+        return F.one_hot(outputs[:, 0].long(), len(model.classes())).float()
+    logits = outputs.float()
+    if model.head.squashed_by == "Softmax":
+        logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
+    elif model.head.squashed_by == "Sigmoid":
+        logits = logits.logit(_SMALLEST_SHARE)
+    return for_each_class(logits, model.head)
+
+
+def for_each_class(logits: Tensor, head: Head) -> Tensor:
+    """A binary head's score and its threshold become two logits, of which the higher wins."""
+    if head.problem_type != "binary":
+        return logits
+    score = logits[:, -1:]
+    if logits.shape[1] == 2 and head.squashed_by != "Sigmoid":
+        score = score - logits[:, :1]
+    return F.pad(score, (1, 0), value=head.threshold_logit)
+
+
+def enlarged(images: Tensor, size: Size) -> Tensor:
+    """As δ is brought to a photo's size: no change loses its strength."""
+    return images if images.shape[2:] == size else F.interpolate(images, size, mode="nearest-exact")
+
+
+def to_pixels(images: Tensor) -> np.ndarray:
+    return (images.detach() * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def through_defense(images: Tensor, defense: str | None) -> Tensor:
+    return _DEFENSES[defense](images) if defense else images
+
+
+def _really(
+    transform: Callable[[np.ndarray], np.ndarray], images: Tensor, smooth: Tensor
+) -> Tensor:
+    """`transform` forwards, and its `smooth` part backwards."""
+    transformed = to_images(torch.from_numpy(transform(to_pixels(images)))).to(images.device)
+    return smooth + (transformed - smooth).detach()
+
+
+def _smooth_jpeg(images: Tensor) -> Tensor:
+    """JPEG keeps colour at half the resolution, which is linear. Only its rounding isn't."""
+    luma = (images * images.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+    colour = F.avg_pool2d(images - luma, 2, ceil_mode=True)
+    return luma + F.interpolate(colour, images.shape[2:], mode="bilinear")
+
+
+def _median(images: Tensor) -> Tensor:
+    padded = F.pad(images, (1, 0, 1, 0), mode="replicate")
+    corners = [padded[..., :-1, :-1], padded[..., :-1, 1:], padded[..., 1:, :-1], images]
+    return torch.stack(corners, -1).kthvalue(3).values
+
+
+_DEFENSES: dict[str, Callable[[Tensor], Tensor]] = {
+    "jpeg": lambda images: _really(TRANSFORMS["jpeg"], images, _smooth_jpeg(images)),
+    "bit-depth": lambda images: _really(TRANSFORMS["bit-depth"], images, images),
+    "median": _median,
+    "smoothing": with_smoothing_noise,
+}

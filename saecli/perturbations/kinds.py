@@ -1,8 +1,0 @@
-"""The kinds of perturbation. Imports nothing heavy."""
-
-from typing import Literal
-
-# One δ; a sticker; one mask and pattern; a network, or an optimisation, run on each image.
-Kind = Literal["additive", "patch", "blended", "generator", "iterative"]
-PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
-Loss = Literal["cross-entropy", "margin"]

@@ -1,0 +1,106 @@
+"""What an audit has measured for one threat. It never vouches for another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from saecli.evaluation.result import Result
+from saecli.judge.claims import Claim
+from saecli.threats.threat import Threat
+from saecli.workflows.audit.ensemble import Member
+
+
+class Case(NamedTuple):
+    """One stage of one attack. A later stage goes on from the one before."""
+
+    threat: Threat
+    member: Member
+    stage: int = 0
+
+    @property
+    def new_steps(self) -> int:
+        stages = 0, *self.member.stages
+        return stages[self.stage + 1] - stages[self.stage]
+
+
+class Row(NamedTuple):
+    case: Case  # of another threat, if the perturbation is borrowed
+    sample: int  # which of the audit's growing samples of images it was measured on
+    result: Result
+
+
+class Watched(NamedTuple):
+    """A rate that the attacks try to raise: the highest on some releases, or the mean on all."""
+
+    releases: Sequence[int] | None
+    limit: float | None
+
+    def of(self, result: Result) -> float:
+        if self.releases is None:
+            return fmean(model.asr for model in result.models)
+        return max(result.models[number].asr for number in self.releases)
+
+
+@dataclass
+class ThreatEvidence:
+    threat: Threat
+    members: list[Member]
+    claims: list[Claim]
+    judged: Sequence[int]  # the releases whose rate is reported, from the end
+    rows: list[Row] = field(default_factory=list)
+    sample: int = 0  # that the strongest perturbations have been measured on
+    unbounded_rate: float | None = None  # of an attack with no limit on δ
+    is_finished: bool = False
+    obstacle: str | None = None  # why it can't be attacked
+
+    @property
+    def watched(self) -> list[Watched]:
+        """One for each limit. Without any, the highest rate and the mean."""
+        by_setting: dict[str, list[Claim]] = {}
+        for claim in self.claims:
+            by_setting.setdefault(claim.setting, []).append(claim)
+        watched = []
+        for claims in by_setting.values():
+            releases = [claim.release for claim in claims if claim.release]
+            watched.append(Watched(releases or None, claims[0].highest_rate))
+        highest = Watched(self.judged, None)
+        return watched or ([highest, Watched(None, None)] if self.judged[1:] else [highest])
+
+    def highest(self, result: Result) -> float:
+        return Watched(self.judged, None).of(result)
+
+    def fails(self, result: Result) -> bool:
+        """A limit, that is. A comparison with a baseline waits for the full figure."""
+        limited = (claim for claim in self.claims if claim.highest_rate is not None)
+        return any(claim.status(result) == "failed" for claim in limited)
+
+    def is_undecided(self, result: Result) -> bool:
+        return any(claim.status(result) == "inconclusive" for claim in self.claims)
+
+    def failures(self) -> list[Row]:
+        return [row for row in self.rows if self.fails(row.result)]
+
+    def on_sample(self, sample: int) -> list[Row]:
+        return [row for row in self.rows if row.sample == sample]
+
+    def progress(self, member: Member) -> list[Row]:
+        """A row for each stage that it has run, all on the first sample."""
+        return [row for row in self.on_sample(0) if row.case[:2] == (self.threat, member)]
+
+    def standing(self) -> list[Row]:
+        """Those that a verdict rests on."""
+        return [*self.on_sample(self.sample), *self.failures()]
+
+    def finalists(self) -> list[Row]:
+        """The strongest by each rate, and each attack's best if it may yet be beyond a limit."""
+        rows = self.on_sample(self.sample)
+        if not self.threat.constraint.is_universal:  # its last row holds all the earlier ones
+            own = [row for row in rows if row.case.threat == self.threat]
+            rows = [row for row in rows if row.case.threat != self.threat] + own[-1:]
+        rates = [*self.watched, Watched(None, None), Watched([-1], None)]
+        chosen = [max(rows, key=lambda row: rate.of(row.result)) for rate in rates]
+        undecided = [row for row in rows if self.is_undecided(row.result)]
+        undecided.sort(key=lambda row: self.highest(row.result))
+        chosen += {row.case.member: row for row in undecided}.values()
+        return list({row.case: row for row in chosen}.values())

@@ -1,0 +1,112 @@
+"""Measuring one perturbation on a sequence of ONNX models, and judging the result."""
+
+from collections.abc import Sequence
+
+from cil_export.common.events import Listener, Message, ignore
+from cil_export.common.settings import DeviceChoice
+from saecli.data.dataset import ImageSet
+from saecli.evaluation.bench import Bench
+from saecli.evaluation.releases import Releases
+from saecli.evaluation.result import Result, Verdict, load_result, worst
+from saecli.evaluation.settings import EvaluationSettings
+from saecli.judge.baseline import require_comparable, rise_claims
+from saecli.judge.claims import Claim, accuracy_claims, rate_claims, require_a_claim_for_each
+from saecli.judge.findings import Finding, other_reading
+from saecli.judge.gate import Gate, limits_in
+from saecli.judge.verdicts import Evidence, judged
+from saecli.models.spec import ModelSpec
+from saecli.perturbations.base import AnyPerturbation
+from saecli.threats.goals import goals_implied_by
+from saecli.threats.threat import Threat
+
+
+def evaluate(
+    models: Sequence[ModelSpec],
+    images: ImageSet,
+    perturbation: AnyPerturbation,
+    settings: EvaluationSettings | None = None,
+    *,
+    gate: Gate | None = None,
+    device: DeviceChoice = "auto",
+    listener: Listener = ignore,
+) -> Result:
+    """Measure `perturbation` on `models`, oldest first. With a gate, the result has a verdict."""
+    settings, gate = settings or EvaluationSettings(), gate or Gate()
+    upload = settings.upload or perturbation.threat.channel.upload
+    settings = settings.model_copy(update={"upload": upload})
+    is_gated = bool(limits_in(gate) or gate.baseline)
+    baseline = load_result(gate.baseline) if gate.baseline else None
+    releases = Releases(models, images, perturbation.size, settings, is_gated, device, listener)
+    claims = _claims(releases, perturbation, gate, baseline)
+    listener(Message(f"Evaluating with {releases.provider}."))
+    measured = _measure(releases, perturbation, list(claims), baseline, gate)
+    result = _judged(measured, claims, gate, [])
+    others = result.verdict and result.verdict.status == "passed" and releases.as_multi_label()
+    if others:
+        reread = Releases(others, images, perturbation.size, settings, True, device, ignore)
+        limited = {t: [c for c in own if c.setting != "baseline"] for t, own in claims.items()}
+        second = _judged(
+            _measure(reread, perturbation, list(claims), None, gate), limited, gate, []
+        )
+        for check in second.verdict.checks if second.verdict else ():
+            if check.status == "failed":
+                result = _judged(measured, claims, gate, [other_reading(check)])
+                break
+    for warning in result.warnings:
+        if warning not in images.warnings:  # those were said on loading
+            listener(Message(warning, warning=True))
+    return result
+
+
+def _claims(
+    releases: Releases, perturbation: AnyPerturbation, gate: Gate, baseline: Result | None
+) -> dict[Threat, list[Claim]]:
+    """By threat. δ's own comes first, and any other is there because a limit implies its goal."""
+    limits, names, claims = limits_in(gate), releases.names, {}
+    own = releases.known_goal(perturbation.threat.goal)
+    for goal in dict.fromkeys([own, *goals_implied_by(limits)]):
+        threat = perturbation.threat.with_(goal=goal, channel=releases.channel(-1))
+        settings = goal.limit, *goal.mean_limits, goal.direct_limit
+        claims[threat] = rate_claims(threat, settings, limits, gate, names)
+    first = next(iter(claims))
+    claims[first] += accuracy_claims(limits, gate, names)
+    if baseline:
+        claims[first] += rise_claims(first, baseline, gate, names)
+    aim = own.direction.format(classes=own.name).replace("{", "{{").replace("}", "}}")
+    remedy = f"it limits {{flag}}, and δ is measured {aim}."
+    require_a_claim_for_each(limits, [claim for own in claims.values() for claim in own], remedy)
+    return claims
+
+
+def _measure(
+    releases: Releases,
+    perturbation: AnyPerturbation,
+    threats: list[Threat],
+    baseline: Result | None,
+    gate: Gate,
+) -> list[Result]:
+    with Bench(releases) as bench:
+        if baseline and gate.baseline:
+            gallery, scope = bench.gallery(threats[0].goal), releases.settings.images
+            # A sample of the newest release's classes changes whenever those do.
+            is_fixed = scope == "all" and threats[0].goal.classes
+            images = gallery.sha256(releases.pipeline(0).view) if is_fixed else ""
+            classes = [outputs.sha256 for outputs in releases.outputs]
+            require_comparable(baseline, gate.baseline, threats[0], images, scope, classes)
+        return [bench.measure(threat, [perturbation]) for threat in threats]
+
+
+def _judged(
+    measured: list[Result], claims: dict[Threat, list[Claim]], gate: Gate, more: list[Finding]
+) -> Result:
+    """The first result, with one verdict for them all."""
+    results = [judged(Evidence([each], None), claims[each.threat], gate, more) for each in measured]
+    verdicts = [result.verdict for result in results if result.verdict]
+    if not verdicts:
+        return results[0]
+    verdict = Verdict(
+        status=worst(verdict.status for verdict in verdicts),
+        checks=tuple(dict.fromkeys(check for verdict in verdicts for check in verdict.checks)),
+        notes=tuple(dict.fromkeys(note for verdict in verdicts for note in verdict.notes)),
+    )
+    return results[0].model_copy(update={"verdict": verdict})
