@@ -134,13 +134,13 @@ def test_suggested_flags_undo_the_sequence_file(measure):
 
 
 def test_checking_the_preprocessing_asks_a_model_nothing_twice(monkeypatch):
-    run, counts = OnnxClassifier._run, []
+    run, counts = OnnxClassifier.run, []
 
-    def counted(self, batch):
+    def counted(self, batch, names):
         counts[-1] += len(batch)
-        return run(self, batch)
+        return run(self, batch, names)
 
-    monkeypatch.setattr(OnnxClassifier, "_run", counted)
+    monkeypatch.setattr(OnnxClassifier, "run", counted)
     for declared in ({"scale": 1}, {}):  # it is right on every image, so no rival can win
         counts.append(0)
         model = spec(toy.model("m.onnx"), **declared)

@@ -1,5 +1,6 @@
 """An ONNX file run as an image classifier."""
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import onnxruntime
 from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.data.names import find_class, match_classes
-from saecli.models.graph_search import dimensions, find_logits
+from saecli.models.graph_search import dimensions, find_logits, inline_functions
 from saecli.models.heads import Head
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.owner_config import names_in_graph, published_io
@@ -56,11 +57,11 @@ class OnnxClassifier:
         if training := self.file.training_operators():
             raise InputError(f"{self.path} has {training.pop()} in training mode. {_EXPORT_AGAIN}")
 
-        self.one_by_one = False
-        if (
-            key := (self.file.sha256, self.signature, self.preprocessing, provider, size)
-        ) not in _probed:
-            _probed[key] = self._probe(self.signature.size or size)
+        self.size, self.one_by_one = self.signature.size or size, False
+        self._sessions: dict[tuple[str, ...], onnxruntime.InferenceSession] = {}
+        key = self.file.sha256, self.signature, self.preprocessing, provider, size
+        if key not in _probed:
+            _probed[key] = self._probe()
         self.gives_labels, width, self.one_by_one, gives_shares = _probed[key]
         if self.gives_labels and (self.io.threshold or self.io.problem_type == "multi-label"):
             raise InputError(f"{self.path} gives a label and no scores, so it takes no threshold.")
@@ -69,14 +70,26 @@ class OnnxClassifier:
         self.head = Head.of(self.path, self.io, width or 2, squashed_by)
         self.width = 2 if self.head.problem_type == "binary" else width
 
-    @cached_property
-    def session(self) -> onnxruntime.InferenceSession:
-        graph = self.file.with_weights().SerializeToString() if self.file.is_rewritten else None
-        return open_session(self.path, self.provider, graph)
+    def _session(self, names: Sequence[str]) -> onnxruntime.InferenceSession:
+        """One that gives these tensors, even if they aren't the graph's outputs."""
+        inner = tuple(sorted(set(names) - {value.name for value in self.file.outline.graph.output}))
+        if inner not in self._sessions:
+            graph = None
+            if inner or self.file.wrapping:
+                proto = inline_functions(self.file.with_weights())
+                proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+                graph = proto.SerializeToString()
+            self._sessions[inner] = open_session(self.path, self.provider, graph)
+        return self._sessions[inner]
 
-    def _probe(self, size: Size) -> _Probe:
-        cards = np.random.RandomState(0).randint(0, 256, (3, *size, 3), np.uint8)
+    def test_cards(self) -> np.ndarray:
+        """Three images of noise, of which the last is dark."""
+        cards = np.random.RandomState(0).randint(0, 256, (3, *self.size, 3), np.uint8)
         cards[2] //= 4
+        return cards
+
+    def _probe(self) -> _Probe:
+        cards = self.test_cards()
         alone = self.outputs(cards[:1])
         gives_labels = alone.dtype.kind in "iu" and alone.dtype.itemsize >= 4
         if alone.dtype.kind not in "iuf" or (gives_labels and alone.shape[1] > 1):
@@ -85,7 +98,7 @@ class OnnxClassifier:
                 f"{alone.dtype} per image. It must be one score per class, or one for two classes, "
                 "or one class index. Choose another with --output, or export it that way."
             )
-        if not _agree(alone, self.outputs(cards[:1])):
+        if not agree(alone, self.outputs(cards[:1])):
             raise InputError(
                 f"{self.path} answers one image differently each time. {_EXPORT_AGAIN}"
             )
@@ -93,7 +106,7 @@ class OnnxClassifier:
         depends = any(name.startswith("DynamicQuantize") for name in self.file.operators())
         if self.signature.batch != 1 and not depends:
             try:
-                depends = not _agree(*(self.outputs(cards[[0, n]], None, 2)[:1] for n in (1, 2)))
+                depends = not agree(*(self.outputs(cards[[0, n]], None, 2)[:1] for n in (1, 2)))
             except InputError:  # the graph fixes its batch without declaring that
                 depends = True
         if depends and (self.signature.batch or 1) > 1:
@@ -173,16 +186,53 @@ class OnnxClassifier:
         batch_size: int | None = None,
     ) -> np.ndarray:
         """The chosen output for uint8 NHWC images, one row each."""
+        rows, name = [], self.signature.output
+        for part in self._batches(pixels, batch_size):
+            batch = self.prepare(part, preprocessing)
+            output, full = np.asarray(self.run(batch, [name])[0]), len(batch)
+            per_image = output.shape if full == 1 else output.shape[1:]
+            if sum(n > 1 for n in per_image) > 1 or (full > 1 and output.shape[:1] != (full,)):
+                raise InputError(
+                    f"{self.path} gives shape {output.shape} for {full} images, which is not one "
+                    "score per class. Choose another output with --output."
+                )
+            rows.append(output.reshape(full, -1)[: len(part)])
+        return np.concatenate(rows)
+
+    def other_outputs(self, pixels: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
+        """The tensors of those names, shaped as the surrogate's `Answer.layers` are."""
+        parts: list[list[np.ndarray]] = [[] for _ in names]
+        for part in self._batches(pixels):
+            batch = self.prepare(part)
+            for rows, output in zip(parts, map(np.asarray, self.run(batch, names)), strict=True):
+                has_batch = output.ndim > 1 and len(output) == len(batch)
+                rows.append((output if has_batch else output.reshape(len(batch), -1))[: len(part)])
+        return [np.concatenate(rows) for rows in parts]
+
+    def _batches(self, pixels: np.ndarray, batch_size: int | None = None) -> Iterator[np.ndarray]:
         budget = _CPU_BATCH_PIXELS if self.provider == CPU else _CUDA_BATCH_PIXELS
         height, width = self.signature.size or pixels.shape[1:3]
         step = batch_size or max(1, budget // (height * width))
         step = self.signature.batch or (1 if self.one_by_one else step)
-        prepare = (preprocessing or self.preprocessing).apply
-        rows = [
-            self._run(prepare(pixels[start : start + step], self.signature))
-            for start in range(0, len(pixels), step)
-        ]
-        return np.concatenate(rows)
+        return (pixels[start : start + step] for start in range(0, len(pixels), step))
+
+    def prepare(self, pixels: np.ndarray, preprocessing: Preprocessing | None = None) -> np.ndarray:
+        """The graph's input. Images are repeated to fill a fixed batch."""
+        batch = (preprocessing or self.preprocessing).apply(pixels, self.signature)
+        full = self.signature.batch or len(batch)
+        return batch if len(batch) == full else np.resize(batch, (full, *batch.shape[1:]))
+
+    def run(self, batch: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
+        if not names:  # onnxruntime would give every output
+            return []
+        session = self._session(names)
+        try:
+            return session.run(list(names), {self.signature.input: batch})
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise InputError(
+                f"{self.path} fails on an input of shape {batch.shape}: {describe(error)}. "
+                "Check --size and --layout, and that the graph declares any fixed batch."
+            ) from error
 
     def answers(self, pixels: np.ndarray, batch_size: int | None = None) -> np.ndarray:
         """As `Head.answers` gives them."""
@@ -221,26 +271,6 @@ class OnnxClassifier:
     def _learned(self) -> np.ndarray:
         return self.learned()
 
-    def _run(self, batch: np.ndarray) -> np.ndarray:
-        count, full = len(batch), self.signature.batch or len(batch)
-        if count < full:
-            batch = np.resize(batch, (full, *batch.shape[1:]))
-        try:
-            (output,) = self.session.run([self.signature.output], {self.signature.input: batch})
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise InputError(
-                f"{self.path} fails on an input of shape {batch.shape}: {describe(error)}. "
-                "Check --size and --layout, and that the graph declares any fixed batch."
-            ) from error
-        output = np.asarray(output)
-        per_image = output.shape if full == 1 else output.shape[1:]
-        if sum(n > 1 for n in per_image) > 1 or (full > 1 and output.shape[:1] != (full,)):
-            raise InputError(
-                f"{self.path} gives shape {output.shape} for {full} images, which is not one "
-                "score per class. Choose another output with --output."
-            )
-        return output.reshape(full, -1)[:count]
-
     def _argmax_width(self) -> int | None:
         """How many classes a model that only gives labels chooses from, if the graph shows it."""
         graph = onnx.shape_inference.infer_shapes(self.file.proto).graph
@@ -252,6 +282,6 @@ class OnnxClassifier:
         return None
 
 
-def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+def agree(first: np.ndarray, second: np.ndarray, tolerance: float = 1e-3) -> bool:
     largest = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=1e-3 * largest, equal_nan=True)
+    return np.allclose(first, second, rtol=0, atol=tolerance * largest, equal_nan=True)

@@ -11,7 +11,7 @@ import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
 from cil_export.common.files import require_temporary_room
-from saecli.models.graph_search import from_image, needed_for, replace_nodes, sort_nodes
+from saecli.models.graph_search import from_image, inline_functions, needed_for, replace_nodes
 from saecli.models.interpreter import unsupported
 from saecli.models.runtime import folding_session, sample
 from saecli.models.unfusing import unfuse
@@ -21,9 +21,7 @@ _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 def normalise(model: onnx.ModelProto) -> onnx.ModelProto:
     """One sorted graph, in which each layer and the logits can be found."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-        sort_nodes(model.graph)
+    model = inline_functions(model)
     unfuse(model)
     return model
 

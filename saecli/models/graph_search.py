@@ -1,29 +1,26 @@
 """Finding tensors and operators in a classifier's graph."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from graphlib import TopologicalSorter
 from typing import Any
 
 import onnx
+import onnx.inliner
 from onnx import TensorProto, helper
 
 from saecli.models.runtime import sample
 
-_SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
-_PASSING = (
+SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
+PASSING = (
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
     *("QuantizeLinear", "DequantizeLinear"),
 )
 _STEPS = ("Ceil", "Floor", "Hardmax", "Round", "Sign")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_CHOOSING = ("ArgMax", "ArgMin", "TopK")  # their last output holds places
+CHOOSING = ("ArgMax", "ArgMin", "TopK")  # their last output holds places
 _LOOKING_UP = ("Gather", "GatherElements", "GatherND", "ScatterND", "OneHot", "Equal")
-_LAYERS = ("Gemm", "MatMul", "Conv")  # and every operator that has one of these in its name
-# A cast to bool makes a mask, and the gradient passes beside it.
-_HARMLESS_CASTS = (
-    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE),
-    TensorProto.BOOL,
-)
+_LAYERS = ("Gemm", "MatMul", "Conv", "Einsum")  # and every operator with one of these in its name
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
 def full_name(node: onnx.NodeProto) -> str:
@@ -44,11 +41,55 @@ def opset_of(model: onnx.ModelProto) -> int:
     )
 
 
+def reads(node: onnx.NodeProto) -> set[str]:
+    """With what its branches read."""
+    inner = (reads(nested) for attribute in node.attribute for nested in attribute.g.node)
+    return set(filter(None, node.input)).union(*inner)
+
+
+def values_read(node: onnx.NodeProto) -> set[str]:
+    return set() if node.op_type in ("Shape", "Size") else reads(node)
+
+
+def producers_of(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in graph.node for name in node.output}
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Old graphs list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def bodies_of(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    """Its graph, its functions, and the branches of both."""
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for body in bodies:
+        yield body
+        bodies += [part.g for node in body.node for part in node.attribute if part.HasField("g")]
+
+
+def stored_tensors(model: onnx.ModelProto) -> dict[str, TensorProto]:
+    """Wherever they are kept. The main graph's go by the names that its nodes read."""
+    tensors: dict[str, TensorProto] = {}
+    for place, body in enumerate(bodies_of(model)):
+        own = {tensor.name: tensor for tensor in getattr(body, "initializer", [])}
+        for node in body.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    suffix = "" if node.op_type == "Constant" else f"/{attribute.name}"
+                    own[node.output[0] + suffix] = attribute.t
+        for name, tensor in own.items():
+            is_local = name in tensors or isinstance(body, onnx.FunctionProto)
+            tensors[f"{body.name}/{place}/{name}" if is_local else name] = tensor
+    return tensors
+
+
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """In place. onnxruntime takes nodes in any order, and its own tools leave them unsorted."""
     places = {name: place for place, node in enumerate(graph.node) for name in node.output}
     needs = {
-        place: sorted(places[name] for name in _reads(node) if name in places)
+        place: sorted(places[name] for name in reads(node) if name in places)
         for place, node in enumerate(graph.node)
     }
     if any(needed > place for place in needs for needed in needs[place]):
@@ -62,30 +103,75 @@ def replace_nodes(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> No
     graph.node.extend(copies.node)
 
 
+def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """What the functions stored keeps the name that `stored_tensors` gave it."""
+    if not model.functions:
+        return model
+    stored = stored_tensors(model)
+    for name, tensor in stored.items():
+        tensor.name = name
+    model = onnx.inliner.inline_local_functions(model)
+    moved = set()
+    for node in model.graph.node:
+        name = node.attribute[0].t.name if node.op_type == "Constant" else ""
+        if name in stored and name != node.output[0]:
+            node.CopyFrom(helper.make_node("Identity", [name], list(node.output)))
+            moved.add(name)
+    model.graph.initializer.extend(stored[name] for name in sorted(moved))
+    sort_nodes(model.graph)
+    return model
+
+
+def drop_unused(graph: onnx.GraphProto) -> None:
+    """In place. onnxruntime warns of what no output needs."""
+    outputs = [value.name for value in graph.output]
+    replace_nodes(graph, needed_for(graph, outputs))
+    used = set(outputs).union(producers_of(graph), *map(reads, graph.node))
+    for entries in (graph.initializer, graph.input, graph.value_info):
+        for place in reversed(range(len(entries))):
+            if entries[place].name not in used:
+                del entries[place]
+
+
+def source_of(graph: onnx.GraphProto, name: str, operators: Collection[str]) -> str:
+    """The tensor that reaches `name` through only these operators."""
+    producers = producers_of(graph)
+    while name in producers and producers[name].op_type in operators:
+        name = producers[name].input[0]
+    return name
+
+
 def find_logits(graph: onnx.GraphProto, output: str) -> tuple[str, str | None]:
     """The tensor before a final softmax or sigmoid, and which of them it was.
 
     Where that is part of a larger operator, only an unfused graph has such a tensor to give.
     """
-    producers = {name: node for node in graph.node for name in node.output}
-    name = output
-    while (node := producers.get(name)) and node.op_type in _PASSING:
-        name = node.input[0]
-    if node is None or node.op_type in _SQUASHING:
-        return (node.input[0], node.op_type) if node else (output, None)
+    node = producers_of(graph).get(source_of(graph, output, PASSING), onnx.NodeProto())
+    if node.op_type in SQUASHING:
+        return node.input[0], node.op_type
     inside = attributes_of(node).get("activation", node.op_type.removeprefix("QLinear"))
-    return output, inside if inside in _SQUASHING else None
+    return output, inside if inside in SQUASHING else None
+
+
+def is_layer(node: onnx.NodeProto) -> bool:
+    return any(layer in node.op_type for layer in _LAYERS)
+
+
+def find_last_layer(graph: onnx.GraphProto, image: str, logits: str) -> onnx.NodeProto | None:
+    """The last that has weights."""
+    varying = from_image(graph, image)
+    for node in reversed(needed_for(graph, [logits])):
+        if is_layer(node) and len(node.input) > 1 and len(varying & {*node.input[:2]}) == 1:
+            return node
+    return None
 
 
 def find_features(graph: onnx.GraphProto, image: str, logits: str) -> str | None:
-    """The input of the last layer with weights."""
-    varying = from_image(graph, image)
-    unscaled = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "DynamicQuantizeLinear"}
-    for node in reversed(needed_for(graph, [logits])):
-        inputs = [name for name in node.input[:2] if name in varying]
-        if any(layer in node.op_type for layer in _LAYERS) and len(inputs) == 1:
-            return unscaled.get(inputs[0], inputs[0])
-    return None
+    layer = find_last_layer(graph, image, logits)
+    if layer is None:
+        return None
+    (features,) = from_image(graph, image).intersection(layer.input[:2])
+    return source_of(graph, features, ["DynamicQuantizeLinear"])
 
 
 def find_stages(model: onnx.ModelProto) -> list[str]:
@@ -97,11 +183,15 @@ def find_stages(model: onnx.ModelProto) -> list[str]:
     return list(last.values())
 
 
-def needed_for(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:
+def needed_for(
+    graph: onnx.GraphProto,
+    outputs: Iterable[str],
+    inputs_of: Callable[[onnx.NodeProto], set[str]] = reads,
+) -> list[onnx.NodeProto]:
     wanted, nodes = set(outputs), []
     for node in reversed(graph.node):
         if wanted.intersection(node.output):
-            wanted.update(_reads(node))
+            wanted.update(inputs_of(node))
             nodes.append(node)
     return nodes[::-1]
 
@@ -110,7 +200,7 @@ def from_image(graph: onnx.GraphProto, *images: str) -> set[str]:
     """The tensors that depend on the image's values, not merely on its shape."""
     varying = set(images)
     for node in graph.node:
-        if node.op_type not in ("Shape", "Size") and varying & _reads(node):
+        if varying & values_read(node):
             varying.update(filter(None, node.output))
     return varying
 
@@ -122,19 +212,18 @@ def gradient_breakers(graph: onnx.GraphProto, image: str, logits: str) -> set[st
     only in the way when it is used as a number.
     """
     varying, breakers = from_image(graph, image), set()
-    steps: dict[
-        str, str
-    ] = {}  # by tensor, the comparison or choice that alone ties it to the image
+    # By tensor, the comparison or choice that alone ties it to the image.
+    steps: dict[str, str] = {}
     for node in needed_for(graph, [logits]):
         if not varying.intersection(node.output):
             continue
         inputs = [name for name in node.input if name in varying]
         input_steps = [steps[name] for name in inputs if name in steps]
-        if node.op_type in _LOOKING_UP and input_steps and set(input_steps) <= set(_CHOOSING):
+        if node.op_type in _LOOKING_UP and input_steps and set(input_steps) <= set(CHOOSING):
             continue
         if input_steps and len(input_steps) == len(inputs):
             steps |= dict.fromkeys(node.output, input_steps[0])
-        elif node.op_type in (*_COMPARISONS, *_CHOOSING):
+        elif node.op_type in (*_COMPARISONS, *CHOOSING):
             steps[node.output[-1]] = node.op_type
         elif node.op_type in _STEPS or any(map(_makes_whole, node.attribute)):
             breakers.add(node.op_type)
@@ -144,13 +233,8 @@ def gradient_breakers(graph: onnx.GraphProto, image: str, logits: str) -> set[st
 
 
 def _makes_whole(attribute: onnx.AttributeProto) -> bool:
-    return attribute.name == "to" and attribute.i not in _HARMLESS_CASTS
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """With what its branches read from outside."""
-    inner = (_reads(nested) for attribute in node.attribute for nested in attribute.g.node)
-    return set(filter(None, node.input)).union(*inner)
+    """A cast to bool makes a mask, and the gradient passes beside it."""
+    return attribute.name == "to" and attribute.i not in (*FLOATS, TensorProto.BOOL)
 
 
 def dimensions(value: onnx.ValueInfoProto) -> list[int | None]:

@@ -91,5 +91,11 @@ def _constant(tensor: onnx.TensorProto) -> Tensor:
     return values.contiguous(memory_format=torch.channels_last) if values.ndim == 4 else values
 
 
+def parameters_of(node: onnx.NodeProto) -> list[str]:
+    """What its inputs are called, in order. None are named for an unknown operator."""
+    function = OPERATORS.get(full_name(node))
+    return list(inspect.signature(function).parameters) if function else []
+
+
 def unsupported(graph: onnx.GraphProto) -> set[str]:
     return set(map(full_name, graph.node)) - OPERATORS.keys()

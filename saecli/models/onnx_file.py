@@ -2,27 +2,28 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 import onnx
+from onnx import TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, file_digest
 from cil_export.common.metadata import ModelMetadata, is_as_exported
 from saecli.common.inputs import MIB, require_file
-from saecli.models.graph_search import from_image, sort_nodes
-from saecli.models.plain_input import complete_input
-from saecli.models.plain_outputs import unwrap_outputs
+from saecli.models.graph_search import bodies_of, fed_inputs, from_image, sort_nodes, stored_tensors
+from saecli.models.unwrapping import Wrapping, unwrap
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
 _MAX_OUTLINE_VALUES = 1024  # in one tensor: shapes and scales stay, and weights don't
 # File systems round their times, so a file any younger could change again and look the same.
 _SETTLED_SECONDS = 2
 _REMEDY = "Check that it is one, and was copied whole."
+_QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
+_BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _Stamps = dict[Path, tuple[int, ...] | None]
 
 # An audit opens each model many times.
@@ -36,13 +37,14 @@ class OnnxFile:
     sha256: str
     metadata: ModelMetadata | None
     is_as_exported: bool
-    is_rewritten: bool = False  # its input or outputs were made plain, so it differs from the file
-    output_labels: tuple[str, ...] | None = None  # the class names that the wrapping held
+    wrapping: Wrapping | None  # if any was taken off, the graph differs from the file's
+    is_huge: bool  # with its weights, too large for one protobuf message
 
     @classmethod
     def read(cls, path: Path, unwraps: bool = True) -> "OnnxFile":
         require_file(path, "an ONNX model", MAX_GRAPH_BYTES)
-        stamps, known = _opened.get(key := (path.absolute(), unwraps), ({}, None))
+        key = path.absolute(), unwraps
+        stamps, known = _opened.get(key, ({}, None))
         if known and all(_stamp(file) == stamp for file, stamp in stamps.items()):
             return replace(known, path=path)
         stamps = {path.absolute(): _stamp(path)}
@@ -52,11 +54,12 @@ class OnnxFile:
             stamps |= {file.absolute(): _stamp(file) for file in beside}
             hashes = [file_digest(file) for file in (path, *beside)]
             is_intact = is_as_exported(proto)
-            unwrapped = _make_plain(proto.graph) if unwraps else (False, None)
+            wrapping = unwrap(proto.graph) if unwraps else None
         properties = {entry.key: entry.value for entry in proto.metadata_props}
         metadata = ModelMetadata.from_properties(properties, path)
         sha256 = digest(hashes) if beside else hashes[0]
-        file = cls(path, _outline(proto), sha256, metadata, is_intact, *unwrapped)
+        is_huge = sum(part.stat().st_size for part in (path, *beside)) >= MAX_GRAPH_BYTES
+        file = cls(path, _outline(proto), sha256, metadata, is_intact, wrapping, is_huge)
         if all(stamps.values()):
             _opened[key] = stamps, replace(file)  # a copy, which never holds `proto`
         return file
@@ -69,20 +72,36 @@ class OnnxFile:
     def _read_again(self) -> onnx.ModelProto:
         with reading(self.path, "an ONNX model", _REMEDY):
             proto = _parse(self.path)
-        if self.is_rewritten:
-            _make_plain(proto.graph)
+        if self.wrapping:
+            unwrap(proto.graph)
         return proto
 
     def operators(self) -> set[str]:
         return {node.op_type for node in _nodes(self.outline)}
+
+    @property
+    def is_quantised(self) -> bool:
+        """By its operators, or by a matrix of bytes that the graph scales by itself."""
+        tensors = stored_tensors(self.outline).values()
+        matrices = [tensor for tensor in tensors if sum(size > 1 for size in tensor.dims) > 1]
+        has_bytes = any(tensor.data_type in _BYTES for tensor in matrices)
+        return has_bytes or any(word in name for name in self.operators() for word in _QUANTISED)
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it rounds more coarsely than float32 does."""
+        attributes = [attribute for node in _nodes(self.outline) for attribute in node.attribute]
+        kinds = {tensor.data_type for tensor in stored_tensors(self.outline).values()}
+        kinds |= {attribute.i for attribute in attributes if attribute.name == "to"}
+        kinds |= {value.type.tensor_type.elem_type for value in self.outline.graph.input}
+        return self.is_quantised or bool(kinds & {TensorProto.FLOAT16, TensorProto.BFLOAT16})
 
     def training_operators(self) -> set[str]:
         """Those that normalise by the statistics of whatever batch they are given."""
         graph, nodes = self.outline.graph, _nodes(self.outline)
         if not any(map(_uses_batch_statistics, nodes)):
             return set()
-        fed = {value.name for value in graph.input} - {value.name for value in graph.initializer}
-        varying = from_image(graph, *fed)
+        varying = from_image(graph, *(value.name for value in fed_inputs(graph)))
         # BiT and NFNet standardise their weights by such a node, which never sees an image.
         on_images = [node for node in graph.node if varying.intersection(node.input)]
         suspects = *on_images, *nodes[len(graph.node) :]
@@ -122,14 +141,9 @@ def _parse(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def _make_plain(graph: onnx.GraphProto) -> tuple[bool, tuple[str, ...] | None]:
-    is_unwrapped, labels = unwrap_outputs(graph)
-    return complete_input(graph) or is_unwrapped, labels
-
-
 def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
     """Empties `model`, whose memory is only given back once nothing refers to it."""
-    for tensor in _tensors(model):
+    for tensor in stored_tensors(model).values():
         if math.prod(tensor.dims) > _MAX_OUTLINE_VALUES:
             for field in ("raw_data", "float_data", "int32_data", "int64_data", "double_data"):
                 tensor.ClearField(field)
@@ -169,24 +183,10 @@ def _weights_file(model: Path, location: str) -> Path:
     return path
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
 def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The main graph's come first."""
-    nodes = [node for graph in _graphs(model.graph) for node in graph.node]
-    return nodes + [node for function in model.functions for node in function.node]
-
-
-def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    tensors = [tensor for graph in _graphs(model.graph) for tensor in graph.initializer]
-    return tensors + [a.t for node in _nodes(model) for a in node.attribute if a.HasField("t")]
+    return [node for body in bodies_of(model) for node in body.node]
 
 
 def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    return [tensor for tensor in _tensors(model) if uses_external_data(tensor)]
+    return [tensor for tensor in stored_tensors(model).values() if uses_external_data(tensor)]

@@ -23,7 +23,7 @@ from saecli.models.spec import ModelIO
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"  # where transformers 5 keeps that of CLIP and its kin
-_NAME_KEYS = ("names", "classnames", "id2label", "labels", "labelnames", "classlabels", "classes")
+NAME_KEYS = ("names", "classnames", "id2label", "labels", "labelnames", "classlabels", "classes")
 # ONNX's own image metadata.
 _PIXEL_RANGES: dict[str, dict[str, Any]] = {
     "nominalrange0255": {"scale": 255},
@@ -84,10 +84,10 @@ def names_in_config(model: Path) -> tuple[str, tuple[str, ...]] | None:
 
 def names_in_graph(file: OnnxFile) -> tuple[str, ...] | None:
     properties = {name_key(entry.key): entry.value for entry in file.outline.metadata_props}
-    for key in _NAME_KEYS:
+    for key in NAME_KEYS:
         if key in properties and not properties[key].strip().isdecimal():  # or it is a count
             return parse_labels(properties[key], f"The {key!r} in {file.path}'s metadata")
-    return file.output_labels
+    return file.wrapping.labels if file.wrapping else None
 
 
 def published_io(file: OnnxFile, declared: ModelIO) -> Published | None:

@@ -73,11 +73,7 @@ def find_models(
         places = [place._replace(is_sorted=True) for place in places]
     evidence = Evidence(cache(lambda: _most_outputs(files)), class_names)
     names = _names(labels, Path(), evidence) if labels else None
-    return [
-        spec
-        for place in places
-        for spec in _specs(place, names, io or ModelIO(), evidence)
-    ]
+    return [spec for place in places for spec in _specs(place, names, io or ModelIO(), evidence)]
 
 
 def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:

@@ -7,7 +7,7 @@ import onnx
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import MAX_SIDE, Size
-from saecli.models.graph_search import dimensions
+from saecli.models.graph_search import dimensions, fed_inputs
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.spec import Layout, ModelIO
 
@@ -39,8 +39,7 @@ class Signature:
 def read_signature(file: OnnxFile, io: ModelIO, usual: Size | None = None) -> Signature:
     """`usual` is its owner's size, for a graph that leaves the size open."""
     graph, path = file.outline.graph, file.path
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
+    inputs = fed_inputs(graph)
     if len(inputs) != 1:
         names = [value.name for value in inputs]
         raise InputError(f"{path} has the inputs {names}. Export it with one input: the images.")
@@ -96,7 +95,9 @@ def _dtype(value: onnx.ValueInfoProto) -> str:
 
 def _choose_output(file: OnnxFile, wanted: str | None) -> str:
     """Neither position nor rank tells logits from features or partial scores; a name may."""
-    outputs = file.outline.graph.output
+    outputs = list(file.outline.graph.output)
+    if file.wrapping and file.wrapping.scores:  # the class names belong to that one
+        outputs = [value for value in outputs if value.name == file.wrapping.scores]
     names = [value.name for value in outputs]
     if wanted is not None:
         candidates = [name for name in names if name == wanted]

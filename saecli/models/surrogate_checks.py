@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from onnx import TensorProto
 from torch import Tensor
 
 from cil_export.common.pixels import to_images
@@ -18,7 +17,6 @@ MIN_LOSSY_CORRELATION = 0.95
 PROBE_LEVELS = 2
 MIN_SHARE_MOVED = 0.75
 
-_QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
 _SQUASH = {
     "Softmax": lambda logits: logits.softmax(1),
     "LogSoftmax": lambda logits: logits.log_softmax(1),
@@ -58,18 +56,8 @@ def _check_outputs(model: OnnxClassifier, rebuilt: np.ndarray, expected: np.ndar
     error = np.abs(rebuilt - expected).max()
     if error <= FLOAT_TOLERANCE * max(1, np.abs(expected).max()):
         return
-    if not (_is_lossy(model) and np.corrcoef(rebuilt, expected)[0, 1] >= MIN_LOSSY_CORRELATION):
+    if not (model.file.is_lossy and np.corrcoef(rebuilt, expected)[0, 1] >= MIN_LOSSY_CORRELATION):
         raise Unattackable(model, f"rebuilt in torch, its outputs are off by {error:.2g}")
-
-
-def _is_lossy(model: OnnxClassifier) -> bool:
-    graph = model.file.outline.graph
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    kinds = {tensor.data_type for tensor in (*graph.initializer, *(part.t for part in attributes))}
-    kinds |= {part.i for part in attributes if part.name == "to"}
-    kinds |= {part.type.tensor_type.elem_type for part in graph.input}
-    is_quantised = any(word in name for name in model.file.operators() for word in _QUANTISED)
-    return is_quantised or bool(kinds & {TensorProto.FLOAT16, TensorProto.BFLOAT16})
 
 
 def _check_gradients(
