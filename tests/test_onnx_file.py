@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import pytest
 
+from saecli import InputError
 from saecli.models import onnx_file
 from saecli.models.onnx_file import OnnxFile
 from tests.support import toy
@@ -24,7 +25,7 @@ def parses(monkeypatch):
 def test_a_file_is_parsed_once_and_its_weights_arent_kept(parses):
     path = toy.model("m.onnx")
     first, second = OnnxFile.read(path), OnnxFile.read(path)
-    assert (second.sha256, second.training_operators(), len(parses)) == (first.sha256, set(), 1)
+    assert (second.sha256, second.is_lossy, len(parses)) == (first.sha256, False, 1)
     assert second.outline.ByteSize() < path.stat().st_size / 10
     assert second.with_weights() == second.proto == onnx.load_model(path)
 
@@ -42,3 +43,11 @@ def test_a_change_that_keeps_the_size_and_the_date_is_noticed(parses, name):
 
 def test_a_file_that_was_just_written_is_read_again():
     assert len({OnnxFile.read(toy.model("m.onnx", bias=n)).sha256 for n in range(5)}) == 5
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.onnx.data"])
+def test_a_git_lfs_pointer_is_named_as_one(name):
+    path = toy.model("m.onnx", external=True)
+    Path(name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n")
+    with pytest.raises(InputError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        OnnxFile.read(path)

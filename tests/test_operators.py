@@ -64,6 +64,12 @@ CASES = [
     ("Trilu", [A(1)], {"upper": 0}),
     ("SpaceToDepth", [], {"blocksize": 7}),
     ("LRN", [], {"size": 3, "alpha": 0.5}),
+    ("ImageScaler", [], {"scale": 0.5, "bias": [1.0, 2.0, 3.0]}, 7),
+    ("Scale", [], {"scale": 0.5}, 7),
+    *(
+        (name, [], {"alpha": 0.5, "beta": 2.0}, 7)
+        for name in ("Affine", "ParametricSoftplus", "ScaledTanh")
+    ),
     ("LpNormalization", [], {"axis": 1, "p": 1}),
     ("InstanceNormalization", [normal(3), normal(3)], {}),
     ("GroupNormalization", [normal(3), normal(3)], {"num_groups": 1}, 21),

@@ -177,7 +177,7 @@ class ModelFlags:
     scale: Annotated[float | None, _model("The value of white.", metavar="1|255")] = None
     bgr: Annotated[bool | None, _model("The model takes blue first.", "--bgr/--rgb")] = None
     layout: Annotated[Literal["nchw", "nhwc"] | None, _model("If the graph leaves it open.")] = None
-    size: Annotated[int | None, _model("The image's side, if the graph leaves it open.")] = None
+    size: Annotated[str | None, _model("If the graph leaves it open.", metavar="224|HxW")] = None
     resize: Annotated[Resize | None, _model("How a photo is brought to the model's size.")] = None
     crop: Annotated[
         float | None, _model("The share of the side that is kept.", metavar="0.875")

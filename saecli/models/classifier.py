@@ -11,7 +11,7 @@ import onnxruntime
 from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.data.names import find_class, match_classes
-from saecli.models.graph_search import dimensions, find_logits, inline_functions
+from saecli.models.graph_search import dimensions, find_logits, inline_functions, training_operators
 from saecli.models.heads import Head
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.owner_config import names_in_graph, published_io
@@ -45,17 +45,12 @@ class OnnxClassifier:
         # Our own models carry their preprocessing inside.
         self.published = None if self.metadata else published_io(self.file, spec.io)
         owners = self.published.io if self.published else ModelIO()
-        self.signature = read_signature(
-            self.file, spec.io, self.published.size if self.published else None
-        )
+        self.signature = read_signature(self.file, spec.io, owners.sides)
         self.io = spec.io.over(owners)
         if owners.size:  # the graph's own wins
-            rows, columns = self.signature.size or (0, 0)
-            self.io = self.io.model_copy(update={"size": rows if rows == columns else None})
+            self.io = ModelIO(size=self.signature.size).over(self.io)
         self.preprocessing = Preprocessing.declared(self.io, self.signature)
         self.preprocessing.require_fit(self.signature, self.path)
-        if training := self.file.training_operators():
-            raise InputError(f"{self.path} has {training.pop()} in training mode. {_EXPORT_AGAIN}")
 
         self.size, self.one_by_one = self.signature.size or size, False
         self._sessions: dict[tuple[str, ...], onnxruntime.InferenceSession] = {}
@@ -89,6 +84,14 @@ class OnnxClassifier:
         return cards
 
     def _probe(self) -> _Probe:
+        training = training_operators(
+            self.file.outline, self.signature.input, self.signature.output
+        )
+        if training:
+            raise InputError(
+                f"{self.path} has {min(training)} in training mode, so it can answer one image "
+                f"differently each time. {_EXPORT_AGAIN}"
+            )
         cards = self.test_cards()
         alone = self.outputs(cards[:1])
         gives_labels = alone.dtype.kind in "iu" and alone.dtype.itemsize >= 4
@@ -106,7 +109,8 @@ class OnnxClassifier:
         depends = any(name.startswith("DynamicQuantize") for name in self.file.operators())
         if self.signature.batch != 1 and not depends:
             try:
-                depends = not agree(*(self.outputs(cards[[0, n]], None, 2)[:1] for n in (1, 2)))
+                first, second = (self.outputs(cards[[0, n]], None, 2)[:1] for n in (1, 2))
+                depends = not agree(first, second)
             except InputError:  # the graph fixes its batch without declaring that
                 depends = True
         if depends and (self.signature.batch or 1) > 1:
@@ -120,12 +124,13 @@ class OnnxClassifier:
     def sources(self) -> list[str]:
         """What was read without being asked for, and from where."""
         lines = []
-        in_graph = "its ONNX graph" if not (self.spec.labels or self.metadata) else None
-        if (source := self.spec.labels_from or in_graph) and (self.spec.labels or self._own_names):
-            lines.append(f"its class names from {source}")
+        if self.spec.labels_from:
+            lines.append(f"its class names from {self.spec.labels_from}")
+        elif not (self.spec.labels or self.metadata) and self._own_names:
+            lines.append("its class names from its ONNX graph")
         if self.published:
             flags = f"{self.preprocessing.flags()} {self.io.geometry.flags()}".strip()
-            changed = " and the flags given" * bool(self.spec.io.model_dump(exclude_none=True))
+            changed = " and the flags given" if self.spec.io != ModelIO() else ""
             lines.append(f"its preprocessing from {self.published.source}{changed}: {flags}")
         return [f"{self.path.name} takes {text}." for text in lines]
 
@@ -149,7 +154,8 @@ class OnnxClassifier:
                         f"{self.path} says that {given[match]!r} is output {position}, but the "
                         f"labels put it at {match}. Leave --labels out."
                     )
-        if not (names := given or self._own_names):
+        names = given or self._own_names
+        if not names:
             raise InputError(
                 f"{self.path} doesn't name its classes. List them with --labels FILE, "
                 "in the order of its outputs."

@@ -1,12 +1,13 @@
 """Finding tensors and operators in a classifier's graph."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from copy import copy
 from graphlib import TopologicalSorter
 from typing import Any
 
 import onnx
 import onnx.inliner
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from saecli.models.runtime import sample
 
@@ -20,6 +21,7 @@ _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 CHOOSING = ("ArgMax", "ArgMin", "TopK")  # their last output holds places
 _LOOKING_UP = ("Gather", "GatherElements", "GatherND", "ScatterND", "OneHot", "Equal")
 _LAYERS = ("Gemm", "MatMul", "Conv", "Einsum")  # and every operator with one of these in its name
+BYTES = (TensorProto.INT8, TensorProto.UINT8)
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
@@ -203,6 +205,37 @@ def from_image(graph: onnx.GraphProto, *images: str) -> set[str]:
         if varying & values_read(node):
             varying.update(filter(None, node.output))
     return varying
+
+
+def training_operators(model: onnx.ModelProto, image: str, output: str) -> set[str]:
+    """Those that `output` depends on, and that draw at random or normalise by the batch."""
+    model = inline_functions(copy(model))
+    graph, stored = model.graph, stored_tensors(model)
+    # BiT and NFNet standardise their weights by a BatchNorm that never sees an image.
+    on_weights = producers_of(graph).keys() - from_image(graph, image)
+
+    def is_off(name: str) -> bool:
+        tensor = stored.get(source_of(graph, name, PASSING))
+        if tensor is None or tensor.external_data:
+            return False
+        return not numpy_helper.to_array(tensor).any()
+
+    found, nodes = set(), needed_for(graph, [output], values_read)
+    for node in nodes:
+        attributes = attributes_of(node)
+        if node.op_type == "If" and is_off(node.input[0]):
+            del attributes["then_branch"]
+        for branch in attributes.values():
+            nodes += branch.node if isinstance(branch, onnx.GraphProto) else []
+        if node.op_type == "BatchNormalization" and node.output[0] not in on_weights:
+            is_training = any(node.output[1:]) or attributes.get("training_mode")
+        elif node.op_type == "Dropout":  # its further inputs are its ratio and its mode
+            is_training = any(node.input[2:]) and not any(map(is_off, node.input[1:]))
+        else:
+            is_training = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+        if is_training:
+            found.add(node.op_type)
+    return found
 
 
 def gradient_breakers(graph: onnx.GraphProto, image: str, logits: str) -> set[str]:

@@ -13,7 +13,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from cil_export.common.images import MAX_SIDE, Size
+from cil_export.common.images import MAX_SIDE
 from cil_export.common.settings import Interpolation, Resize
 from saecli.models.spec import ModelIO
 
@@ -22,7 +22,7 @@ _TOLERANCE = 0.5
 _Processor = Callable[[np.ndarray], np.ndarray]  # uint8 HWC to float HWC
 
 
-def measure_processor(path: Path) -> tuple[ModelIO, Size]:
+def measure_processor(path: Path) -> ModelIO:
     """A repository's own code is never run."""
     config = json.loads(path.read_text(encoding="utf-8-sig"))
     config = config.get("image_processor", config)
@@ -50,16 +50,17 @@ def measure_processor(path: Path) -> tuple[ModelIO, Size]:
         process(np.full((64, 64, 3), colour, np.uint8)).mean((0, 1))
         for colour in (0, 255, (255, 0, 0))
     )
-    order = slice(None, None, -1 if (bgr := bool(red[0] == black[0])) else 1)
+    bgr = bool(red[0] == black[0])
+    order = [2, 1, 0] if bgr else [0, 1, 2]
     black, span = black[order], (white - black)[order]
     colours = ModelIO(
         mean=tuple((-black / span).round(6) + 0), std=tuple((1 / span).round(6)), bgr=bgr
     )
-    geometry, size = _geometry(lambda pixels: 255 * (process(pixels)[..., order] - black) / span)
-    return colours.over(geometry), size
+    geometry = _geometry(lambda pixels: 255 * (process(pixels)[..., order] - black) / span)
+    return colours.over(geometry)
 
 
-def _geometry(process: _Processor) -> tuple[ModelIO, Size]:
+def _geometry(process: _Processor) -> ModelIO:
     """`process` gives levels. A ramp shows roughly how much is kept, and noise the exact way."""
     ramp = process(
         np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None, None], (256, 256, 3)).copy()
@@ -84,21 +85,18 @@ def _geometry(process: _Processor) -> tuple[ModelIO, Size]:
         )
 
     options = [
-        ModelIO(size=side, resize=resize, crop=side / whole, interpolation=how, rounding=rounding)
+        ModelIO(size=size, resize=resize, crop=side / whole, interpolation=how, rounding=rounding)
         for resize, whole, how, rounding in ways
     ]
-    if (
-        any(ours.shape != ramp.shape for ours in wanted)
-        or error(best := min(options, key=error)) > _TOLERANCE
-    ):
+    best = min(options, key=error) if all(ours.shape == ramp.shape for ours in wanted) else None
+    if best is None or error(best) > _TOLERANCE:
         raise ValueError("it neither squashes nor centre-crops its images in a way that saecli has")
-    return best, size
+    return best
 
 
 def _numbers(value: Any) -> list[float]:
-    parts = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    )
-    if parts is None:
-        return [value] if isinstance(value, int | float) else []
-    return [number for part in parts for number in _numbers(part)]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [number for part in value for number in _numbers(part)]
+    return [value] if isinstance(value, int | float) else []

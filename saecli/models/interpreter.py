@@ -11,7 +11,7 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor
 
-from saecli.models.graph_search import attributes_of, full_name, opset_of
+from saecli.models.graph_search import FLOATS, attributes_of, full_name, opset_of
 from saecli.models.operators import NUMBERS, OPERATORS
 from saecli.models.operators.arithmetic import element_type
 from saecli.models.operators.refusal import Unsupported
@@ -28,12 +28,13 @@ class _Step(NamedTuple):
 class Interpreter:
     def __init__(self, model: onnx.ModelProto) -> None:
         graph, self.opset = model.graph, opset_of(model)
-        if unknown := unsupported(graph):
+        unknown = unsupported(graph)
+        if unknown:
             raise Unsupported(", ".join(sorted(unknown)))
         self.outputs = [value.name for value in graph.output]
         readers = Counter([*self.outputs, *(name for node in graph.node for name in node.input)])
         self.constants = {
-            tensor.name: _constant(tensor) for tensor in graph.initializer if readers[tensor.name]
+            tensor.name: to_torch(tensor) for tensor in graph.initializer if readers[tensor.name]
         }
         self.steps = []
         for node in graph.node:
@@ -44,7 +45,8 @@ class Interpreter:
 
     def _call(self, node: onnx.NodeProto) -> tuple[Callable[..., Any], list[Any]]:
         function, attributes = OPERATORS[full_name(node)], attributes_of(node)
-        parameters = (signature := inspect.signature(function)).parameters
+        signature = inspect.signature(function)
+        parameters = signature.parameters
         of_graph = {"opset": self.opset, "outputs": len(node.output)}
         attributes |= {name: value for name, value in of_graph.items() if name in parameters}
         inputs: list[Any] = [name or (None,) for name in node.input]
@@ -85,8 +87,12 @@ class Interpreter:
         return [values[name] for name in self.outputs]
 
 
-def _constant(tensor: onnx.TensorProto) -> Tensor:
-    values = torch.tensor(numpy_helper.to_array(tensor), dtype=element_type(tensor.data_type))
+def to_torch(tensor: onnx.TensorProto) -> Tensor:
+    array = numpy_helper.to_array(tensor)
+    if tensor.data_type in FLOATS:
+        values = torch.from_numpy(array.astype("float32"))
+    else:
+        values = torch.tensor(array, dtype=element_type(tensor.data_type))
     # As images are held. Otherwise torch copies a convolution's weights on every pass.
     return values.contiguous(memory_format=torch.channels_last) if values.ndim == 4 else values
 

@@ -14,7 +14,7 @@ from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, file_digest
 from cil_export.common.metadata import ModelMetadata, is_as_exported
 from saecli.common.inputs import MIB, require_file
-from saecli.models.graph_search import bodies_of, fed_inputs, from_image, sort_nodes, stored_tensors
+from saecli.models.graph_search import BYTES, bodies_of, sort_nodes, stored_tensors
 from saecli.models.unwrapping import Wrapping, unwrap
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
@@ -23,7 +23,6 @@ _MAX_OUTLINE_VALUES = 1024  # in one tensor: shapes and scales stay, and weights
 _SETTLED_SECONDS = 2
 _REMEDY = "Check that it is one, and was copied whole."
 _QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
-_BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _Stamps = dict[Path, tuple[int, ...] | None]
 
 # An audit opens each model many times.
@@ -84,7 +83,7 @@ class OnnxFile:
         """By its operators, or by a matrix of bytes that the graph scales by itself."""
         tensors = stored_tensors(self.outline).values()
         matrices = [tensor for tensor in tensors if sum(size > 1 for size in tensor.dims) > 1]
-        has_bytes = any(tensor.data_type in _BYTES for tensor in matrices)
+        has_bytes = any(tensor.data_type in BYTES for tensor in matrices)
         return has_bytes or any(word in name for name in self.operators() for word in _QUANTISED)
 
     @property
@@ -96,28 +95,33 @@ class OnnxFile:
         kinds |= {value.type.tensor_type.elem_type for value in self.outline.graph.input}
         return self.is_quantised or bool(kinds & {TensorProto.FLOAT16, TensorProto.BFLOAT16})
 
-    def training_operators(self) -> set[str]:
-        """Those that normalise by the statistics of whatever batch they are given."""
-        graph, nodes = self.outline.graph, _nodes(self.outline)
-        if not any(map(_uses_batch_statistics, nodes)):
-            return set()
-        varying = from_image(graph, *(value.name for value in fed_inputs(graph)))
-        # BiT and NFNet standardise their weights by such a node, which never sees an image.
-        on_images = [node for node in graph.node if varying.intersection(node.input)]
-        suspects = *on_images, *nodes[len(graph.node) :]
-        return {node.op_type for node in suspects if _uses_batch_statistics(node)}
-
     def with_weights(self) -> onnx.ModelProto:
-        """A self-contained copy. onnx's own loader refuses the links that model caches use."""
+        """A copy that holds all its weights, but for those of `left_outside`."""
         proto = self._read_again()
+        outside = {tensor.name for tensor in self.left_outside()}
         for tensor in _external(proto):
-            info = ExternalDataInfo(tensor)
-            with _weights_file(self.path, info.location).open("rb") as file:
-                file.seek(info.offset or 0)
-                tensor.raw_data = file.read(info.length or -1)
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+            if tensor.name not in outside:
+                tensor.CopyFrom(self.loaded(tensor))
         return proto
+
+    def left_outside(self) -> list[TensorProto]:
+        """The large weights of a model that one protobuf message can't hold."""
+        tensors = self.outline.graph.initializer if self.is_huge else []
+        return [tensor for tensor in tensors if uses_external_data(tensor) and _is_large(tensor)]
+
+    def loaded(self, tensor: TensorProto) -> TensorProto:
+        """onnx's own loader refuses the links that model caches use."""
+        info = ExternalDataInfo(tensor)
+        with _weights_file(self.path, info.location).open("rb") as file:
+            file.seek(info.offset or 0)
+            content = file.read(info.length or -1)
+        return TensorProto(
+            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=content
+        )
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) > _MAX_OUTLINE_VALUES
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
@@ -144,16 +148,10 @@ def _parse(path: Path) -> onnx.ModelProto:
 def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
     """Empties `model`, whose memory is only given back once nothing refers to it."""
     for tensor in stored_tensors(model).values():
-        if math.prod(tensor.dims) > _MAX_OUTLINE_VALUES:
+        if _is_large(tensor):
             for field in ("raw_data", "float_data", "int32_data", "int64_data", "double_data"):
                 tensor.ClearField(field)
     return onnx.ModelProto.FromString(model.SerializeToString())
-
-
-def _uses_batch_statistics(node: onnx.NodeProto) -> bool:
-    return node.op_type == "BatchNormalization" and (
-        any(node.output[1:]) or any(a.name == "training_mode" and a.i for a in node.attribute)
-    )
 
 
 def _weights_files(path: Path, model: onnx.ModelProto) -> list[Path]:
@@ -180,6 +178,7 @@ def _weights_file(model: Path, location: str) -> Path:
         raise InputError(f"{model} looks for weights outside its folder, at {location!r}.")
     if not path.is_file():
         raise InputError(f"{model} keeps its weights in {path}, which is missing. Copy it too.")
+    require_file(path, f"the weights of {model.name}")
     return path
 
 

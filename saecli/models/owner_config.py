@@ -1,8 +1,6 @@
 """What a model's owner published with it: Hugging Face's and timm's files, and ONNX metadata."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +9,6 @@ import numpy as np
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, file_digest
-from cil_export.common.images import Size
 from saecli.common.cache import cached
 from saecli.common.inputs import read_text
 from saecli.data.label_files import names_in, parse_labels
@@ -31,19 +28,18 @@ _PIXEL_RANGES: dict[str, dict[str, Any]] = {
     "normalized11": {"mean": 0.5, "std": 0.5},
 }
 # Raise this whenever a change to the code could alter what a processor is measured to do.
-_RECIPE = 2
+_RECIPE = 3
 _OVERRIDE = "Mend or remove it, or declare the preprocessing by flags."
 
 
 class Published(NamedTuple):
     source: str
     io: ModelIO
-    size: Size | None = None  # `io` has room only for one side
 
 
 def beside(model: Path, name: str) -> Path | None:
     """Hugging Face's repositories keep the graph one folder down, in onnx/."""
-    folders = [model.parent, *[model.parent.parent] * (model.parent.name == "onnx")]
+    folders = model.parents[:2] if model.parent.name == "onnx" else [model.parent]
     return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
@@ -61,7 +57,8 @@ def _processor(model: Path) -> Path | None:
 
 def _config(model: Path) -> tuple[Path, dict[str, Any]] | None:
     """None too for some other program's config.json."""
-    if (path := beside(model, CONFIG)) is None or not path.stat().st_size:
+    path = beside(model, CONFIG)
+    if path is None or not path.stat().st_size:
         return None
     text = read_text(path, "a model's configuration")
     if not any(key in text for key in ('"id2label"', '"pretrained_cfg"', '"crop_pct"')):
@@ -72,7 +69,8 @@ def _config(model: Path) -> tuple[Path, dict[str, Any]] | None:
 
 def names_in_config(model: Path) -> tuple[str, tuple[str, ...]] | None:
     """With the file that they came from."""
-    if (config_file := _config(model)) is None:
+    config_file = _config(model)
+    if config_file is None:
         return None
     path, config = config_file
     listed = config.get("id2label") or config.get("label_names") or config.get("labels")
@@ -92,25 +90,28 @@ def names_in_graph(file: OnnxFile) -> tuple[str, ...] | None:
 
 def published_io(file: OnnxFile, declared: ModelIO) -> Published | None:
     """An unreadable file is passed over if the user has `declared` what it would say."""
-    with suppress(*[InputError] * declared.declares_preprocessing):
+    try:
         return _of_transformers(file.path) or _of_timm(file, declared) or _of_graph(file)
-    return None
+    except InputError:
+        if declared.declares_preprocessing:
+            return None
+        raise
 
 
 def _of_transformers(model: Path) -> Published | None:
-    if (path := _processor(model)) is None:
+    path = _processor(model)
+    if path is None:
         return None
 
     def measure() -> np.ndarray:
         from saecli.models.image_processor import measure_processor  # imports torch
 
         with reading(path, "an image processor", _OVERRIDE):
-            io, size = measure_processor(path)
-        return np.array([io.model_dump_json(), *map(str, size)])
+            return np.array([measure_processor(path).model_dump_json()])
 
     key = digest(_RECIPE, config_digests(model), version("transformers"), version("saecli"))
-    io, height, width = map(str, cached("processors", key, measure))
-    return Published(str(path), ModelIO.model_validate_json(io), (int(height), int(width)))
+    (io,) = cached("processors", key, measure)
+    return Published(str(path), ModelIO.model_validate_json(str(io)))
 
 
 def _of_timm(file: OnnxFile, declared: ModelIO) -> Published | None:
@@ -121,45 +122,39 @@ def _of_timm(file: OnnxFile, declared: ModelIO) -> Published | None:
     ):
         return None
     with reading(path, "timm's configuration", _OVERRIDE):
-        size, crop = _size(pretrained["input_size"][-2:]), pretrained.get("crop_pct")
+        size, crop = tuple(pretrained["input_size"][-2:]), pretrained.get("crop_pct")
         # Many of timm's models are tested on larger images than they learned from, cropped less.
-        tested = _size((pretrained.get("test_input_size") or size)[-2:])
+        tested = tuple((pretrained.get("test_input_size") or size)[-2:])
         if size != tested == read_signature(file, declared, size).size:
             size, crop = tested, pretrained.get("test_crop_pct") or crop
+        mode = pretrained.get("crop_mode", "center")
         io = ModelIO(
             mean=pretrained["mean"],
             std=pretrained["std"],
-            size=max(size),
-            resize={"center": "crop"}.get(mode := pretrained.get("crop_mode", "center"), mode),
+            size=size,
+            resize="crop" if mode == "center" else mode,
             crop=min(1, crop or 0.875),  # timm's defaults
             interpolation=pretrained.get("interpolation") or "bicubic",
             rounding="torchvision",
         )
-    return Published(str(path), io, size)
-
-
-def _size(sides: int | Sequence[int]) -> Size:
-    height, width = np.broadcast_to(sides, 2)
-    if min(height, width) < 1:
-        raise ValueError(f"its size is {sides}")
-    return int(height), int(width)
+    return Published(str(path), io)
 
 
 def _of_graph(file: OnnxFile) -> Published | None:
     properties = {name_key(entry.key): entry.value for entry in file.outline.metadata_props}
     fields = dict(_PIXEL_RANGES.get(name_key(properties.get("image.nominalpixelrange", "")), {}))
-    if order := properties.get("image.bitmappixelformat"):
+    order = properties.get("image.bitmappixelformat")
+    if order:
         fields["bgr"] = order.lower().startswith("bgr")
     for name in ("mean", "std"):
-        if value := properties.get(name) or properties.get(f"image{name}"):
+        value = properties.get(name) or properties.get(f"image{name}")
+        if value:
             fields[name] = value
     with reading(f"{file.path}'s metadata", "preprocessing", _OVERRIDE):
-        if size := _size(json.loads(properties["imgsz"])) if "imgsz" in properties else None:
-            fields["size"] = max(size)
-        if size and properties.get("task") == "classify":  # Ultralytics
-            fields |= {"scale": 1, "crop": 1, "rounding": "torchvision"}
-            fields |= {"resize": "squash"} if size[0] != size[1] else {}
-        io = ModelIO(**fields)
+        io = ModelIO(**fields, size=json.loads(properties.get("imgsz", "null")))
+    if io.size and properties.get("task") == "classify":  # Ultralytics
+        resize = None if isinstance(io.size, int) else "squash"
+        io = ModelIO(scale=1, crop=1, rounding="torchvision", resize=resize).over(io)
     if io.scale is None and (max(io.mean or [0]) > 1 or max(io.std or [0]) > 10):
         io = io.model_copy(update={"scale": 255})
-    return Published("its ONNX metadata", io, size) if fields else None
+    return Published("its ONNX metadata", io) if fields or io.size else None

@@ -43,7 +43,8 @@ class Preprocessing:
         return None
 
     def require_fit(self, signature: Signature, path: object) -> None:
-        if reason := self.misfit(signature):
+        reason = self.misfit(signature)
+        if reason:
             raise InputError(f"{path} {reason}.")
 
     def flags(self, replacing: "Preprocessing | None" = None) -> str:
@@ -56,7 +57,9 @@ class Preprocessing:
         parts = [f"--scale {self.scale:g}"]
         parts += [f"--mean {numbers(self.mean)}"] if any(self.mean + other.mean) else []
         parts += [f"--std {numbers(self.std)}"] if set(self.std + other.std) != {1} else []
-        return " ".join(parts + (["--bgr"] if self.bgr else ["--rgb"] * other.bgr))
+        if self.bgr or other.bgr:
+            parts.append("--bgr" if self.bgr else "--rgb")
+        return " ".join(parts)
 
     def apply(self, pixels: np.ndarray, signature: Signature) -> np.ndarray:
         if signature.size and pixels.shape[1:3] != signature.size:

@@ -51,12 +51,14 @@ def session_options() -> onnxruntime.SessionOptions:
 def open_session(
     path: Path | str, provider: str, graph: bytes | None = None
 ) -> onnxruntime.InferenceSession:
-    """Given `graph`, the path only names it."""
+    """Given `graph`, the path names it and says where its weights are."""
     # TF32 would make predictions depend on the GPU's generation.
     providers = [(CUDA, {"use_tf32": "0"}), CPU] if provider == CUDA else [CPU]
+    options, folder = session_options(), str(Path(path).parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     with reading(path, "a model that onnxruntime can run", "Export it with standard operators."):
         session = onnxruntime.InferenceSession(
-            graph or str(path), session_options(), providers=providers, enable_fallback=0
+            graph or str(path), options, providers=providers, enable_fallback=0
         )
     session.disable_fallback()
     if session.get_providers()[0] != provider:

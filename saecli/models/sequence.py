@@ -1,6 +1,5 @@
 """From paths on the command line, and any sequence file beside them, to an ordered list."""
 
-import json
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import tomli_w
 from pydantic import Field, PositiveInt
 
 from cil_export.common.errors import InputError, reading
@@ -78,21 +78,17 @@ def find_models(
 
 def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:
     """A sequence file that declares all that `models` do."""
-    lines = [f"format = {FORMAT}"]
+    entries = []
     for spec in models:
         declared = {
             "path": str(spec.path.resolve()),
             "labels": spec.labels,
             "learned": spec.learned,
+            "mask_unlearned": spec.mask_unlearned or None,
+            **spec.io.model_dump(),
         }
-        declared |= {"mask_unlearned": spec.mask_unlearned or None, **spec.io.model_dump()}
-        lines += ["", "[[models]]"]
-        lines += [
-            f"{k} = {json.dumps(v, ensure_ascii=False)}"
-            for k, v in declared.items()
-            if v is not None
-        ]
-    write_atomically(path, "\n".join(lines) + "\n")
+        entries.append({key: value for key, value in declared.items() if value is not None})
+    write_atomically(path, tomli_w.dumps({"format": FORMAT, "models": entries}))
 
 
 def model_classes(paths: Sequence[str | Path], labels: Labels | None) -> Sequence[str]:
@@ -142,7 +138,8 @@ def _locate(path: Path) -> _Place:
         entries = [_Entry(path=str(model.relative_to(folder))) for model in _releases_in(folder)]
     elif path.is_dir():
         listed = {(folder / entry.path).resolve() for entry in entries}
-        if unlisted := [model for model in _models_in(folder) if model.resolve() not in listed]:
+        unlisted = [model for model in _models_in(folder) if model.resolve() not in listed]
+        if unlisted:
             raise InputError(
                 f"{file} doesn't list {unlisted[0].name}. Add it, or name the sequence file in "
                 "place of the folder to leave it out."
@@ -190,7 +187,8 @@ def _read(path: Path) -> _SequenceFile:
     with reading(path, "a sequence file", "docs/other-models.md shows its format."):
         content = tomllib.loads(text)
         check_format(path, content.pop("format", FORMAT), FORMAT)
-        if isinstance(models := content.get("models"), list):
+        models = content.get("models")
+        if isinstance(models, list):
             content["models"] = [{"path": m} if isinstance(m, str) else m for m in models]
         if not content:
             raise ValueError("it declares nothing")

@@ -67,10 +67,10 @@ def read_signature(file: OnnxFile, io: ModelIO, usual: Size | None = None) -> Si
 
     layout = possible[0]
     height, width = dims[2:] if layout == "nchw" else dims[1:3]
-    if io.size and {height, width} - {None, io.size}:
+    given = io.sides or usual or (None, None)
+    height, width = height or given[0], width or given[1]
+    if io.sides not in (None, (height, width)):
         raise InputError(f"{path} only takes {height}×{width} images. Leave --size out.")
-    usual_height, usual_width = usual or (None, None)
-    height, width = height or io.size or usual_height, width or io.size or usual_width
     side = max(height or 0, width or 0)
     if side > MAX_SIDE or (dims[0] or 1) * (height or 224) * (width or 224) > MAX_BATCH_PIXELS:
         raise InputError(

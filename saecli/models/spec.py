@@ -1,12 +1,13 @@
 """What a user can declare about a model, by flags or in a sequence file."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
-from cil_export.common.images import MAX_SIDE, Geometry
+from cil_export.common.images import MAX_SIDE, Geometry, Size
 from cil_export.common.settings import Frozen, Interpolation, Resize, Rounding, added_later
 
 
@@ -18,6 +19,20 @@ def _per_channel(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) not in (1, 3):
         raise ValueError("give one number, or three as R,G,B")
     return tuple(value) * (3 // len(value)) if isinstance(value, list | tuple) else value
+
+
+def _sides(value: Any) -> Any:
+    """A square stays one number, as stored files and cache keys have it."""
+    if isinstance(value, str):
+        value = re.split(r"\s*[xX×,]\s*", value.strip("()[] "))
+    if not isinstance(value, list | tuple):
+        value = [value]
+    if len(value) not in (1, 2) or not all(str(side).isdecimal() for side in value):
+        raise ValueError("give one side, or the height and the width, as in 16x32")
+    height, width = int(value[0]), int(value[-1])
+    if min(height, width) < 1 or max(height, width) > MAX_SIDE:
+        raise ValueError(f"each side must be from 1 to {MAX_SIDE}")
+    return height if height == width else (height, width)
 
 
 def _lower(value: Any) -> Any:
@@ -44,7 +59,9 @@ class ModelIO(Frozen):
     scale: PositiveFloat | None = None
     bgr: bool | None = None
     layout: Annotated[Layout, BeforeValidator(_lower)] | None = None
-    size: int | None = Field(None, ge=1, le=MAX_SIDE)  # for graphs that leave it open
+    size: Annotated[int | Size, BeforeValidator(_sides)] | None = (
+        None  # for graphs that leave it open
+    )
     output: str | None = None
     features: str | None = None
     resize: Annotated[Resize, BeforeValidator(_lower)] | None = None
@@ -58,6 +75,11 @@ class ModelIO(Frozen):
         # A crop's share belongs to its way of resizing.
         stale = {"crop": None} if self.resize and self.resize != (defaults.resize or "crop") else {}
         return defaults.model_copy(update=stale | self.model_dump(exclude_none=True))
+
+    @property
+    def sides(self) -> Size | None:
+        """The height and the width."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
 
     @property
     def geometry(self) -> Geometry:

@@ -13,7 +13,7 @@ from cil_export.common.images import Size
 from saecli.models import graph_search
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_cleanup import normalise, simplify
-from saecli.models.interpreter import Interpreter
+from saecli.models.interpreter import Interpreter, to_torch
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.preprocessing import LUMA
 
@@ -86,7 +86,9 @@ class Surrogate:
 
     def _build(self, layers: Sequence[str] = ()) -> None:
         graph, self.layers = self._clean_graph(layers), layers
-        self.network = Interpreter(graph)
+        self.network, file = Interpreter(graph), self.model.file
+        for tensor in file.left_outside():
+            self.network.constants[tensor.name] = to_torch(file.loaded(tensor))
         self.move_to(self.device, self.compiles)
 
     def _clean_graph(self, layers: Sequence[str]) -> onnx.ModelProto:
@@ -95,17 +97,20 @@ class Surrogate:
             raise Unattackable(model, "it gives only a label, which has no gradient")
         proto = normalise(model.file.with_weights())
         logits, self.removed = graph_search.find_logits(proto.graph, model.signature.output)
-        if breakers := graph_search.gradient_breakers(proto.graph, image, logits):
+        breakers = graph_search.gradient_breakers(proto.graph, image, logits)
+        if breakers:
             raise Unattackable(model, f"no useful gradient passes {', '.join(sorted(breakers))}")
         features = model.io.features or (model.metadata and model.metadata.features) or None
-        if unknown := {features, *layers} - {None, *graph_search.from_image(proto.graph, image)}:
-            remedy = " Correct --features." * (features in unknown)
+        unknown = {features, *layers} - {None, *graph_search.from_image(proto.graph, image)}
+        if unknown:
+            remedy = " Correct --features." if features in unknown else ""
             raise InputError(f"{model.path} has no tensor {unknown.pop()!r}.{remedy}")
         self.features_name = features or graph_search.find_features(proto.graph, image, logits)
         self.logits_name = logits
         names = list(dict.fromkeys(filter(None, [logits, self.features_name, *layers])))
         shape = model.signature.shape(self.group, self.size)
-        return simplify(proto, image, shape, names, self.weights)
+        outside = [tensor.name for tensor in model.file.left_outside()]
+        return simplify(proto, image, shape, names, [*self.weights, *outside])
 
     def move_to(self, device: torch.device, compiles: bool = False) -> None:
         self.device, self.compiles = device, compiles
@@ -133,8 +138,8 @@ class Surrogate:
         return inputs.permute(0, 2, 3, 1) if signature.layout == "nhwc" else inputs
 
     def __call__(self, images: Tensor) -> Answer:
-        padded = images
-        if spare := -len(images) % self.group:
+        padded, spare = images, -len(images) % self.group
+        if spare:
             padded = torch.cat([images, images[:1].detach().expand(spare, -1, -1, -1)])
         outputs = self.run(self._inputs(padded).unflatten(0, (-1, self.group)))
         by_name = dict(zip(self.network.outputs, outputs, strict=True))

@@ -55,14 +55,13 @@ def unfuse(model: onnx.ModelProto) -> None:
     """In place. Every tensor keeps its name, its type and, but for rounding, its value."""
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
-        if rule := _RULES.get(full_name(node)):
-            rule(
-                write := _Writer(node.output[0], opset_of(model)),
-                *node.input,
-                **attributes_of(node),
-            )
-            write.nodes[-1].output[0] = node.output[0]
-        nodes += write.nodes if rule else [node]
+        if full_name(node) not in _RULES:
+            nodes.append(node)
+            continue
+        write = _Writer(node.output[0], opset_of(model))
+        _RULES[full_name(node)](write, *node.input, **attributes_of(node))
+        write.nodes[-1].output[0] = node.output[0]
+        nodes += write.nodes
     replace_nodes(model.graph, nodes)
     if _RUNTIME not in [entry.domain for entry in model.opset_import]:
         model.opset_import.append(helper.make_opsetid(_RUNTIME, 1))

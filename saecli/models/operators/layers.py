@@ -1,6 +1,7 @@
 """Linear layers, normalisation and attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -87,6 +88,11 @@ def _local_response_norm(
     return x / (bias + alpha * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)) ** beta
 
 
+def _scale_image(x: Tensor, scale: float = 1, bias: Sequence[float] = (0,)) -> Tensor:
+    planes = [scale * plane + shift for plane, shift in zip(x.unbind(1), cycle(bias))]
+    return torch.stack(planes, 1)
+
+
 def _split_heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(2, (heads, -1)).transpose(1, 2) if x.ndim == 3 else x
 
@@ -107,7 +113,8 @@ def attention(
 ) -> Tensor:
     q = _split_heads(query, q_num_heads)
     k, v = (_split_heads(x, kv_num_heads) for x in (key, value))
-    if (shared := q.shape[1] // k.shape[1]) > 1:
+    shared = q.shape[1] // k.shape[1]
+    if shared > 1:
         k, v = (x.repeat_interleave(shared, 1) for x in (k, v))
     scores = (q * (q.shape[-1] ** -0.5 if scale is None else scale)) @ k.transpose(2, 3)
     if softcap:
@@ -146,6 +153,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BatchNormalization": _batch_norm,
     "Gemm": _gemm,
     "GroupNormalization": _group_norm,
+    "ImageScaler": _scale_image,
     "InstanceNormalization": _group_norm,
     "LayerNormalization": layer_norm,
     "LpNormalization": lambda x, axis=-1, p=2: F.normalize(x, p, axis),

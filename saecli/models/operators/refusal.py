@@ -7,5 +7,6 @@ class Unsupported(Exception):
 
 def refuse_any(**given: object) -> None:
     """For inputs and attributes that must be left out."""
-    if names := [name for name, value in given.items() if value is not None]:
+    names = [name for name, value in given.items() if value is not None]
+    if names:
         raise Unsupported(", ".join(names))
