@@ -128,6 +128,38 @@ def test_a_tensor_that_is_also_a_statistic_lowers_the_share():
     assert trained_share(model) == pytest.approx(trained / (trained + 16))
 
 
+@pytest.mark.parametrize("off", [-100, -np.inf])
+def test_a_mask_is_no_weight(off):
+    proto = network()
+    proto.graph.initializer[-1].raw_data = np.array([0, 0, 0, off, off], "f4").tobytes()
+    assert set(trainable_weights(opened(proto))) == LEARNED - {"bias"}
+
+
+def test_tokens_that_are_joined_to_the_features_are_weights():
+    nodes = [
+        node("Conv", ["x", "kernel"], ["maps"], strides=[toy.SIDE] * 2),
+        node("Concat", ["first", "second", "maps"], ["tokens"], axis=3),
+        node("ReduceMean", ["tokens"], ["logits"], axes=[2, 3], keepdims=0),
+    ]
+    tensors = {"kernel": normal(4, 3, 3, 3), "first": normal(1, 4, 1, 1)}
+    tensors["second"] = -tensors["first"]
+    assert set(trainable_weights(opened(graph(nodes, tensors)))) == set(tensors)
+
+
+def test_standardised_weights_can_be_trained():
+    nodes = [
+        node("BatchNormalization", ["w", "one", "nil", "nil", "one"], [*"vab"], training_mode=1),
+        node("Reshape", ["v", "shape"], ["kernel"]),
+        node("Conv", ["x", "kernel"], ["maps"]),
+        node("ReduceMean", ["maps"], ["logits"], axes=[2, 3], keepdims=0),
+    ]
+    tensors = {"w": normal(1, 4, 27), "one": np.ones(4, "f4"), "nil": np.zeros(4, "f4")}
+    model = opened(graph(nodes, tensors | {"shape": np.array([4, 3, 3, 3])}))
+    weights = {name: torch.tensor(value) for name, value in trainable_weights(model).items()}
+    logits = Surrogate(model, model.size, 4, weights)(to_images(torch.tensor(PIXELS))).logits
+    assert [*weights] == ["w"] and np.allclose(logits, model.outputs(PIXELS), atol=1e-5)
+
+
 def with_other_outputs():
     proto = network()
     proto.graph.initializer.append(numpy_helper.from_array(normal(16, 2), "second"))

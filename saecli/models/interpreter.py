@@ -56,8 +56,7 @@ class Interpreter:
             signature.bind(*inputs, **attributes)
         except TypeError as error:
             raise Unsupported(f"this {full_name(node)}: {error}") from None
-        is_variadic = next(iter(parameters.values())).kind == inspect.Parameter.VAR_POSITIONAL
-        for place, parameter in enumerate([] if is_variadic else list(parameters)[: len(inputs)]):
+        for place, parameter in enumerate(parameters_of(node)[: len(inputs)]):
             if parameter in NUMBERS and inputs[place] in self.constants:
                 inputs[place] = (self.constants[inputs[place]].tolist(),)
         return partial(function, **attributes), inputs
@@ -98,9 +97,10 @@ def to_torch(tensor: onnx.TensorProto) -> Tensor:
 
 
 def parameters_of(node: onnx.NodeProto) -> list[str]:
-    """What its inputs are called, in order. None are named for an unknown operator."""
+    """What its inputs are called, in order. An unknown operator's and Concat's have no names."""
     function = OPERATORS.get(full_name(node))
-    return list(inspect.signature(function).parameters) if function else []
+    parameters = inspect.signature(function).parameters.values() if function else []
+    return [part.name for part in parameters if part.kind == part.POSITIONAL_OR_KEYWORD]
 
 
 def unsupported(graph: onnx.GraphProto) -> set[str]:

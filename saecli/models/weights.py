@@ -23,7 +23,6 @@ from saecli.models.operators import NUMBERS
 _SETTINGS = NUMBERS | {"mean", "variance", "mask", "cos", "sin"}
 # By operator, the input that must stay away from zero, as a variance must.
 _POSITIVE = {"Sqrt": 0, "Log": 0, "Reciprocal": 0, "Div": 1}
-_MASK_SIZE = 1e8  # a value as large as this switches something off
 
 
 def trainable_weights(model: OnnxClassifier) -> dict[str, np.ndarray]:
@@ -116,13 +115,18 @@ def _find_weights(model: OnnxClassifier) -> tuple[dict[str, TensorProto], list[s
     def is_weight(name: str, tensor: TensorProto) -> bool:
         # Outside a layer, a single number is an epsilon or part of a formula.
         is_many = math.prod(tensor.dims) > 1 or (name in in_layers and len(tensor.dims) > 0)
-        if name not in used or tensor.data_type not in search.FLOATS or not is_many:
-            return False
-        sizes = np.abs(numpy_helper.to_array(tensor).astype(np.float32))
-        return bool(sizes.max(initial=0) < _MASK_SIZE)
+        is_float = tensor.data_type in search.FLOATS
+        return name in used and is_float and is_many and not _is_mask(tensor)
 
     weights = {name: tensor for name, tensor in stored.items() if is_weight(name, tensor)}
     return weights, [name for name in weights if name not in fixed]
+
+
+def _is_mask(tensor: TensorProto) -> bool:
+    """It switches classes or attention off: by −∞ or near it, or by −100 among zeros."""
+    values = numpy_helper.to_array(tensor).astype(np.float32)
+    lowest = values.min()
+    return bool(lowest < -1e8 or (lowest <= -100 and np.isin(values, [lowest, 0]).all()))
 
 
 def _settings_of(node: onnx.NodeProto) -> set[str]:

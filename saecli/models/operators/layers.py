@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from saecli.models.operators.refusal import Unsupported
-
 
 def _gemm(
     a: Tensor,
@@ -40,8 +38,9 @@ def _batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Tensor:
-    if training_mode:
-        raise Unsupported("training_mode")
+    if training_mode:  # as BiT and NFNet standardise their weights
+        axes = [0, *range(2, x.ndim)]
+        variance, mean = torch.var_mean(x, axes, correction=0)
     gain = scale * (variance + epsilon).rsqrt()
     return x * _per_channel(gain, x) + _per_channel(bias - mean * gain, x)
 
