@@ -93,6 +93,13 @@ HEADS = {
     "bic": lambda: torch.nn.Sequential(torch.nn.Linear(10, 10), by_tasks(heads.BiasCorrection())),
     "podnet": lambda: by_tasks(heads.ProxyHead(10)),
     "simplecil": lambda: by_tasks(heads.ProxyHead(10, proxies=1)),
+    # The exporter folds only small constants, so this one joins and normalises in the graph.
+    "large podnet": lambda: torch.nn.Sequential(
+        torch.nn.Linear(10, 1000), by_tasks(heads.ProxyHead(1000))
+    ),
+    "square podnet": lambda: torch.nn.Sequential(
+        torch.nn.Linear(10, 1000), by_tasks(heads.ProxyHead(1000, proxies=100))
+    ),
     "nme": lambda: heads.NearestMeanHead(torch.randn(10, 10)),
 }
 

@@ -37,35 +37,43 @@ class LastLayer(NamedTuple):
 
 
 def last_layer(model: OnnxClassifier) -> LastLayer:
+    """If the file keeps a weight for each task, this names the newest. Growing joins them."""
     return _find_layer(model)[1]
 
 
 def with_more_classes(model: OnnxClassifier, names: Sequence[str]) -> onnx.ModelProto:
     """The file's own graph, with these classes last. Each begins as the mean of the old ones."""
-    output, layer = _find_layer(model)
+    output, layer, parts = _find_layer(model)
     proto = search.inline_functions(with_new_weights(model, {}))
     if not names:
         return proto
     graph, stored = proto.graph, search.stored_tensors(proto)
-    growth = _Growth(model.width or 0, stored[layer.weight].dims[layer.class_axis], names)
+    if len(parts) > 1:
+        arrays = [numpy_helper.to_array(stored[name]) for name in parts]
+        store(stored[layer.weight], np.concatenate(arrays, layer.class_axis))
+        joining = next(node for node in graph.node if list(node.input) == parts)
+        joining.CopyFrom(helper.make_node("Identity", [layer.weight], list(joining.output)))
+    growth = _Growth(model.width or 0, [*stored[layer.weight].dims], layer.class_axis, names)
     after = search.from_image(graph, output)
     head = [node for node in graph.node if after.intersection(node.output)]
     if sum(map(search.is_layer, head)) > 1:
         raise _refusal(model, "another layer reads its scores")
     varying = search.from_image(graph, model.signature.input)
     constants = {name for node in head for name in node.input} - varying
-    head += search.needed_for(graph, constants, search.values_read)
+    on_weights = search.needed_for(graph, constants, search.values_read)
+    operators = [node.op_type for node in head]
+    head += on_weights
 
     for name in stored.keys() & {name for node in head for name in node.input}:
-        growth.tensor(stored[name], layer.class_axis if name == layer.weight else None)
+        growth.tensor(stored[name])
     for node in head:
         if node.domain == "ai.onnx.ml":  # ZipMap, LabelEncoder and their kin
             growth.label_lists(node)
     reshaping = [node for node in head if node.op_type in ("Reshape", "Expand")]
     _rewrite_shapes(model, graph, reshaping, growth)
-    _declare_shapes(proto, {name for node in head for name in node.output}, growth)
+    _declare_shapes(proto, after, {name for node in on_weights for name in node.output}, growth)
     _extend_metadata(model, proto, growth)
-    _verify(model, proto, len(names), [node.op_type for node in head if node.output[0] in after])
+    _verify(model, proto, len(names), operators)
     return proto
 
 
@@ -76,8 +84,8 @@ def _refusal(model: OnnxClassifier, cause: str) -> InputError:
     )
 
 
-def _find_layer(model: OnnxClassifier) -> tuple[str, LastLayer]:
-    """With the tensor that it gives."""
+def _find_layer(model: OnnxClassifier) -> tuple[str, LastLayer, list[str]]:
+    """With the tensor that it gives, and the stored parts of its weight."""
     weights = trainable_weights(model)
     if model.gives_labels or model.head.problem_type == "binary":
         raise _refusal(model, "it gives only one number for each image")
@@ -93,9 +101,11 @@ def _find_layer(model: OnnxClassifier) -> tuple[str, LastLayer]:
         if step.op_type == "Transpose":
             axis = search.attributes_of(step).get("perm", [1, 0])[axis]
         weight = step.input[0]
-    if weight not in weights or weights[weight].ndim < 2:
-        raise _refusal(model, f"its last {node.op_type} has no single stored weight")
-    rows = weights[weight].shape[axis]
+    is_joined = weight in producers and producers[weight].op_type == "Concat"
+    parts = list(producers[weight].input) if is_joined else [weight]
+    if any(name not in weights or weights[name].ndim < 2 for name in parts):
+        raise _refusal(model, f"its last {node.op_type} has no stored weight")
+    rows = sum(weights[name].shape[axis] for name in parts)
     if rows % (model.width or 1):
         raise _refusal(model, f"its last layer has {rows} outputs for {model.width} classes")
 
@@ -104,24 +114,29 @@ def _find_layer(model: OnnxClassifier) -> tuple[str, LastLayer]:
     sources = [search.source_of(graph, name, search.PASSING) for name in added]
     biases = [name for name in sources if name in weights and weights[name].size == rows]
     output = node.output[0].partition("/unfused/")[0]
-    return output, LastLayer(weight, biases[0] if biases else None, axis, node.input[0])
+    return output, LastLayer(parts[-1], biases[0] if biases else None, axis, node.input[0]), parts
 
 
 class _Growth(NamedTuple):
     classes: int
-    rows: int  # of the last layer
+    weight_shape: list[int]
+    class_axis: int
     names: Sequence[str]
 
     def axis(self, shape: Sequence[int | None]) -> int | None:
         """The one that runs over the classes. The first is tried last, since it may be a batch."""
-        axes = [axis for axis, size in enumerate(shape) if size in (self.classes, self.rows)]
+        sizes = self.classes, self.weight_shape[self.class_axis]
+        axes = [axis for axis, size in enumerate(shape) if size in sizes]
         return min(axes, key=lambda axis: (axis == 0, axis), default=None)
 
     def size(self, old: int) -> int:
         return old // self.classes * (self.classes + len(self.names))
 
-    def tensor(self, tensor: TensorProto, axis: int | None) -> None:
-        axis = self.axis(tensor.dims) if axis is None else axis
+    def constant_axis(self, shape: Sequence[int]) -> int | None:
+        return self.class_axis if list(shape) == self.weight_shape else self.axis(shape)
+
+    def tensor(self, tensor: TensorProto) -> None:
+        axis = self.constant_axis(tensor.dims)
         if axis is None:
             return
         old = numpy_helper.to_array(tensor)
@@ -171,7 +186,7 @@ def _rewrite_shapes(
     batch = model.prepare(model.test_cards()[:1])
     for node, sample in zip(nodes, model.run(batch, names), strict=True):
         shape = list(sample.shape)
-        axis = growth.axis(shape)
+        axis = growth.axis(shape) if node.output[0] in varying else growth.constant_axis(shape)
         if axis is None:
             continue
         shape[axis] = growth.size(shape[axis])
@@ -184,7 +199,9 @@ def _rewrite_shapes(
     search.drop_unused(graph)
 
 
-def _declare_shapes(proto: onnx.ModelProto, changed: set[str], growth: _Growth) -> None:
+def _declare_shapes(
+    proto: onnx.ModelProto, in_head: set[str], on_weights: set[str], growth: _Growth
+) -> None:
     graph, stored = proto.graph, search.stored_tensors(proto)
     for value in (*graph.input, *graph.value_info, *graph.output):
         dims = value.type.tensor_type.shape.dim
@@ -192,10 +209,10 @@ def _declare_shapes(proto: onnx.ModelProto, changed: set[str], growth: _Growth) 
         if value.name in stored:
             for dim, size in zip(dims, stored[value.name].dims, strict=False):
                 dim.dim_value = size
-        elif value.name in changed and axis is not None and (axis > 0 or len(dims) == 1):
+        elif value.name in on_weights:
+            value.type.tensor_type.ClearField("shape")  # onnxruntime infers it
+        elif value.name in in_head and axis is not None and (axis > 0 or len(dims) == 1):
             dims[axis].dim_value = growth.size(dims[axis].dim_value)
-        elif value.name in changed and axis is not None:
-            dims[axis].Clear()  # either a batch or a weight's rows
 
 
 def _extend_metadata(model: OnnxClassifier, proto: onnx.ModelProto, growth: _Growth) -> None:
