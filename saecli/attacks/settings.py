@@ -64,6 +64,7 @@ class AttackSettings(Frozen):
     pood_drop: tuple[str, ...] = ()
 
     protect: tuple[str, ...] = ()  # evade these classes, in place of a target
+    untargeted: bool = False  # any wrong answer, in place of a target
     patch: Fraction | None = None  # a sticker of this share of the area, in place of ε
     per_image: bool = False
     upload: Upload = NO_UPLOAD

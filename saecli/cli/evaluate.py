@@ -13,7 +13,7 @@ from saecli.cli.options import IMAGES, WORK, is_typed, option, settings_from, se
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.gate import Gate
+from saecli.judge.gate import Gate, limits_in
 from saecli.workflows.run_folder import images_to_test
 
 
@@ -35,6 +35,10 @@ class Flags(
         list[str] | None,
         several("Measure evasion of this class, whatever δ was for.", "CLASS", groups.THREATS),
     ] = None
+    untargeted: Annotated[
+        bool,
+        option("Count any wrong answer, whatever δ was for.", "--untargeted", panel=groups.THREATS),
+    ] = False
     defense: Annotated[
         Literal["jpeg", "bit-depth", "median", "smoothing", "none"] | None,
         option(
@@ -73,11 +77,16 @@ def evaluate(context: Context, flags: Flags) -> None:
         if len(files) > 1 and (flags.target or flags.eps or flags.baseline):
             raise InputError(f"The run has {len(files)} perturbations. Choose one with --delta.")
         source = require_dataset(flags.dataset, known)
+        rate_limits = limits_in(gate).keys() - {"min_clean_accuracy"}
+        asks_only_accuracy = rate_limits == {"min_robust_accuracy"} and not (
+            flags.target or flags.protect or flags.baseline
+        )
         perturbations = [
             load_perturbation(
                 file,
                 target=flags.target,
                 protect=flags.protect or (),
+                untargeted=flags.untargeted or asks_only_accuracy,
                 eps=flags.eps,
                 pixel_range=flags.delta_range,
             )

@@ -78,6 +78,9 @@ class Threats(Uploading):
     protect: Annotated[
         list[str] | None, several("Ask whether images of this class can slip past.", "CLASS")
     ] = None
+    untargeted: Annotated[
+        bool, option("Ask whether images can get any wrong answer.", "--untargeted", panel=THREATS)
+    ] = False
     patch: Annotated[
         str | None, option("A sticker of this share of the area.", metavar="5%", panel=THREATS)
     ] = None
@@ -108,6 +111,10 @@ class Limits(Trusting):
         limit("The most that an attack made on the first release may reach on a later one.", None),
     ] = None
     max_evasion: Annotated[str | None, limit("The same, with --protect.")] = None
+    min_robust_accuracy: Annotated[
+        str | None,
+        limit("The least accuracy that the newest release must keep under attack.", None),
+    ] = None
     min_clean_accuracy: Annotated[str | None, limit("For every model.")] = None
     allow_weak_attack: Annotated[
         bool, _override("Pass even if the attack may be weak.", "--allow-weak-attack")

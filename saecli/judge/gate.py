@@ -16,6 +16,7 @@ class Gate(Frozen):
     max_sasr: Fraction | None = None
     min_sasr: Fraction | None = None
     max_evasion: Fraction | None = None
+    min_robust_accuracy: Fraction | None = None
     min_clean_accuracy: Fraction | None = None
     baseline: Path | None = None
     tolerance: Fraction = 0.02

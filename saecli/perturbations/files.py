@@ -34,10 +34,11 @@ def load_perturbation(
     eps: int | str | None = None,
     pixel_range: PixelRange = "0,1",
     protect: Sequence[str] = (),
+    untargeted: bool = False,
 ) -> AnyPerturbation:
     """Read safetensors, .npy, .pth or an ONNX generator.
 
-    Foreign files need `eps`, and a `target` or classes to `protect`.
+    Foreign files need `eps`, and a goal: a `target`, classes to `protect`, or `untargeted`.
     """
     content, stored = read_content(Path(path), pixel_range)
     if eps and "eps" in stored:
@@ -45,7 +46,7 @@ def load_perturbation(
         excess = parse_eps(eps) - parse_eps(stored["eps"])
         if excess > 0 or (excess and "kind" in stored):
             raise InputError(f"{path} was made for ε {stored['eps']}, not {eps}. Leave --eps out.")
-    goal = _goal_to_measure(protect=protect)
+    goal = _goal_to_measure(protect=protect, untargeted=untargeted)
     target, eps = goal.name if goal else target or stored.get("target"), eps or stored.get("eps")
     if target is None or eps is None:
         raise InputError(f"{path} doesn't say its target and budget. Give --target and --eps.")

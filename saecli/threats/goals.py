@@ -114,16 +114,47 @@ class Evasion(_Goal):
         return scores.against_named_classes()
 
 
-Goal = Annotated[Target | Evasion, Field(discriminator="kind")]
-GOALS = Target, Evasion
-GOAL_FLAGS = {"protect"}
+class WrongAnswer(_Goal):
+    """Images of a release's own classes should get any answer but the right one."""
+
+    kind: Literal["untargeted"] = "untargeted"
+    classes: tuple[str, ...] = Field((), max_length=0)
+
+    direct_limit = "min_robust_accuracy"
+    flag = "--untargeted"
+
+    rate = "Error"
+    wish = "get any wrong answer"
+    feat = "make {release} answer wrongly for {rate} of images"
+    title = "any wrong answer"
+    direction = "towards any wrong answer"
+
+    @property
+    def name(self) -> str:
+        return self.title
+
+    def counted(self, labels: Labels) -> "ndarray":
+        return labels.are_learned
+
+    def hits(self, answers: Answers) -> "ndarray":
+        return ~answers.are_right
+
+    def contest(self, scores: Scores[Contest]) -> Contest:
+        return scores.against_true_class()
 
 
-def goals_named(protect: Sequence[str] = ()) -> list[Goal]:
+Goal = Annotated[Target | Evasion | WrongAnswer, Field(discriminator="kind")]
+GOALS = Target, Evasion, WrongAnswer
+GOAL_FLAGS = {"protect", "untargeted"}
+
+
+def goals_named(protect: Sequence[str] = (), untargeted: bool = False) -> list[Goal]:
     """Those that the flags ask for, beside any targets."""
     goals: list[Goal] = []
     if protect:
         goals.append(Evasion(classes=tuple(protect)))
+    if untargeted:
+        goals.append(WrongAnswer())
     return goals
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from saecli.evaluation.result import FORMAT, Check, ModelResult, Result, Status, worst
 from saecli.judge.gate import Gate
+from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
 
 
@@ -98,6 +99,17 @@ class Audit:
                 budgets[attacker] = min(found, default=None)
         return budgets
 
+    @property
+    def robust_accuracy(self) -> dict[str, float]:
+        """Of the newest release, by attacker. Of several budgets, the largest counts."""
+        accuracies: dict[str, float] = {}
+        for attacker, results in (("direct", self.direct), ("inherited", self.results)):
+            for result in results:
+                if isinstance(result.threat.goal, WrongAnswer) and result.support:
+                    accuracy = round(1 - result.support.highest_asr[-1], 9)
+                    accuracies[attacker] = min(accuracy, accuracies.get(attacker, 1))
+        return accuracies
+
     def content(self) -> dict[str, Any]:
         claims = [claim.model_dump(mode="json") for claim in self.claims]
         content = {
@@ -111,6 +123,8 @@ class Audit:
             "covered": self.covered,
             "uncovered": self.uncovered,
         }
+        if self.robust_accuracy:
+            content["robust_accuracy"] = self.robust_accuracy
         if self.searches:
             content["breaking_eps"] = self.breaking_eps
             content["searches"] = [search.content() for search in self.searches]
