@@ -71,7 +71,7 @@ class AuditFlags:
         listener: Listener,
         attacks: bool = True,
     ) -> "tuple[ImageSet | None, ImageSet | None]":
-        """The public images, which are only fetched if a threat needs them, and the informed ones."""
+        """The public images, fetched only if a threat needs them, and the informed ones."""
         public, others = (
             flags.pood or known.pood,
             [*self.attack.other_goals, *goals_implied_by(self.limits)],

@@ -4,7 +4,6 @@ import difflib
 import inspect
 import tomllib
 from collections.abc import Callable, Mapping
-from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -12,7 +11,7 @@ from typer import Context
 
 from cil_export.common.errors import InputError, reading
 from saecli.cli.console import show
-from saecli.cli.options import WORK, option, with_parameters
+from saecli.cli.options import WORK, option, with_hidden_option
 from saecli.common.inputs import read_text
 from saecli.encoders.specs import portable_clip
 from saecli.report.terminal import line
@@ -28,10 +27,6 @@ _IN_RETRAINING = {"steps": "attack-steps"}
 def reading_config(command: Callable[..., None]) -> Callable[..., None]:
     """The command, with --config."""
 
-    @wraps(command)
-    def configured(config: Path | None, **values: Any) -> None:
-        command(**values)
-
     parameters = inspect.signature(command).parameters
     paths = {name for name, parameter in parameters.items() if _holds_paths(parameter.annotation)}
 
@@ -42,13 +37,7 @@ def reading_config(command: Callable[..., None]) -> Callable[..., None]:
 
     about = f"A file of settings. By default ./{DEFAULT_FILE}."
     flag = option(about, metavar="FILE", panel=WORK, is_eager=True, callback=take_defaults)
-    added = inspect.Parameter(
-        "config",
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[Path | None, flag],
-    )
-    return with_parameters(configured, [*parameters.values(), added])
+    return with_hidden_option(command, "config", Annotated[Path | None, flag], None)
 
 
 def _holds_paths(annotation: Any) -> bool:

@@ -39,9 +39,7 @@ def _model(help: str, *names: str, **more: Any) -> Any:
 class Subjects:
     models: Annotated[
         list[Path] | None,
-        Argument(
-            help="ONNX files, oldest first; a folder; or a sequence file.", metavar="[MODELS]..."
-        ),
+        Argument(help="ONNX files, oldest first; a folder; or a sequence file.", metavar="MODELS"),
     ] = None
     labels: options.Labels = None
     dataset: options.Dataset = None
@@ -152,7 +150,8 @@ class Attacking:
     clip: Annotated[
         str | None,
         option(
-            f"A CLIP model that helps the attack: ARCH:TAG, hf-hub:…, local-dir:…, or none, which is much faster. By default {DEFAULT_CLIP}.",
+            f"A CLIP model that helps the attack: ARCH:TAG, hf-hub:…, local-dir:…, or none, "
+            f"which is much faster. By default {DEFAULT_CLIP}.",
             metavar="SPEC",
         ),
     ] = None
@@ -231,7 +230,8 @@ class AuditScope:
     eps: Annotated[
         list[str] | None,
         several(
-            "The most that a pixel may change, in levels of 255. By default 32. search finds the smallest that breaks a limit.",
+            "The most that a pixel may change, in levels of 255. By default 32. "
+            "search finds the smallest that breaks a limit.",
             "N",
         ),
     ] = None

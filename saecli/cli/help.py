@@ -1,40 +1,42 @@
 """--help shows the options that most people need, and --help-all the rest as well."""
 
-from typing import Any
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
-from typer import Exit
+from typer import Context, Exit
 from typer.core import TyperCommand, TyperOption
+
+from saecli.cli.options import option, with_hidden_option
 
 _ALL = "saecli.help_all"
 MOST_SHOWN = 20
 
 
-def _show_all(context: Any, parameter: Any, is_wanted: bool) -> None:
-    if is_wanted:
-        context.meta[_ALL] = True
-        context.get_help()
-        raise Exit
+def with_help_all(command: Callable[..., None]) -> Callable[..., None]:
+    if len(inspect.signature(command).parameters) < MOST_SHOWN:
+        return command
+
+    def show_all(context: Context, is_wanted: bool) -> None:
+        if is_wanted:
+            context.meta[_ALL] = True
+            context.get_help()
+            raise Exit
+
+    flag = option("Show every option.", "--help-all", is_eager=True, callback=show_all)
+    return with_hidden_option(command, "help_all", Annotated[bool, flag], False)
 
 
 class ShortHelp(TyperCommand):
     """An option that names a panel is one of the rest, if the command has many."""
 
-    def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
-        self.is_short = len(self.params) >= MOST_SHOWN
-        help_all = TyperOption(
-            param_decls=["--help-all"],
-            help="Show every option.",
-            is_flag=True,
-            is_eager=True,
-            expose_value=False,
-            hidden=not self.is_short,
-            callback=_show_all,
-        )
-        self.params.append(help_all)
-
     def format_help(self, context: Any, formatter: Any) -> None:
-        for parameter in self.params:
-            if isinstance(parameter, TyperOption) and parameter.rich_help_panel:
-                parameter.hidden = self.is_short and not context.meta.get(_ALL)
+        is_short = len(self.params) > MOST_SHOWN and not context.meta.get(_ALL)
+        parameters: list[Any] = self.get_params(context)
+        for parameter in parameters:
+            is_option = isinstance(parameter, TyperOption)
+            if is_option:
+                parameter.hidden = is_short and bool(parameter.rich_help_panel)
+            if not is_option or parameter.is_flag:  # typer would show its Python type
+                parameter.display_type_rich = lambda ctx: None
         super().format_help(context, formatter)

@@ -26,9 +26,7 @@ WORKFLOW = Path(".github/workflows/robustness.yml")
 class Flags(groups.Trusting, groups.ModelFlags):
     models: Annotated[
         list[Path],
-        Argument(
-            help="A folder of ONNX releases; or the files, oldest first.", metavar="MODELS..."
-        ),
+        Argument(help="A folder of ONNX releases; or the files, oldest first.", metavar="MODELS"),
     ]
     dataset: options.Dataset = None
     labels: options.Labels = None

@@ -24,7 +24,7 @@ from saecli.cli import (
 )
 from saecli.cli.config import reading_config
 from saecli.cli.console import show
-from saecli.cli.help import ShortHelp
+from saecli.cli.help import ShortHelp, with_help_all
 from saecli.cli.options import spreading_flags
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.cli.streams import forgiving_streams
@@ -54,7 +54,9 @@ for command in (
     apply.apply,
 ):
     spread = spreading_flags(command)
-    app.command(cls=ShortHelp)(spread if command is init.init else reading_config(spread))
+    app.command(cls=ShortHelp)(
+        with_help_all(spread if command is init.init else reading_config(spread))
+    )
 
 
 def _print_version(wanted: bool) -> None:

@@ -39,7 +39,9 @@ Dataset = Annotated[
     option("A path, cifar100, cifar10, tiny-imagenet, or imagenet100:FOLDER.", metavar="SOURCE"),
 ]
 Labels = Annotated[Path | None, option("Class names in the order of the outputs.", metavar="FILE")]
-Limit = Annotated[int | None, option("Use a seeded sample of this many images.", min=1)]
+Limit = Annotated[
+    int | None, option("Use a seeded sample of this many images.", min=1, metavar="N")
+]
 Html = Annotated[Path | None, option("Write a self-contained HTML page.", "--html", metavar="FILE")]
 DeltaRange = Annotated[
     Literal["0,1", "-1,1", "0,255"], option("The pixel range that δ is stored for.")
@@ -66,6 +68,22 @@ def spreading_flags(command: Callable[..., None]) -> Callable[..., None]:
             field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=field.type
         )
     return with_parameters(spread, list(parameters.values()))
+
+
+def with_hidden_option(
+    command: Callable[..., None], name: str, annotation: Any, default: Any
+) -> Callable[..., None]:
+    """One that acts through its callback, and that the command never sees."""
+
+    @wraps(command)
+    def wrapped(**values: Any) -> None:
+        del values[name]
+        command(**values)
+
+    added = inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+    return with_parameters(wrapped, [*inspect.signature(command).parameters.values(), added])
 
 
 def with_parameters(function: Any, parameters: list[inspect.Parameter]) -> Callable[..., None]:

@@ -30,16 +30,14 @@ class Flags(groups.Auditing):
     out: Annotated[
         Path | None,
         option(
-            "The new model. By default, hardened/ gets harden's, and the releases' folder update's.",
+            "The new model. By default, in hardened/ or, for an update, among the releases.",
             metavar="FILE",
         ),
     ] = None
     steps: Annotated[int | None, option("The most training steps.", panel=ATTACKS)] = None
     max_accuracy_drop: Annotated[
         str | None,
-        groups.limit(
-            "How far clean accuracy on the old classes may fall. By default 0.03, or by half in an update."
-        ),
+        groups.limit("How far clean accuracy may fall: by default 0.03, or half in an update."),
     ] = None
     attack_steps: Annotated[int | None, option("As an audit's --steps.", panel=ATTACKS, min=1)] = (
         None
@@ -112,7 +110,9 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         )
     # So that a later audit of a data set without splits scores none of the training images.
     fifth = held_out(source)
-    work.remember(**known.model_dump() | {"dataset": None, "held_out": fifth and fifth.fingerprint})
+    work.remember(
+        **known.model_dump() | {"dataset": None, "held_out": fifth.fingerprint if fifth else None}
+    )
     steps = _next_steps(context, retrained, paths, source, work.path if fifth else None)
     publish(
         retrain_report(retrained, settings_in_force(context), steps), reports, retrained.to_json

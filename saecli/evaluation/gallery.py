@@ -61,7 +61,7 @@ class Gallery:
             if edit:
                 return np.stack(edit(places, list(self.clean(view).take(places))))
             return self.images.fitted_by(view.geometry).read(places, view.size)
-        shown = []
+        shown: list[np.ndarray] = []
         for part in np.split(places, range(_PHOTOS_AT_ONCE, len(places), _PHOTOS_AT_ONCE)):
             photos = [np.asarray(self.images.open(int(place))) for place in part]
             shown += (

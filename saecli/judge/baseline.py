@@ -70,7 +70,7 @@ class Rise(Claim):
     def describe(self, result: Result) -> str:
         old, figure = self.earlier(), self.figure(result)
         if not (old and figure):
-            return f"{self.subject} is unknown, since the baseline has no such figure. Store a new one."
+            return f"{self.subject} is unknown: the baseline lacks that figure. Store a new one."
         low, high = figure.interval
         text = (
             f"{self.subject} is {100 * figure.value:+.1f} points (95% interval {100 * low:+.1f} to "

@@ -11,7 +11,13 @@ import onnxruntime
 from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.data.names import find_class, match_classes
-from saecli.models.graph_search import dimensions, find_logits, inline_functions, training_operators
+from saecli.models.graph_search import (
+    dimensions,
+    find_logits,
+    inline_functions,
+    operators_after_last_layer,
+    training_operators,
+)
 from saecli.models.heads import Head
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.owner_config import names_in_graph, published_io
@@ -33,7 +39,7 @@ class _Probe(NamedTuple):
     gives_labels: bool
     width: int | None
     one_by_one: bool
-    gives_shares: bool  # a softmax may be written out by hand
+    squashed_by: str | None  # as its outputs show, where the graph ends in no such operator
 
 
 class OnnxClassifier:
@@ -57,11 +63,11 @@ class OnnxClassifier:
         key = self.file.sha256, self.signature, self.preprocessing, provider, size
         if key not in _probed:
             _probed[key] = self._probe()
-        self.gives_labels, width, self.one_by_one, gives_shares = _probed[key]
+        self.gives_labels, width, self.one_by_one, squashed_by = _probed[key]
         if self.gives_labels and (self.io.threshold or self.io.problem_type == "multi-label"):
             raise InputError(f"{self.path} gives a label and no scores, so it takes no threshold.")
         ending = find_logits(self.file.outline.graph, self.signature.output)[1]
-        squashed_by = ending or ("Softmax" if gives_shares else None)
+        squashed_by = ending or squashed_by
         self.head = Head.of(self.path, self.io, width or 2, squashed_by)
         self.width = 2 if self.head.problem_type == "binary" else width
 
@@ -119,7 +125,15 @@ class OnnxClassifier:
             )
         width = self._argmax_width() if gives_labels else alone.shape[1]
         gives_shares = alone.size > 1 and alone.min() >= 0 and abs(alone.sum() - 1) < 1e-3
-        return _Probe(gives_labels, width, depends, bool(gives_shares))
+        squashed_by = "Softmax" if gives_shares else None
+        # Sigmoids may be joined by a Concat, or written out by hand.
+        tail = operators_after_last_layer(self.file.outline.graph, self.signature.output)
+        if not gives_labels and tail & {"Sigmoid", "HardSigmoid", "Exp", "Tanh"}:
+            scores = self.outputs(np.concatenate([cards, 0 * cards[:1], 255 | cards[:1]]))
+            is_softmax = gives_shares and np.allclose(scores.sum(1), 1, atol=1e-3)
+            if not is_softmax and 0 <= scores.min() <= scores.max() <= 1:
+                squashed_by = "Sigmoid"
+        return _Probe(gives_labels, width, depends, squashed_by)
 
     def sources(self) -> list[str]:
         """What was read without being asked for, and from where."""

@@ -168,6 +168,15 @@ def find_last_layer(graph: onnx.GraphProto, image: str, logits: str) -> onnx.Nod
     return None
 
 
+def operators_after_last_layer(graph: onnx.GraphProto, output: str) -> set[str]:
+    wanted, operators = {output}, set()
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output) and not any(name in node.op_type for name in _LAYERS):
+            wanted.update(node.input)
+            operators.add(node.op_type)
+    return operators
+
+
 def find_features(graph: onnx.GraphProto, image: str, logits: str) -> str | None:
     layer = find_last_layer(graph, image, logits)
     if layer is None:

@@ -28,13 +28,11 @@ def choose_provider(device: DeviceChoice, listener: Listener = ignore) -> str:
     if choose_device(device, listener).type == "cpu":
         return CPU
     if CUDA not in onnxruntime.get_available_providers():
-        cause = (
-            "This onnxruntime has no CUDA provider. Uninstall onnxruntime and onnxruntime-gpu, "
-            "then install onnxruntime-gpu alone; or use --device cpu."
+        text = (
+            "This onnxruntime has no CUDA provider, so torch attacks on the GPU and the models are "
+            "measured on the CPU. To measure on the GPU, install onnxruntime-gpu in its place."
         )
-        if device == "cuda":
-            raise InputError(cause)
-        listener(Message(f"Models are evaluated on the CPU. {cause}", warning=True))
+        listener(Message(text, warning=True))
         return CPU
     onnxruntime.preload_dlls()
     return CUDA

@@ -301,20 +301,18 @@ def _provenance(audit: Audit, command: str) -> Facts:
             for r in results
             if r.threat.constraint.is_universal
         )
-        attacks = (name for r in results if r.support for name in r.support.attacks)
+        names = (name for r in results if r.support for name in r.support.attacks)
+        attacks = "; ".join(dict.fromkeys(names))
         techniques = {key: name for r in results for key, name in r.threat.techniques.items()}
         rows += [
             (
                 "Test images",
-                f"{first.dataset}: {scored} a goal, seed {first.seed}, SHA-256 {first.images_sha256}",
+                f"{first.dataset}: {scored} a goal, seed {first.seed}, "
+                f"SHA-256 {first.images_sha256}",
             ),
             ("Attacker's images", "; ".join(dict.fromkeys(pools)) or "the test images"),
-            ("Attacks", "; ".join(dict.fromkeys(attacks))),
-            (
-                "Encoder",
-                next((r.facts.clip for r in results if r.facts.clip != "none"), None)
-                or "none used by the strongest attacks",
-            ),
+            ("Attacks", attacks),
+            ("Encoder", audit.settings["attack"]["clip"] if "encoder" in attacks else "none"),
             ("Covered", listing(audit.covered, len(audit.covered)) or "no goal"),
             ("MITRE ATLAS", "; ".join(f"{key} {name}" for key, name in techniques.items())),
             ("Versions", ", ".join(f"{name} {number}" for name, number in first.versions.items())),

@@ -105,7 +105,8 @@ def photo_blocks(result: Result, number: int) -> list[Block]:
         (
             Photo(
                 each.clean,
-                f"Clean {short_name(each.true_class or 'image')} → {short_name(each.clean_answers[number])}",
+                f"Clean {short_name(each.true_class or 'image')} → "
+                f"{short_name(each.clean_answers[number])}",
             ),
             Photo(
                 each.perturbed,

@@ -107,8 +107,8 @@ def context(result: Result) -> list[str]:
     last = result.models[-1]
     if result.threat.goal.counts_clean_hits and last.needed_no_attack is not None:
         lines.append(
-            f"On {result.name_of(last)}, {last.needed_no_attack:,} of those images needed no attack. "
-            "They count as hits."
+            f"On {result.name_of(last)}, {last.needed_no_attack:,} images needed no "
+            "attack. They count as hits."
         )
     if result.per_image:
         lines.append(PER_IMAGE_NOTE)

@@ -18,6 +18,7 @@ from saecli.data.names import listing
 from saecli.evaluation.bench import Bench
 from saecli.models.contest import NoRival
 from saecli.models.surrogate import Unattackable
+from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.clock import Stop
 from saecli.workflows.audit.estimate import Estimate, estimate
@@ -125,7 +126,7 @@ class Agenda:
     def _ranked(self, work: Sequence[ThreatEvidence]) -> list[ThreatEvidence]:
         """Likeliest to fail first: by how often the goal's classes are answered, and then by very
         short attacks, as far as the time allows. A goal's threats stay together."""
-        run, firsts = self.run, {}
+        run, firsts = self.run, dict[Goal, ThreatEvidence]()
         for evidence in work:
             if not evidence.obstacle:
                 firsts.setdefault(evidence.threat.goal, evidence)
@@ -169,7 +170,7 @@ class Agenda:
         highest = max(evidence.highest(row.result) for row in evidence.standing())
         bound = "at least " if evidence.failures() and highest < 1 else ""
         goal = threat.goal.title.format(classes=listing(threat.goal.classes))
-        attack = f"The {threat.knowledge.attacker} attack {threat.constraint.title}"
+        attack = f"the {threat.knowledge.attacker} attack {threat.constraint.title}"
         run.clock(Message(f"{goal}: {attack} reaches {bound}{highest:.1%}."))
         is_open = any(evidence.is_undecided(row.result) for row in evidence.finalists())
         if self.settings.fail_fast and (

@@ -65,7 +65,10 @@ def audit(
     request = Request(
         *(images, AttackImages(pood, informed, informed or train), attack),
         *(settings or AuditSettings(), gate or Gate(), evaluation or EvaluationSettings()),
-        *(Path(out), device, listener, note),
+        out=Path(out),
+        device=device,
+        listener=listener,
+        note=note,
     )
     return request.audit(models)
 
@@ -187,7 +190,7 @@ class _Auditor(ExitStack):
     def _complete(
         self, baseline: StoredAudit, run: Run, claims: list[Claim], clean: Result
     ) -> None:
-        """A figure that the baseline lacks, or cut short, is measured now if its release is here."""
+        """A figure that the baseline lacks, or cut short, is measured now on its release."""
         number, gaps = scope.baseline_release(run.releases, baseline), []
         if number is None or not is_same_release(clean.models[number], baseline.newest):
             return

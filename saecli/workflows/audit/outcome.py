@@ -112,7 +112,7 @@ class Audit:
 
     def content(self) -> dict[str, Any]:
         claims = [claim.model_dump(mode="json") for claim in self.claims]
-        content = {
+        content: dict[str, Any] = {
             "format": FORMAT,
             "status": self.status,
             "claims": claims,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from cil_export.common.events import Message
 from saecli.evaluation.result import Result
@@ -83,7 +84,7 @@ class Search:
     def _breaks_in_full(self, eps: int) -> bool:
         for goal in list(self.work):
             evidence = self._at(goal, eps)
-            if not self.run.attack(evidence, lambda result: self._is_broken(evidence, result)):
+            if not self.run.attack(evidence, partial(self._is_broken, evidence)):
                 self.run.narrow(evidence, uses_all_images=False)
             if self._note(evidence):
                 self.work.sort(key=lambda each: each is not goal)

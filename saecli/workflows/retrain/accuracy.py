@@ -120,7 +120,7 @@ def drift_claims(pair: Releases) -> list[Check]:
                 name="other outputs",
                 status="passed" if drift <= MOST_DRIFT else "failed",
                 detail=(
-                    f"The output {name!r} has moved by {drift:.0%} of its variance over the images. "
+                    f"The output {name!r} has moved by {drift:.0%} of its variance. "
                     f"{MOST_DRIFT:.0%} is allowed."
                 ),
                 subject=f"The change in the output {name!r}",

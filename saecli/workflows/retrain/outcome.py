@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from saecli.evaluation.result import FORMAT, Check, Status, worst
 from saecli.workflows.audit.outcome import Audit, worst_first
@@ -37,7 +38,7 @@ class Retrained:
         if self.added:
             accuracy["new_classes"] = self.accuracy.new_classes
             accuracy["all_classes"] = self.accuracy.all_classes
-        content = self.after.content() if self.after else {"format": FORMAT}
+        content: dict[str, Any] = self.after.content() if self.after else {"format": FORMAT}
         content["status"] = self.status
         content["claims"] = [claim.model_dump(mode="json") for claim in self.claims]
         content["before"] = self.before and self.before.content()

@@ -1,4 +1,4 @@
-"""Hardening a release, or adding classes to it. It trains in rounds, and the team's audit decides."""
+"""Hardening a release, or adding classes to it. It trains in rounds, and the audit decides."""
 
 import math
 from collections.abc import Sequence
@@ -252,7 +252,7 @@ class _Job:
             text += f" If that isn't enough, up to {len(rounds) - 1} more follow."
         self.listener(Message(text))
         if self.constraint.has_budget and self.constraint.eps > LARGEST_TRAINED_EPS:
-            text = f"Training seldom holds more than ε {LARGEST_TRAINED_EPS}. Consider a smaller --eps."
+            text = f"Training seldom holds more than ε {LARGEST_TRAINED_EPS}. Consider less."
             self.listener(Message(text, warning=True))
 
     def _audit_before(self) -> Audit:
@@ -279,11 +279,7 @@ class _Job:
         checks = *accuracy.claims(drop), *drift_claims(compared)
         after = None
         if request.limits or request.gate.baseline:
-            self.listener(
-                Message(
-                    f"Auditing the {'updated' if self.added else 'hardened'} model, after {steps:,} steps."
-                )
-            )
+            self.listener(Message(f"Auditing the new model, after {steps:,} steps."))
             after = self._for(request, path).audit(self._sequence(pair[1]), self.attacks)
         original, sequence = self.newest.path, self.work / SEQUENCE_FILE
         return Retrained(
