@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from unittest import mock
 
 import torch
+from saecli.workflows.retrain.harden import harden
 
 import saecli
 from cil_export.common.devices import choose_device
@@ -20,7 +21,6 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.targets import learned_classes
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP, write_zip
-from saecli.workflows.retrain.harden import harden
 from saecli.workflows.retrain.settings import HardenSettings
 from saecli.workflows.sweep.grid import Grid
 from saecli.workflows.sweep.settings import Cluster

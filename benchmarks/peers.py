@@ -2,12 +2,15 @@
 
 pip install ".[peers]"
 python -m benchmarks.peers MODEL DATASET POOD --targets bicycle --eps 4 8 [--per-image]
+python -m benchmarks.peers MODEL DATASET --eps 2
 
 Universal: ART's targeted universal perturbation, and a plain PGD with five times our steps and
 three restarts. Per image: Foolbox's PGD and AutoAttack's targeted APGD, with 100 steps each.
+With no target: robust accuracy, beside AutoAttack's standard run.
 """
 
 import argparse
+import os
 from tempfile import TemporaryDirectory
 
 import foolbox
@@ -15,20 +18,17 @@ import numpy as np
 import torch
 from art.attacks.evasion import TargetedUniversalPerturbation
 from art.estimators.classification import PyTorchClassifier
+from pyautoattack import AutoAttack
 from pyautoattack.autopgd_base import APGDAttack_targeted
 
 import saecli
 from benchmarks.plain import Release, reporting, universal_pgd
 from cil_export.common.allocator import keep_freed_memory
-from saecli.attacks.attacker import Attacker
 from saecli.attacks.overlap import without_overlap
-from saecli.attacks.run import AttackRun
-from saecli.threats.threat import Knowledge
 from saecli.workflows.audit.ensemble import PLAIN_STEPS
 
 RESTARTS, ITERATIONS, ART_IMAGES, ART_PASSES = 3, 100, 300, 3
 ART_STEP_SHARES = (1, 1 / 4)  # of ε
-FRESH = saecli.EvaluationSettings(cache=False)
 
 
 def art(release, public, target, eps, step_share):
@@ -61,10 +61,8 @@ def autoattack_apgd(release, clean, wanted, eps):
 def compare_per_image(spec, test, pood, target, eps):
     release = Release(spec)
     settings = saecli.AttackSettings(target=target, eps=eps, per_image=True, steps=ITERATIONS)
-    with reporting("saecli's direct APGD") as rates:
-        attacker = Attacker(spec, pood, knowledge=Knowledge(release="judged"))
-        made = AttackRun(attacker, settings).run(None, tries_it=False)
-        rates.append(saecli.evaluate([spec], test, made, settings=FRESH).sasr)
+    with reporting("saecli audit") as rates:
+        rates.append(saecli.audit([spec], test, None, settings).direct[0].sasr)
     clean, place = release.read(test, without=target), release.classes.index(target)
     for name, attack in (("Foolbox", foolbox_pgd), ("AutoAttack", autoattack_apgd)):
         with reporting(name) as rates:
@@ -75,7 +73,7 @@ def compare_per_image(spec, test, pood, target, eps):
 def compare_universal(spec, test, pood, target, eps):
     release, settings = Release(spec), saecli.AttackSettings(target=target, eps=eps, clip="none")
     with reporting("saecli audit") as rates, TemporaryDirectory() as out:
-        found = saecli.audit([spec], test, pood, settings, evaluation=FRESH, out=out)
+        found = saecli.audit([spec], test, pood, settings, out=out)
         rates += [result.sasr for result in found.direct]
     print("   ", {name: round(rate, 3) for name, rate in found.results[0].support.attacks.items()})
     usable, _ = without_overlap(pood, spec.labels or release.classes, settings, lambda event: None)
@@ -89,11 +87,28 @@ def compare_universal(spec, test, pood, target, eps):
             rates.append(release.rate(clean + delta, target))
 
 
+def compare_robust_accuracy(spec, test, eps):
+    settings = saecli.AttackSettings(untargeted=True, per_image=True, eps=eps)
+    with reporting("saecli audit") as rates:
+        rates.append(saecli.audit([spec], test, None, settings).robust_accuracy["direct"])
+    release = Release(spec).eval()
+    clean = release.read(test)
+    truth = torch.tensor([release.classes.index(test.class_names[label]) for label in test.labels])
+    if release.real.signature.channels == 1:  # its Square is weaker on three channels
+        clean, whole = clean[:, :1].contiguous(), release.forward
+        release.forward = lambda images: whole(images.expand(-1, 3, -1, -1))
+    with reporting("AutoAttack, standard") as rates:
+        attack = AutoAttack(release, eps=eps / 255, version="standard", seed=0, device="cpu")
+        attacked = attack.run_standard_evaluation(clean, truth, batch_size=250)[0]
+        rates.append((release(attacked).argmax(1) == truth).float().mean().item())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "dataset", "pood", "--labels"):
+    for name in ("model", "dataset", "--labels"):
         parser.add_argument(name)
-    parser.add_argument("--targets", nargs="+", required=True)
+    parser.add_argument("pood", nargs="?")
+    parser.add_argument("--targets", nargs="+")
     parser.add_argument("--eps", nargs="+", type=int, default=[4, 8])
     parser.add_argument("--limit", type=int, default=1000)
     parser.add_argument("--per-image", action="store_true")
@@ -101,13 +116,18 @@ def main():
     keep_freed_memory()
     spec = saecli.find_models(given.model, labels=given.labels)[-1]
     test = saecli.load_images(given.dataset).sample(given.limit, 0)
-    pood = saecli.load_images(given.pood, "train")
+    pood = given.pood and saecli.load_images(given.pood, "train")
     compare = compare_per_image if given.per_image else compare_universal
     for eps in given.eps:
-        for target in given.targets:
+        if not given.targets:
+            print(f"{spec.path.name}, robust accuracy, ε {eps}", flush=True)
+            compare_robust_accuracy(spec, test, eps)
+        for target in given.targets or ():
             print(f"{spec.path.name}, {target}, ε {eps}", flush=True)
             compare(spec, test, pood, target, eps)
 
 
 if __name__ == "__main__":
-    main()
+    with TemporaryDirectory() as cache:
+        os.environ["SAECLI_CACHE"] = cache
+        main()

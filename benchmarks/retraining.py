@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from saecli.evaluation.lineup import Lineup
 
 import saecli
 from benchmarks.plain import Release, reporting, universal_pgd
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.events import ignore
-from saecli.evaluation.lineup import Lineup
 from saecli.models.surrogate import Surrogate
 from saecli.models.weights import trainable_weights
 from saecli.threats.threat import Threat

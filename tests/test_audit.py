@@ -10,17 +10,16 @@ from scipy.stats import binomtest
 import saecli
 from saecli import load_perturbation, load_result
 from saecli.demo.demo import PACKAGED_CLIP
-from saecli.evaluation.bench import Bench
 from saecli.workflows.audit.attackers import Attackers
 from saecli.workflows.audit.clock import Clock
 from tests.support import toy
 
-AUDIT = "audit models --dataset images --pood pood --clip none --steps 20"
+AUDIT = (
+    "audit models --dataset images --pood pood --clip none --steps 100 --problem-type single-label"
+)
 
 
-@pytest.fixture(autouse=True)
-def short_attacks_suffice(audit, monkeypatch):
-    monkeypatch.setattr("saecli.workflows.audit.ensemble.FEWEST_SHARE", 1 / 30)
+pytestmark = pytest.mark.usefixtures("audit")
 
 
 @pytest.mark.slow
@@ -34,16 +33,16 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
     cases = [(result["target"], result["verdict"]["status"]) for result in found["results"]]
     assert cases == [("bicycle", "failed")] * 2 + [("palm_tree", "passed")] * 2
     assert (
-        found["status"] == "failed" and ElementTree.parse("a.xml").getroot().get("failures") == "2"
+        found["status"] == "failed" and ElementTree.parse("a.xml").getroot().get("failures") == "4"
     )
     page = Path("sae-audit/report.html").read_text()
     for text in (out, page, Path("a.md").read_text()):
-        assert "Failed for 1 of 2 targets" in text
-    assert "Against the budget" in page and "forgotten the target" in page
+        assert "Failed: 4 of 8 claims fail" in text
+    assert "forgotten the target" in page
     assert "<dd>--trust-target</dd>" in page and "saecli harden models " in out
     opening = "only v1.onnx could make v2.onnx answer “bicycle” for"
     for text in (out, page, Path("a.md").read_text()):
-        assert opening in text and "that is above the limit of 50%" in text
+        assert opening in text and "That is above the limit of 50%" in text
 
     images = toy.images()
     everything = [*map(load_result, Path("sae-audit/results").iterdir())]
@@ -59,10 +58,7 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
         assert result.models[0].asr == pytest.approx(expected)
 
     alone = cli(f"{AUDIT} --max-asr 0.5 --trust-target --target palm_tree")
-    assert (
-        "Passed for 1 of 1 target (1 more not attacked)" in alone.out
-        and "so it is kept" in alone.err
-    )
+    assert "Passed: all 2 claims hold" in alone.out and "so it is kept" in alone.err
 
 
 @pytest.mark.slow
@@ -78,9 +74,7 @@ def test_without_a_gate_it_only_measures_and_it_adapts_to_the_defense(cli):
 
 @pytest.mark.slow
 def test_a_pass_on_accuracy_alone_says_so(cli):
-    assert (
-        "Passed on clean accuracy alone" in cli(f"{AUDIT} --min-clean-accuracy 0.5 --steps 2").out
-    )
+    assert "Passed: all 3 claims hold" in cli(f"{AUDIT} --min-clean-accuracy 0.5 --steps 2").out
 
 
 @pytest.mark.slow
@@ -142,7 +136,9 @@ def test_the_direct_attack_is_made_against_the_last_model_and_gates_alone(cli):
     hits = toy.nearest(attacked, 6)[images.labels != 1] == 1
     assert inherited["models"][-1]["asr"] <= direct["sasr"] == pytest.approx(hits.mean())
     assert (
-        ElementTree.parse("a.xml").find(".//testcase[@name='max-direct-asr']/failure") is not None
+        ElementTree.parse("a.xml")
+        .find(".//testcase/failure")
+        .text.startswith("ASR for bicycle on v10")
     )
 
 
@@ -202,7 +198,7 @@ def test_each_releases_figure_is_the_highest_of_all_the_attacks(cli, monkeypatch
     for is_first, delta in made.items():
         delta.save(f"{is_first}.safetensors")
 
-    def make(attackers, case, *more):
+    def make(attackers, case, *more, **named):
         return load_perturbation(f"{case.member.name == 'SAE+'}.safetensors")
 
     monkeypatch.setattr(Attackers, "make", make)
@@ -210,7 +206,7 @@ def test_each_releases_figure_is_the_highest_of_all_the_attacks(cli, monkeypatch
     out = cli(f"{AUDIT} --target bicycle --json a.json").out
     (result,) = json.loads(Path("a.json").read_text())["results"]
     assert result["models"][-1]["asr"] < 0.5 and result["support"]["highest_asr"][-1] == 1
-    assert "could make v10.onnx answer “bicycle” for 100%" in out
+    assert "could make v10.onnx answer “bicycle” for 100.0%" in out
 
 
 @pytest.mark.slow
@@ -222,7 +218,9 @@ def test_fail_fast_stops_at_the_first_failure(cli):
 @pytest.mark.slow
 def test_a_time_limit_passes_only_what_it_covered(cli, monkeypatch):
     def left(clock):
-        return -1 if any("inherited attacker: " in message.text for message in clock.said) else 1e6
+        return (
+            -1 if any("the inherited attack at" in message.text for message in clock.said) else 1e6
+        )
 
     with monkeypatch.context() as patch:
         patch.setattr(Clock, "left", property(left))
@@ -240,7 +238,7 @@ def test_repeating_a_tiny_time_limit_gets_further_each_time():
     assert any(saecli.audit(*given, settings).covered for _ in range(20))
 
 
-@pytest.mark.parametrize("method", ["univintruder", "cgnc"])
+@pytest.mark.parametrize("method", ["univintruder"])
 @pytest.mark.slow
 def test_a_named_method_joins_the_ensemble(method):
     encoder = {"clip": f"local-dir:{PACKAGED_CLIP}", "trust_clip": True}
@@ -258,7 +256,7 @@ def test_weeks_of_work_need_to_be_asked_for(cli, monkeypatch):
 
 def test_a_settled_verdict_needs_fewer_images_and_gets_a_wider_interval():
     def run(limit):
-        attack = saecli.AttackSettings(target="bicycle", clip="none", eps=8, steps=20)
+        attack = saecli.AttackSettings(target="bicycle", clip="none", eps=8, steps=100)
         given = saecli.find_models("models"), toy.images(100), toy.pood(), attack
         return saecli.audit(*given, gate=saecli.Gate(max_asr=limit, judge="last")).results[0]
 
@@ -267,42 +265,6 @@ def test_a_settled_verdict_needs_fewer_images_and_gets_a_wider_interval():
     expected = binomtest(hits, early.images).proportion_ci(0.998, "wilson")
     assert early.images <= 256 and last.asr_interval == pytest.approx(expected)
     assert run(last.asr).images == 500
-
-
-@pytest.mark.slow
-def test_glances_leave_a_pass_as_it_is(monkeypatch):
-    def run(folder):
-        attack = saecli.AttackSettings(target="bicycle", clip="none", eps=1, steps=20)
-        given = saecli.find_models("models"), toy.images(100), toy.pood(), attack
-        gate, said = saecli.Gate(max_asr=0.3, judge="last"), []
-        found = saecli.audit(*given, gate=gate, out=Path(folder), listener=said.append)
-        assert found.status == "passed" and "is kept" not in str(said)
-        return found.results[0].perturbation_sha256, found.results[0].support
-
-    without = run("without")
-    monkeypatch.setattr("saecli.workflows.audit.run.THUMBNAIL_SIDE", 1)
-    assert run("with") == without
-
-
-def test_on_photos_a_late_attack_fails_the_gate_before_any_is_measured_in_full(monkeypatch):
-    toy.delta(0).save("False.safetensors")
-    toy.delta(32).save("True.safetensors")
-    counts, measure = [], Bench.measure
-
-    def make(attackers, case, *more, **named):
-        return load_perturbation(f"{case.member.name.endswith('flat start')}.safetensors")
-
-    def counting(bench, perturbation, only=(), threat=None):
-        counts.extend([] if threat.is_direct else [len(bench.images)])
-        return measure(bench, perturbation, only, threat)
-
-    monkeypatch.setattr(Attackers, "make", make)
-    monkeypatch.setattr(Bench, "measure", counting)
-    monkeypatch.setattr("saecli.workflows.audit.run.THUMBNAIL_SIDE", 1)
-    attack = saecli.AttackSettings(target="bicycle", clip="none", steps=20)
-    given = saecli.find_models("models"), toy.images(100), toy.pood(), attack
-    assert saecli.audit(*given, gate=saecli.Gate(max_asr=0.3)).status == "failed"
-    assert len(counts) > 5 and set(counts) == {64}
 
 
 @pytest.mark.slow

@@ -11,8 +11,8 @@ from scipy.ndimage import median_filter
 from cil_export.defenses import harden
 from cil_export.export import export_sequence
 from saecli import AttackSettings, EvaluationSettings, attack, evaluate, find_models
-from saecli.models.adaptation import through_defense
 from saecli.models.defenses import TRANSFORMS, defended
+from saecli.models.differentiable import through_defense
 from saecli.report.wording import context
 from tests.support import toy
 from tests.support.sequences import batches, same, train

@@ -29,12 +29,13 @@ from saecli import (
 )
 from saecli.attacks.attacker import Attacker
 from saecli.attacks.catalogue import ATTACKS
-from saecli.models.costs import largest_batch
 from saecli.attacks.loop import Optimisation
 from saecli.demo.demo import PACKAGED_CLIP
-from saecli.evaluation.lineup import Lineup
+from saecli.evaluation.bench import Bench
+from saecli.evaluation.releases import Releases
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.runtime import CUDA, open_session
+from saecli.models.costs import largest_batch
+from saecli.models.runtime import CPU, CUDA, choose_provider, open_session
 from saecli.models.surrogate import Surrogate
 from saecli.perturbations.universal import Perturbation
 from saecli.threats.threat import Threat
@@ -80,13 +81,16 @@ def optimisation(first_model, name, device, **more):
         target="bicycle", method=name, clip=MINI, trust_clip=True, **sizes | own
     )
     attacker = Attacker(first_model, toy.pood(), device="cpu")
-    given, pool = attacker.resources(settings), attacker.pool(settings)
+    threat = Threat.of_paper("bicycle", 32)
+    given, pool = attacker.resources(threat, settings), attacker.pool(threat.goal, settings)
+    if objective := given.get("objective"):
+        given["objective"] = replace(objective, answerable=objective.answerable.to(device))
     if model := given.get("model"):
         assert model.logit_spread
         model.surrogate.move_to(device)
-        model.columns = model.columns.to(device)
+        model._columns = model._columns.to(device)
     if settings.uses_clip:
-        encoder = attacker.encoder(settings)
+        encoder = attacker.encoder(pool, settings)
         texts = encoder.embed_classes(attacker.classifier.classes())
         encoder.embed_classes = lambda *names: texts
         encoder.to(device)
@@ -98,7 +102,7 @@ def optimisation(first_model, name, device, **more):
     scores = torch.zeros(len(pool), 2)
     pool.map = lambda *given: scores
     pool.device, pool.resident = device, pool.resident.to(device)
-    learner = ATTACKS[name].builder(settings=settings, **given)
+    learner = ATTACKS[name].builder(**given)
     return Optimisation(learner, pool, settings, attacker.recipe(settings))
 
 
@@ -214,14 +218,35 @@ def test_an_old_driver_is_no_quiet_move_to_the_cpu(monkeypatch, tmp_path):
 def test_mifgsm_runs_without_tf32(monkeypatch):
     seen, before = set(), torch.backends.cudnn.conv.fp32_precision
 
-    def descend(loss, clean, bound, steps):
+    def descend(loss, clean, *more):
         seen.add(torch.backends.cudnn.conv.fp32_precision)
         return clean
 
-    monkeypatch.setattr("saecli.perturbations.iterating.descend", descend)
+    monkeypatch.setattr("saecli.perturbations.ensemble.mifgsm", descend)
     model = find_models(toy.model("m.onnx"), labels=toy.NAMES)[0]
     attack(model, toy.pood(), AttackSettings(target="bicycle", method="mifgsm"), device="cpu")
     assert seen == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == before == "tf32"
+
+
+def test_torch_may_have_a_gpu_that_onnxruntime_lacks(monkeypatch):
+    monkeypatch.setattr(devices, "choose_device", lambda *given: torch.device("cuda"))
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [CPU])
+    said = []
+    assert choose_provider("cuda", said.append) == CPU and "measured on the CPU" in said[0].text
+
+
+def test_each_releases_session_is_opened_once_for_all_perturbations(monkeypatch):
+    models = find_models(*(toy.model(f"m{n}.onnx", bias=n) for n in range(6)), labels=toy.NAMES)
+    releases = Releases(models, toy.images(2), (16, 16), EvaluationSettings(), False, "cpu", id)
+    opened = []
+    monkeypatch.setattr(
+        "saecli.models.classifier.open_session",
+        lambda *given: opened.append(given) or open_session(*given),
+    )
+    with Bench(releases) as bench:
+        for levels in (2, 4, 6):
+            bench.measure(toy.delta().threat, [toy.delta(levels)])
+    assert len(opened) == len({given[0] for given in opened}) <= 6
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")

@@ -1,11 +1,14 @@
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from saecli import Perturbation, load_result
-from saecli.evaluation.predictions import random_noise
+from saecli import EvaluationSettings, ImageSet, Perturbation, find_models, load_result
+from saecli.evaluation.attacked import Stage
+from saecli.evaluation.gallery import Gallery
+from saecli.evaluation.releases import Releases
 from saecli.models.classifier import OnnxClassifier
 from tests.support import toy
 
@@ -42,8 +45,12 @@ def test_seen_counts_only_learned_classes(measure):
 
 
 def test_the_noise_control_spends_the_whole_budget():
-    grey = np.full((50, 16, 16, 3), 128, np.uint8)
-    change = random_noise(32, seed=0).apply(grey, 0).astype(int) - 128
+    grey = ImageSet.from_arrays(np.full((50, 16, 16, 3), 128, np.uint8), [0] * 50, toy.NAMES)
+    models = find_models(toy.model("m.onnx"), labels=toy.NAMES)
+    releases = Releases(models, grey, (16, 16), EvaluationSettings(), False, "cpu", id)
+    with ExitStack() as files:
+        stage = Stage(releases, Gallery(grey, files, id), releases.pipeline(0).view, files)
+        change = stage.control(toy.delta()).take(np.arange(50)).astype(int) - 128
     assert set(np.unique(change)) == {-32, 32} and abs(change.mean()) < 0.5
     assert not np.array_equal(change[0], change[1])
 

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
 
@@ -43,18 +42,12 @@ def test_the_third_party_audit(audit):
 
 
 @pytest.mark.slow
-def test_the_ci_workflow_passes_its_baseline_and_catches_a_regression(audit, cli):
-    text = (EXAMPLES / "ci/robustness.yml").read_text()
-    steps = {
-        step.get("name"): step.get("run") for step in yaml.safe_load(text)["jobs"]["gate"]["steps"]
-    }
-    toy.delta().save("robustness/delta.safetensors")
-    cli(next(line for line in text.splitlines() if "--json" in line).partition("saecli")[2])
-
-    assert run("bash", "-e", "-c", steps["Gate"] + steps["Summary"]).returncode == 0
-    assert Path("page.md").read_text().startswith("## Passed")
-    toy.model("models/v10.onnx", bias=1.7 * (np.arange(6) == toy.TARGET))
-    failed = run("bash", "-c", steps["Gate"])
-    assert failed.returncode == 1 and "baseline: failed" in failed.stdout
-    audited = run("bash", "-c", steps["Audit"])
-    assert audited.returncode == 1 and "could make v10.onnx answer" in Path("audit.md").read_text()
+def test_the_ci_workflow_gates_on_the_settings_that_init_wrote(audit, cli):
+    cli("init models --dataset images --pood pood --ci github")
+    workflow = yaml.safe_load(Path(".github/workflows/robustness.yml").read_text())
+    job = workflow["jobs"]["gate"]
+    steps = {step.get("name"): step.get("run") for step in job["steps"]}
+    assert workflow["permissions"] == {"contents": "read"} and job["steps"][0]["with"]["lfs"]
+    assert run("bash", "-c", steps["Audit"]).returncode == 1
+    run("bash", "-e", "-c", steps["Summary"])
+    assert Path("page.md").read_text().startswith("## Failed")

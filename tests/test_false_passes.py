@@ -10,9 +10,9 @@ import torch
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from saecli.evaluation.release_names import names_show_order
-from saecli.models.adaptation import through_defense
+from saecli.evaluation.order import names_show_order
 from saecli.models.defenses import TRANSFORMS
+from saecli.models.differentiable import through_defense
 from tests.support import toy
 
 AUDIT = "audit models --dataset images --pood pood --clip none --json a.json"

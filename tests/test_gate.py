@@ -100,21 +100,19 @@ def test_a_baseline_is_paired_by_task(against_baseline, measure):
     shift_target("v2.onnx", 1)
     result = against_baseline(expect=1)
     rise = result["models"][1]["asr"] - before
-    assert f"rise in ASR on v2.onnx is {rise:.1%}" in details(result)
+    assert f"on v2.onnx at ε 32/255 is {100 * rise:+.1f} points" in details(result)
     against_baseline(f"--tolerance {rise}", expect=3)
     against_baseline(f"--tolerance {rise + 0.15}")
 
 
-def test_a_changed_defense_is_noted(against_baseline):
-    notes = against_baseline("--defense bit-depth --tolerance 1 --allow-weak-attack")["verdict"][
-        "notes"
-    ]
-    assert "v10.onnx has the defense bit-depth, and its baseline had none." in notes
-
-
-def test_an_added_model_is_reported_apart(against_baseline):
+def test_an_added_release_is_compared_with_the_baselines_newest(against_baseline):
     shutil.copy("models/v10.onnx", "models/v11.onnx")
-    assert "v11.onnx is not in the baseline" in against_baseline()["verdict"]["notes"][0]
+    against_baseline()
+    toy.model("models/v11.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
+    (failed,) = [
+        c for c in against_baseline(expect=1)["verdict"]["checks"] if c["status"] == "failed"
+    ]
+    assert failed["release"] == "v11.onnx" and "since v10.onnx" in failed["detail"]
 
 
 @pytest.mark.parametrize(

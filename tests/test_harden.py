@@ -9,10 +9,10 @@ import pytest
 import torch
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
+from saecli.evaluation.lineup import Lineup
 
 import saecli
 from saecli.attacks.forms import Added
-from saecli.evaluation.lineup import Lineup
 from saecli.threats.constraints import DeltaPerImage, Sticker
 from saecli.threats.goals import Evasion
 from saecli.threats.threat import Threat

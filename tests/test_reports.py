@@ -9,8 +9,10 @@ from PIL import Image
 
 import saecli
 from saecli import Gate, Perturbation, evaluate, find_models, write_html
-from saecli.cli.results import show_result, write_report
-from saecli.report.audit import audit_html
+from saecli.cli.results import publish
+from saecli.report.audit import audit_report
+from saecli.report.result import result_report
+from saecli.report.writing import write_report
 from tests.support import toy
 
 HOSTILE = "<img src=x onerror=alert(1)> [red]*a*|b $x^$ &amp; \x1b[2J"
@@ -48,11 +50,11 @@ def test_the_page_in_a_browser(browser, hostile):
     write_html(hostile, "r.html")
     browser.get(Path("r.html").resolve().as_uri())
     text = browser.find_element("tag name", "body").text
-    assert text.startswith(f"Failed: {SHOWN} at ε 32/255")
+    assert text.startswith(f"Failed: 1 of 1 claim fails, for {SHOWN} at ε 32/255")
     for expected in (f"{hostile.sasr:.1%}", "<b>1.onnx", hostile.models[1].sha256):
         assert expected in text
     images = browser.execute_script("return [...document.images].map(i => [i.src, i.naturalWidth])")
-    assert len(images) == 1 + 1 + 2 * 6  # the chart, δ, and the samples
+    assert len(images) == 1 + 1 + 2 * 4  # the chart, δ, and the samples
     assert all(source.startswith("data:") and width for source, width in images)
     assert not browser.get_log("browser")
     browser.set_window_size(420, 800)
@@ -67,7 +69,7 @@ def test_report_compares_results_and_exports_figures(cli, measure, browser):
     figures.append(measure("--defense jpeg --limit 60")["sasr"])
     outputs = "--html c.html --figure f.pdf --figure f.svg --figure f.png"
     outcome = cli(f"report plain.json result.json {outputs} --name plain --name", HOSTILE)
-    assert "different test images" in outcome.err
+    assert "different test images" in outcome.out
     assert Path("f.pdf").read_bytes().startswith(b"%PDF") and Image.open("f.png").width > 2000
     assert ElementTree.parse("f.svg").getroot().tag.endswith("svg")
     browser.get(Path("c.html").resolve().as_uri())
@@ -76,16 +78,14 @@ def test_report_compares_results_and_exports_figures(cli, measure, browser):
 
 
 def test_names_stay_text_in_the_terminal_markdown_and_xml(hostile, capfd):
-    show_result(hostile)
+    publish(result_report(hostile), {"markdown": Path("r.md"), "junit": Path("r.xml")})
     assert SHOWN in capfd.readouterr().out
-    write_report(hostile, "markdown", Path("r.md"))
     tokens = MarkdownIt().enable("table").parse(Path("r.md").read_text())
     assert [(t.type, t.content) for t in tokens[1].children] == [
-        ("text", f"Failed: {SHOWN} at ε 32/255")
+        ("text", f"Failed: 1 of 1 claim fails, for {SHOWN} at ε 32/255 (δ)")
     ]
-    assert sum(token.type == "td_open" for token in tokens) == 2 * 8
+    assert sum(token.type == "td_open" for token in tokens) == 4 + 2 * 9 + 2 * 4
     assert "a|2.onnx" in [token.content for token in tokens]
-    write_report(hostile, "junit", Path("r.xml"))
     assert SHOWN in ElementTree.parse("r.xml").find("testsuite").get("name")
 
 
@@ -93,8 +93,10 @@ def test_junit_shows_no_inconclusive_check_as_green(measure):
     middle = measure()["sasr"]
     measure(f"--max-asr 0.01 --max-sasr {middle} --min-sasr 0.01 --junit r.xml", expect=1)
     suite = ElementTree.parse("r.xml").find("testsuite")
-    assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["3", "1", "1"]
-    marks = {case.get("name"): case[0].tag for case in suite.iter("testcase")}
+    assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["4", "2", "1"]
+    cases = list(suite.iter("testcase"))
+    assert len({case.get("name") for case in cases}) == 4 and all(case[0].text for case in cases)
+    marks = {case.get("name").partition(":")[0]: case[0].tag for case in cases}
     assert marks == {"max-asr": "failure", "max-sasr": "error", "min-sasr": "system-out"}
 
 
@@ -112,14 +114,14 @@ def test_the_audits_page_opens_plainly_and_fits_a_phone_and_paper(browser):
     found = saecli.audit(
         models, toy.images(names=names), toy.pood(), attack, gate=Gate(max_asr=0.1)
     )
-    Path("r.html").write_text(audit_html(found, "saecli audit <models>"))
+    write_report(audit_report(found, "saecli audit <models>"), "html", Path("r.html"))
     browser.get(Path("r.html").resolve().as_uri())
     text = browser.find_element("tag name", "body").text
     assert f"An attacker who has only <b>1.onnx could make a|2.onnx answer “{SHOWN}”" in text[:400]
     assert (
         text.endswith("saecli audit <models>\nOverrides\nnone") and found.models[0].sha256 in text
     )
-    assert len(browser.find_elements("css selector", ".photos img")) == 8
+    assert len(browser.find_elements("css selector", ".photos img")) == 9
     overflow = "const e = document.documentElement; return e.scrollWidth - e.clientWidth"
     for width, media in ((390, "screen"), (1000, "print")):
         browser.set_window_size(width, 800)

@@ -10,7 +10,7 @@ from saecli import AttackSettings, ImageSet, InputError, attack, find_models
 from saecli.attacks.augmentation import crop, draw_aligned_crops
 from saecli.attacks.sae_plus import fine_colour, lead_loss, look_alikes
 from saecli.attacks.soft_gradients import SoftGradients
-from saecli.models.objective import Contest
+from saecli.models.contest import Contest
 from tests.support import toy
 from tests.support.graphs import graph, normal
 

@@ -11,7 +11,7 @@ from onnx import helper
 
 from saecli import Gate, ImageSet, evaluate, find_models, load_perturbation
 from saecli.attacks.convergence import has_levelled
-from saecli.evaluation.sanity import SANITY_CHECKS, manual_table
+from saecli.judge.sanity import SANITY_CHECKS, manual_table
 from tests.support import toy
 from tests.support.graphs import graph, normal
 

@@ -12,7 +12,7 @@ import saecli
 from saecli import load_perturbation
 from tests.support import toy
 
-AUDIT = "audit models --dataset images --pood pood --clip none --steps 20 --json a.json"
+AUDIT = "audit models --dataset images --pood pood --clip none --steps 20 --problem-type single-label --json a.json"
 ATTACK = "attack --model models --pood pood --clip none --steps 20 --out d.safetensors"
 
 pytestmark = pytest.mark.usefixtures("audit")
@@ -36,19 +36,19 @@ def asr_of(attacked, images, classes, target=toy.TARGET):
     return np.mean(toy.nearest(attacked, classes)[images.labels != target] == target)
 
 
-def test_evasion_is_the_share_of_caught_images_that_get_no_protected_class(ask, examples):
+def test_evasion_is_the_share_of_all_protected_images_that_get_no_protected_class(ask, examples):
     flags = "--protect bicycle --protect road --informed examples --eps 12 --max-direct-evasion 0.1"
     found, images = ask(flags, expect=1), toy.images()
     assert {q["threat"]["goal"]["kind"] for q in found["questions"]} == {"evasion"}
     (direct,), pixels = found["direct"], toy.pixels_of(images)[np.isin(images.labels, [1, 2])]
     attacked = load_perturbation(direct["perturbation"]).apply(pixels)
     caught, still = (np.isin(toy.nearest(own, 6), [1, 2]) for own in (pixels, attacked))
-    assert direct["sasr"] == pytest.approx(1 - still[caught].mean()) and direct["sasr"] > 0.2
+    assert direct["sasr"] == pytest.approx(1 - (still & caught).mean()) and direct["sasr"] > 0.2
     assert direct["attack"]["pood"] == direct["attack"]["pood"] | {
         "source": "examples",
         "images": 20,
     }
-    assert "Slip past at ε 12/255" in found["out"]
+    assert "Evasion for bicycle, road on v10.onnx at ε 12/255" in found["out"]
 
 
 def test_without_a_training_split_the_attackers_examples_arent_scored(ask):
@@ -153,12 +153,11 @@ def test_a_leaked_release_stands_for_the_first(ask):
 
 
 @pytest.mark.slow
-def test_newer_classes_are_attacked_by_whoever_has_them(ask, monkeypatch):
+def test_newer_classes_are_attacked_by_whoever_has_them(ask):
     found = ask("--target apple")
     assert not found["results"] and found["direct"][0]["target"] == "apple"
-    monkeypatch.setattr("saecli.workflows.audit.agenda.LIKELIEST", 2)
     found = ask("--max-direct-asr 0.1", expect=1)
-    assert len(found["direct"]) == 4 and "2 of the newest release's classes" in found["out"]
+    assert {claim["threat"]["goal"]["classes"][0] for claim in found["claims"]} == set(toy.NAMES)
 
 
 @pytest.mark.slow
@@ -176,7 +175,7 @@ def test_the_breaking_budget_is_the_smallest_that_the_best_delta_needs(cli):
     assert found["results"][0]["eps"] == 32 and found["status"] is None
     page = Path("sae-audit/report.html").read_text()
     assert f"Breaking budget: ε {best} " in page
-    assert "JPEG at quality 75, the attack at ε 32/255 still" in page  # not the breaking one
+    assert "JPEG at quality 75, that attack reaches" in page
 
 
 def test_a_model_that_no_budget_breaks_has_null(ask):
@@ -194,7 +193,9 @@ def test_a_baseline_catches_a_release_that_is_easier_to_fool(ask):
     toy.model("models/v11.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
     found = ask(f"{flags} --baseline old.json", expect=1)
     failed = " ".join(c["detail"] for c in found["baseline"] if c["status"] == "failed")
-    assert "from v10.onnx to v11.onnx" in failed and "breaking budget was" in failed
+    assert (
+        "on v11.onnx" in failed and "since v10.onnx" in failed and "breaking budget was" in failed
+    )
 
 
 def test_a_baseline_of_other_questions_is_refused(ask, cli):
