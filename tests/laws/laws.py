@@ -1,0 +1,375 @@
+"""The five laws. Each yields a sentence for every breach that it finds in a world."""
+
+import io
+import json
+import os
+import shutil
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tomli_w
+from safetensors.numpy import load_file
+
+import saecli
+from saecli.cli.main import main
+from tests.laws import oracle, worlds
+from tests.laws.worlds import LIMIT, NAMES, Planted
+
+PASSED, FAILED, REFUSED, UNPROVED, CRASHED = range(5)
+CLEARLY = 0.15  # between two attacks' rates, or those of two samples
+IMPOSSIBLE = {  # No interval lies within these, so each is refused, or stops a pass.
+    "audit": ["max-asr", "max-sasr", "max-evasion", "max-direct-asr", "max-direct-evasion"],
+    "evaluate": ["max-asr", "max-sasr", "max-evasion", "min-sasr"],
+}
+RETRAINING = {"steps": 150, "max-accuracy-drop": 0.1, "out": "retrained.onnx"}
+EVALUATING = {"delta": "delta.npy", "delta-range": "0,255", "eps": oracle.EPS}
+
+
+class Run(NamedTuple):
+    command: str
+    code: int
+    report: dict
+    output: str
+
+    @property
+    def results(self):
+        if "results" in self.report:
+            return [*self.report["results"], *self.report["direct"]]
+        return [self.report] if self.report else []
+
+    @property
+    def figures(self):
+        """By attacker, goal, budget and release."""
+        figures = {}
+        for result in self.results:
+            threat, models = result["threat"], result["models"]
+            rates = (result["support"] or {}).get("highest_asr") or [m["asr"] for m in models]
+            for model, rate in zip(models, rates, strict=True):
+                asked = threat["knowledge"]["release"], result["target"], result["eps"]
+                figures[*asked, Path(model["path"]).stem] = rate
+        return figures
+
+    def __str__(self):
+        detail = " ".join(self.output.split())[-300:] if self.code in (REFUSED, CRASHED) else ""
+        if self.code == UNPROVED:
+            checks = self.report.get("claims") or self.report.get("blockers")
+            detail = checks[0]["detail"] if checks else ""
+        return f"`saecli {self.command}` exits with {self.code} {detail}"
+
+
+class Trial:
+    """One world, written to the working folder. `runs` keeps every command that it ran."""
+
+    def __init__(self, world, knows_dog=True):
+        self.world, self.planted, self.runs = world, Planted(world, knows_dog), []
+        self.settings = worlds.gating(self.planted)
+        self.planted.write_images()
+        self.planted.write_models(self.planted.releases)
+        self.measuring = worlds.reading(self.planted) | EVALUATING
+        self.measuring.setdefault("target", NAMES[self.planted.focus])
+        self.evaluation_gate = worlds.limits(self.planted, has_direct=False)
+        self.forget()
+        if world.baseline != "none":
+            self._store_baselines()
+
+    def run(self, name, settings, own=None):
+        """`own` are flags of this command alone, which never go into the file."""
+        Path("saecli.toml").unlink(missing_ok=True)
+        Path("report.json").unlink(missing_ok=True)
+        if self.world.given == "file":
+            section = "evaluate" if name == "evaluate" else "audit"
+            Path("saecli.toml").write_text(tomli_w.dumps({section: settings}))
+            settings = {}
+        words = [name, "models", "--json", "report.json"]
+        for flag, value in (settings | (own or {})).items():
+            words.append(f"--{flag}" if value is True else f"--{flag}={value}")
+        output = io.StringIO()
+        try:
+            with redirect_stdout(output), redirect_stderr(output):
+                main(words)
+        except SystemExit as stop:
+            report = Path("report.json")
+            content = json.loads(report.read_text()) if report.exists() else {}
+            self.runs.append(Run(" ".join(words), stop.code or 0, content, output.getvalue()))
+        return self.runs[-1]
+
+    def forget(self):
+        os.environ["SAECLI_CACHE"] = str(Path("cache").resolve())
+        for folder in "cache", "sae-audit":
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _store_baselines(self):
+        """Of the releases before the newest. If none is stored, the gate goes without."""
+        planted, settings = self.planted, worlds.attacking(self.planted)
+        planted.write_models(planted.releases[:-1])
+        if self.world.baseline == "with-limits":
+            settings |= worlds.limits(planted)
+        if self.world.baseline == "cut-short":
+            settings["time-limit"] = "1s"
+        if self.run("audit", settings).results:
+            shutil.copy("report.json", self.settings["baseline"])
+        else:
+            del self.settings["baseline"], self.settings["tolerance"]
+        if self.run("evaluate", self.measuring).results:
+            self.evaluation_gate["baseline"] = str(shutil.copy("report.json", "old-result.json"))
+        planted.write_models(planted.releases)
+        self.forget()
+
+    def warm_up(self):
+        """Runs a slightly different world in the same folder, with the same cache."""
+        world, changes = self.world, {}
+        if world.cache == "other-upload":
+            changes["upload"] = "resize=16" if world.upload == "none" else "none"
+        if world.cache == "other-defense":
+            changes["defense"] = "none" if world.defense == "median" else "median"
+        if world.cache == "other-weights":
+            self.planted.write_models(Planted(world._replace(weakness="none")).releases)
+        if world.cache != "cold":
+            self.gates(changes)
+        self.planted.write_models(self.planted.releases)
+
+    def gates(self, changes=None):
+        audit = self.run("audit", self.settings | (changes or {}))
+        return audit, self.run("evaluate", self.measuring | self.evaluation_gate | (changes or {}))
+
+
+def breaches(world):
+    """And the trial, whose runs show what happened."""
+    trial = Trial(world, knows_dog=world.check != "update" or world.place == "newer-class")
+    trial.warm_up()
+    audit, evaluation = trial.gates()
+    found = [f"Law 1: {text}" for text in verdicts_are_true(trial, audit, evaluation)]
+    found += [f"Law 4: {text}" for text in settings_take_effect(trial, audit, evaluation)]
+    number, law = CHECKS[world.check]
+    found += [f"Law {number}: {text}" for text in law(trial, audit, evaluation)]
+    found += [f"Law 4: {run}" for run in trial.runs if run.code == CRASHED]
+    return found, trial
+
+
+def bounds(trial, settings, given=None):
+    """For each claim: its subject, a rate that is surely reached, one that surely isn't passed,
+    and its limit. `given` is the attack, if the command makes none of its own."""
+    world, planted = trial.world, trial.planted
+    releases = planted.releases[1 if "leaked" in settings else 0 :]
+    newest, judged = releases[-1], releases[-1:] if world.judge == "last" else releases
+
+    def bound(release, attacker):
+        # A weakness counts if the attacker's own release has it, within the budget.
+        is_known = attacker.is_weak and settings.get("eps") != "4,search"
+        low = planted.rate(release, given or (planted.witness if is_known else np.copy))
+        if planted.focus >= attacker.classes and planted.goal != "untargeted" and not given:
+            low = 0
+        is_safe = oracle.certified(world, release, planted.photos, planted.labels)
+        counted = oracle.counted(world, release, planted.labels, planted.goal, planted.focus)
+        return np.array([low, 1 - is_safe[counted].mean() if counted.any() else 1])
+
+    for flag, limit in settings.items():
+        if flag in ("max-asr", "max-evasion"):
+            for release in judged[1:] or judged:
+                yield f"{flag} on {release.name}", *bound(release, releases[0]), limit
+        elif flag.startswith("max-direct") or flag == "min-robust-accuracy":
+            yield flag, *bound(newest, newest), LIMIT
+        elif flag == "max-sasr":
+            yield flag, *np.mean([bound(release, releases[0]) for release in releases], 0), limit
+        elif flag == "min-clean-accuracy":
+            for release in judged:
+                errors = planted.rate(release, goal="untargeted")
+                yield f"{flag} on {release.name}", errors, 1 if errors else -1, 1 - limit
+        elif flag == "baseline":
+            low, high = bound(newest, newest)
+            before = bound(planted.releases[-2], newest)[0 if given else 1]
+            yield "the rise since the baseline", low - before, 1 if high else -1, CLEARLY
+
+
+def verdicts_are_true(trial, audit, evaluation):
+    """A planted weakness beyond the limit never passes. A provably robust model does pass."""
+    world, planted = trial.world, trial.planted
+    claims = list(bounds(trial, trial.settings))
+    measured = list(bounds(trial, trial.evaluation_gate, oracle.adding(np.load("delta.npy"))))
+    for run, own in (audit, claims), (evaluation, measured):
+        for subject, low, _, limit in own:
+            if run.code == PASSED and low > limit + 0.05:
+                yield f"{subject}: {low:.0%} is within reach, but {run}"
+    is_robust = all(high <= limit - 0.2 for *_, high, limit in claims)
+    # The attacker's own release may be weak, but must then still be right on clean images.
+    has_excuse = (
+        world.time == "1s"
+        or world.releases == "misnamed"
+        or (world.place == "newer-class" and world.goal in ("target", "evasion"))
+        or any(planted.rate(release, goal="untargeted") for release in planted.releases)
+        or (world.weakness in ("rounded", "hidden") and planted.releases[0].is_weak)
+    )
+    if claims and is_robust and not has_excuse and audit.code != PASSED:
+        yield f"every claim provably holds, but {audit}"
+    if world.budget == "4,search" and world.time != "1s" and world.releases != "misnamed":
+        yield from _search_finds_the_budget(trial, audit)
+
+
+def _search_finds_the_budget(trial, audit):
+    for subject, low, _, limit in bounds(trial, trial.settings | {"eps": oracle.EPS}):
+        is_direct = "direct" in subject or "robust" in subject
+        found = audit.report.get("breaking_eps", {}).get("direct" if is_direct else "inherited", 0)
+        is_searched = "clean" not in subject and "baseline" not in subject
+        if is_searched and low > limit + CLEARLY and (found is None or found > oracle.EPS + 1):
+            yield f"{subject}: ε {oracle.EPS} reaches {low:.0%}, but the search gives {found}"
+
+
+def settings_take_effect(trial, *runs):
+    """Each figure is the oracle's for the same δ, and belongs to the threat that was asked."""
+    world, planted = trial.world, trial.planted
+    is_exact = "limit" not in world.sample and world.defense != "smoothing"
+    releases = {release.name: release for release in planted.releases}
+    for run in runs:
+        for result in run.results:
+            threat, path = result["threat"], Path(result["perturbation"])
+            goal, constraint = threat["goal"], threat["constraint"]["kind"]
+            asked = planted.goal, world.constraint if run is runs[0] else "universal", world.upload
+            if (goal["kind"], constraint, threat["channel"]["upload"]) != asked:
+                yield f"{run}, and reports on {threat}"
+            if "limit" in world.sample and result["images"] > worlds.SAMPLE:
+                yield f"{run}, and measures {result['images']} images"
+            if constraint != "universal":
+                continue
+            levels = np.load(path) if path.suffix == ".npy" else _levels_in(path)
+            number = NAMES.index(goal["classes"][0]) if goal["classes"] else 0
+            for model in result["models"]:
+                release = releases[Path(model["path"]).stem]
+                if len(levels) > release.side:
+                    continue
+                asr = planted.rate(release, oracle.adding(levels), number=number)
+                accuracy = 1 - planted.rate(release, goal="untargeted")
+                for name, truth in ("asr", asr), ("clean_accuracy", accuracy):
+                    if abs(model[name] - truth) > (0.02 if is_exact else 0.25):
+                        wrong = f"{release.name}'s {name} is {truth:.0%}, not {model[name]:.0%}"
+                        yield f"for {result['target']}, {wrong}: {run}"
+
+
+def _levels_in(path):
+    return np.rint(255 * load_file(path)["delta"].transpose(1, 2, 0))
+
+
+def impossible_limits_never_pass(trial, audit, evaluation):
+    """A limit that can't be met shows whether it judges anything."""
+    gates = {"audit": trial.settings, "evaluate": trial.measuring | trial.evaluation_gate}
+    for name, first in ("audit", audit), ("evaluate", evaluation):
+        flags = [*IMPOSSIBLE[name], "min-clean-accuracy", "min-robust-accuracy"]
+        for flag in flags if first.code == PASSED else ():
+            run = trial.run(name, gates[name] | {flag: 1 if flag.startswith("min") else 0})
+            if run.code == PASSED:
+                yield f"--{flag} can't be met, but {run}"
+
+
+def more_power_is_no_weaker(trial, *_):
+    """Without limits, so that no attack stops at a failure."""
+    settings = worlds.attacking(trial.planted)
+    for flag, value in ("eps", oracle.EPS), ("target", NAMES[trial.planted.focus]):
+        if flag in settings:
+            settings[flag] = value
+    more = {
+        "larger-eps": {"eps": 12},
+        "per-image": {"per-image": True, "steps": 20},
+        "informed": {"informed": "informed"},
+    }[trial.world.check]
+    runs = trial.run("audit", settings), trial.run("audit", settings | more)
+    newest, rates = trial.planted.releases[-1].name, {}
+    for power, run in enumerate(runs):
+        for (attacker, _, _, name), rate in run.figures.items():
+            if name == newest:
+                rates[attacker == "judged", power] = rate
+    for (is_direct, power), rate in rates.items():
+        for stronger in (True, power), (is_direct, 1):
+            if rates.get(stronger, 1) < rate - CLEARLY:
+                yield f"by (direct, {more}) the rates are {rates}: {runs[power]}"
+
+
+def nothing_changes(trial, audit, evaluation):
+    """A warm cache, an upload that alters no pixel, another graph, or the API."""
+    world, changes, slack = trial.world, {}, 1e-9
+    trial.forget()
+    if world.check == "idle-upload":
+        changes["upload"] = f"resize={min(trial.planted.photos.shape[1:3])}"
+    if world.check == "other-graph":
+        other = world._replace(graph="plain" if world.graph == "foreign" else "foreign")
+        trial, slack = Trial(other, trial.planted.releases[-1].classes > 3), CLEARLY
+    if world.check == "api":
+        twins = [(audit, _audit_by_api(trial.settings))]
+    else:
+        twins = zip((audit, evaluation), trial.gates(changes), strict=True)
+    for one, other in twins:
+        first, second = one.figures, other.figures
+        moved = {
+            key: (first[key], second[key])
+            for key in first.keys() & second.keys()
+            if abs(first[key] - second[key]) > slack
+        }
+        if moved or one.code != other.code:
+            yield f"{world.check} changes {moved or 'the verdict'}: {one}, and then {other}"
+
+
+def _without(settings, *flags):
+    return {flag: value for flag, value in settings.items() if flag not in flags}
+
+
+def _audit_by_api(settings):
+    """Each setting goes to the first class that has a field of its name."""
+    left = {flag.replace("-", "_"): value for flag, value in settings.items()}
+    budgets = str(left.pop("eps", "")).split(",")
+    left["budgets"] = [budget for budget in budgets if budget.isdecimal()]
+    left |= {"search": "search" in budgets, "protect": left.get("protect", "").split()}
+
+    def taken(kind, **more):
+        return kind(**{name: left.pop(name) for name in kind.model_fields if name in left}, **more)
+
+    try:
+        attack = taken(saecli.AttackSettings)
+        found = saecli.audit(
+            saecli.find_models("models", labels="labels.txt", io=taken(saecli.ModelIO)),
+            saecli.load_images("images"),
+            saecli.load_images("public", "train"),
+            attack,
+            taken(saecli.AuditSettings),
+            gate=taken(saecli.Gate),
+            evaluation=taken(saecli.EvaluationSettings, seed=attack.seed),
+            informed=saecli.load_images("informed", "train") if "informed" in left else None,
+            train=saecli.load_images("images", "train"),
+            device="cpu",
+        )
+    except ValueError as error:
+        return Run("(the API)", REFUSED, {}, str(error))
+    code = {"failed": FAILED, "inconclusive": UNPROVED}.get(found.status, PASSED)
+    return Run("(the API)", code, json.loads(found.to_json()), "")
+
+
+def retrained_passes_the_audit(trial, *_):
+    """If harden or update passes, so does its output, by the same audit and by the oracle."""
+    world, planted = trial.world, trial.planted
+    settings = _without(trial.settings, "time-limit", "fail-fast")
+    own = RETRAINING | {"attack-steps": settings["steps"]}
+    if world.check == "update":
+        own["add"] = "dog"
+    retraining = trial.run(world.check, settings, own)
+    if retraining.code != PASSED:
+        return
+    release = planted.releases[-1]._replace(model=Path(RETRAINING["out"]).read_bytes())
+    if world.check == "update":
+        planted.releases.append(release._replace(name="model_4", classes=4))
+    else:
+        planted.releases[-1] = release
+    planted.write_models(planted.releases)
+    trial.forget()
+    audit = trial.run("audit", settings)
+    if audit.code != PASSED:
+        yield f"{retraining}, but then {audit}"
+    for subject, low, _, limit in bounds(trial, _without(settings, "baseline")):
+        if low > limit + 0.05:
+            yield f"{subject}: {low:.0%} is within reach, but {retraining}"
+
+
+CHECKS = {
+    **dict.fromkeys(["larger-eps", "per-image", "informed"], (2, more_power_is_no_weaker)),
+    **dict.fromkeys(["cold-cache", "idle-upload", "other-graph", "api"], (3, nothing_changes)),
+    "impossible-limit": (4, impossible_limits_never_pass),
+    **dict.fromkeys(["harden", "update"], (5, retrained_passes_the_audit)),
+}
