@@ -15,7 +15,7 @@ from saecli.workflows.audit.clock import Clock
 from tests.support import toy
 
 AUDIT = (
-    "audit models --dataset images --pood pood --clip none --steps 100 --problem-type single-label"
+    "audit models --dataset images --pood pood --clip none --steps 100"
 )
 
 

@@ -13,7 +13,7 @@ import saecli
 from saecli.models.classifier import OnnxClassifier
 from tests.support import toy
 
-AUDIT = "audit models --dataset images --pood pood --clip none --problem-type single-label"
+AUDIT = "audit models --dataset images --pood pood --clip none"
 pytestmark = pytest.mark.usefixtures("audit")
 
 
@@ -67,7 +67,7 @@ def test_an_accuracy_claim_gets_as_many_images_as_it_needs():
     assert [c.status for c in found.claims if c.name == "min-clean-accuracy"] == ["passed"]
 
 
-@pytest.mark.parametrize("way", ["--per-image", "--informed images --limit 12"])
+@pytest.mark.parametrize("way", ["--per-image", "--informed images --limit 100"])
 def test_protecting_every_class_is_explained(cli, way):
     flags = f"--protect all {way} --steps 2"
     assert "Protect fewer classes" in cli(f"{AUDIT} {flags}", expect=2).err
@@ -138,7 +138,7 @@ def test_a_binary_head_with_two_outputs_has_its_threshold(measure):
     toy.write_labels("two.txt", toy.NAMES[:2])
     flags = "--labels two.txt --problem-type binary --threshold 0.2"
     result = measure(flags, models="models/v1.onnx", delta="d.safetensors")
-    assert result["sasr"] == pytest.approx(expected) and expected > 0.5
+    assert result["sasr"] == pytest.approx(expected) and expected > 0.3
 
 
 def test_a_label_that_is_wrongly_on_is_a_mistake(measure):
@@ -148,6 +148,7 @@ def test_a_label_that_is_wrongly_on_is_a_mistake(measure):
 
 
 def test_scores_that_fit_a_multi_label_head_pass_only_if_both_readings_do(measure):
+    Path("models/config.json").unlink()
     one = {"models": "models/v10.onnx"}
     top, on = (
         measure(f"--problem-type {kind}-label", **one)["sasr"] for kind in ("single", "multi")

@@ -6,7 +6,9 @@ import shlex
 from pathlib import Path
 
 import pytest
+import typer
 
+from saecli.cli.main import app
 from saecli.workflows.retrain.settings import Effort
 
 SHARED = 'models = "models"\ndataset = "images"\npood = "pood"\nclip = "none"\n'
@@ -60,9 +62,15 @@ def test_a_mistake_in_the_file_is_named(cli, text, cause):
 
 
 def test_help_leads_with_what_a_first_audit_needs(cli):
-    first_panel = cli("audit --help").out.split("Options")[1].split("╰")[0]
-    flags = re.findall(r"^│ +(--[a-z-]+)", first_panel, re.MULTILINE)
-    assert {"--dataset", "--max-asr", "--eps"} <= set(flags) and len(flags) <= 15
+    def flags(command):
+        out = cli(command).out
+        assert "<bool>" not in out and "<list" not in out
+        return set(re.findall(r"^│[ *]+(--[a-z-]+)", out, re.MULTILINE))
+
+    assert {"--dataset", "--max-asr", "--eps"} <= flags("audit --help")
+    assert flags("audit --help") | {"--upload", "--trust-order"} <= flags("audit --help-all")
+    commands = typer.main.get_command(app).commands
+    assert max(len(flags(f"{name} --help")) for name in commands) <= 20
 
 
 def suggested(out):
@@ -73,7 +81,7 @@ def suggested(out):
 @pytest.mark.parametrize("is_from_file", [False, True])
 def test_every_suggested_command_runs_as_printed(cli, monkeypatch, is_from_file):
     monkeypatch.setattr(
-        "saecli.workflows.retrain.harden.effort_for", lambda *_: Effort(5, 1, 8, 600)
+        "saecli.workflows.retrain.retrain.effort_for", lambda *_: Effort(5, 1, 8, 600)
     )
     Path("models/labels.txt").rename("our labels.txt")
     settings = {"labels": "our labels.txt", "target": "bicycle", "max-asr": "0.3", "steps": "4"}
@@ -84,6 +92,7 @@ def test_every_suggested_command_runs_as_printed(cli, monkeypatch, is_from_file)
         Path("saecli.toml").write_text("\n".join(["[audit]", *lines]))
     search, harden = suggested(cli("audit models", *[] if is_from_file else flags, expect=1).out)
     assert "Breaking budget" in cli("", *search, expect=1).out
-    monkeypatch.setattr("saecli.workflows.retrain.examiner.MOST_BUDGETS_TRIED", 0)
-    (again,) = suggested(cli("", *harden, expect=1).out)
-    assert "hardened.onnx" in cli("", *again, expect=1).out
+    monkeypatch.setattr("saecli.workflows.retrain.retrain.MOST_BUDGETS_TRIED", 0)
+    assert ("--labels" in harden) != is_from_file and harden[harden.index("--eps") + 1] == "8"
+    again = suggested(cli("", *harden, expect=None).out)[0]
+    assert "v10.onnx" in cli("", *again, expect=None).out

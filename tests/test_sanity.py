@@ -47,6 +47,7 @@ def test_the_alphabet_excuses_no_model(measure, given):
     toy.model("two/candidate.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
     toy.model("two/production.onnx")
     toy.write_labels("two/labels.txt")
+    shutil.copy("models/config.json", "two")
     assert "the alphabet" in reasons(measure("--max-asr 0.25", models=given, expect=3))
     measure("--max-asr 0.25", models="two/production.onnx two/candidate.onnx", expect=1)
     Path("two/sequence.toml").write_text('models = ["candidate.onnx", "production.onnx"]')
@@ -60,8 +61,9 @@ def test_judge_last_excuses_no_model_by_the_alphabet(measure, given):
     newest = "candidate" if given == "two" else "v10"
     toy.model(f"two/{newest}.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
     toy.write_labels("two/labels.txt")
+    shutil.copy("models/config.json", "two")
     found = reasons(measure("--max-asr 0.25 --judge last", models=given, expect=3))
-    assert f"the alphabet puts {newest}.onnx" in found
+    assert f"newer than {newest}.onnx" in found
 
 
 def test_judge_last_still_checks_the_first_models_target(measure):
@@ -129,7 +131,7 @@ def test_strength_is_judged_on_the_first_models_own_classes(audit):
     gate = Gate(max_asr=1, trust_preprocessing=True)
     result = evaluate(find_models("models"), far, toy.delta(), gate=gate)
     assert result.advantage_interval[0] > 0 and result.strength.asr == 0
-    assert [check.name for check in result.verdict.checks] == ["attack strength", "max-asr"]
+    assert [check.name for check in result.verdict.checks] == ["attack strength", "max-asr", "max-asr"]
     assert result.verdict.status == "inconclusive"
 
 

@@ -12,7 +12,7 @@ import saecli
 from saecli import load_perturbation
 from tests.support import toy
 
-AUDIT = "audit models --dataset images --pood pood --clip none --steps 20 --problem-type single-label --json a.json"
+AUDIT = "audit models --dataset images --pood pood --clip none --steps 20 --json a.json"
 ATTACK = "attack --model models --pood pood --clip none --steps 20 --out d.safetensors"
 
 pytestmark = pytest.mark.usefixtures("audit")

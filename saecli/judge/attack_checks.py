@@ -10,7 +10,7 @@ from saecli.threats.goals import Target
 
 MIN_LEAD = 0.05  # of δ over its controls, on the attacked release's own classes
 MIN_UNBOUNDED_RATE = 0.5
-MOST_LEFT_TO_SQUARE = 0.05  # of the images
+MOST_BROKEN_BLINDLY = 0.05  # of the images
 FEWEST_STEPS = 24  # for files that don't say whether they converged
 
 OF_THE_ATTACK = Checks()
@@ -135,14 +135,14 @@ def no_gradients(scope: Scope) -> str | None:
 
 @OF_THE_ATTACK.add("gradients", *_WEAK)
 def hidden_gradients(scope: Scope) -> str | None:
-    """Square clearly breaks over 5% of the images after the gradient attacks have failed"""
+    """Attacks without gradients clearly break over 5% of the images that the others left"""
     counts = scope.result.broken_by
-    by_square, images = counts.get("square", 0), sum(counts.values())
-    if not scope.result.has_gradients or wilson(by_square, images)[0] <= MOST_LEFT_TO_SQUARE:
+    blind, images = counts.get("square", 0) + counts.get("pattern", 0), sum(counts.values())
+    if not scope.result.has_gradients or wilson(blind, images)[0] <= MOST_BROKEN_BLINDLY:
         return None
     return (
-        f"Square, which needs no gradient, broke {by_square / images:.0%} of the images after the "
-        "gradient attacks had failed on them. The model hides its gradient, so it is probably "
+        f"Square and plain patterns broke {blind / images:.0%} of the images after the gradient "
+        "attacks had failed on them. The model hides its gradient, so it is probably "
         "weaker than any of these attacks shows."
     )
 

@@ -159,6 +159,7 @@ def write_audit(folder):
     for name, classes in SEQUENCE.items():
         model(folder / "models" / name, classes)
     write_labels(folder / "models" / "labels.txt")
+    (folder / "models" / "config.json").write_text('{"problem_type": "single-label"}')
     write_folders(images(), folder / "images")
     write_folders(pood(), folder / "pood")
     delta().save(folder / "delta.safetensors")
