@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,10 +32,14 @@ class Batches:
         self.labels: np.ndarray = relabel[images.labels]
         self.images, self.side, self.device = images, side, device
         self.thumbnails = self.side <= THUMBNAIL_SIDE
-        self.resident: Tensor | None = None
-        if self.thumbnails and len(self.labels) * 3 * self.side**2 <= RESIDENT_BYTES:
-            pixels = images.read(np.arange(len(self.labels)), (self.side, self.side))
-            self.resident = torch.from_numpy(pixels).to(device)
+
+    @cached_property
+    def resident(self) -> Tensor | None:
+        """Decoded when first needed, so that the estimate needn't wait for it."""
+        if not self.thumbnails or len(self.labels) * 3 * self.side**2 > RESIDENT_BYTES:
+            return None
+        pixels = self.images.read(np.arange(len(self.labels)), (self.side, self.side))
+        return torch.from_numpy(pixels).to(self.device)
 
     def of_classes(self, start: int, stop: int) -> np.ndarray:
         return np.flatnonzero((self.labels >= start) & (self.labels < stop))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -138,7 +139,8 @@ def test_colour_modes(mode, value, suffix, rgb):
 def test_a_heic_photo_is_read_and_turned_once():
     photo, exif = np.zeros((32, 64, 3), np.uint8), Image.Exif()
     photo[:16], exif[0x0112] = (200, 40, 90), 6
-    Image.fromarray(photo).save("IMG_1.HEIC", exif=exif.tobytes(), quality=-1, chroma=444)
+    written = pillow_heif.from_pillow(Image.fromarray(photo))
+    written.save("IMG_1.HEIC", exif=exif.tobytes(), quality=-1, chroma=444)
     np.testing.assert_allclose(load_images("IMG_1.HEIC").open(0), np.rot90(photo, -1), atol=3)
 
 
@@ -191,3 +193,18 @@ def test_a_sample_is_seeded_and_spans_the_classes():
     assert np.bincount(images.sample(12, 0).labels).tolist() == [2] * 6
     assert images.sample(12, 0).rows.tolist() == images.sample(12, 0).rows.tolist()
     assert images.sample(12, 0).rows.tolist() != images.sample(12, 1).rows.tolist()
+
+
+@pytest.mark.parametrize("source", ["data", "data.npz"])
+def test_test_images_without_labels_are_no_test_split(source):
+    labelled = toy.images(5)
+    toy.write_folders(labelled, "data/train")
+    Path("data/test").mkdir()
+    Path("data/test/1.png").write_bytes(to_png(PIXELS[0]))
+    np.savez("data.npz", x_train=toy.pixels_of(labelled), y_train=labelled.labels, x_test=PIXELS)
+
+    said = []
+    assert len(load_images(source, listener=said.append)) == 30
+    assert said[-1].warning and "training images are used" in said[-1].text
+    train, test = (load_images(source, split, hold_out=True) for split in ("train", "test"))
+    assert len(test) == 6 and sorted([*train.rows, *test.rows]) == list(range(30))

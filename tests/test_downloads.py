@@ -4,6 +4,7 @@ import zipfile
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,14 +14,26 @@ from saecli.workflows.apply import to_png
 from tests.support import toy
 
 
+class Handler(SimpleHTTPRequestHandler):
+    failures_left = 0
+
+    def do_GET(self):
+        Handler.failures_left -= 1
+        if Handler.failures_left >= 0:
+            self.send_error(503)
+        else:
+            super().do_GET()
+
+
 @pytest.fixture
 def offer(tmp_path, monkeypatch):
     """Makes the name cifar100 stand for a zip of four images on a loopback server."""
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with zipfile.ZipFile("set.zip", "w") as archive:
         for n, pixels in enumerate(toy.pixels_of(toy.images(1))[:4]):
             archive.writestr(f"set/train/class{n % 2}/{n}.JPEG", to_png(pixels))
-    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
+    server = HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}/set.zip"
     right = hashlib.md5(Path("set.zip").read_bytes()).hexdigest()
@@ -52,4 +65,10 @@ def test_when_it_cant_be_fetched_the_manual_route_works(offer):
     with pytest.raises(InputError, match=r"save it as .*cache/datasets/set\.zip"):
         load_images("cifar100")
     Path("by-hand.zip").rename("cache/datasets/set.zip")
+    assert len(load_images("cifar100", "train")) == 4
+
+
+def test_a_failed_download_is_tried_again(offer, monkeypatch):
+    offer()
+    monkeypatch.setattr(Handler, "failures_left", 2)
     assert len(load_images("cifar100", "train")) == 4

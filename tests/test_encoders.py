@@ -93,6 +93,17 @@ def test_when_the_papers_clip_cant_be_had_the_error_offers_siglip(monkeypatch):
         load_encoder(DEFAULT_CLIP)
 
 
+def test_offline_a_repository_is_read_from_the_cache_or_said_to_be_missing(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    with pytest.raises(InputError, match="can't be reached, and it isn't in the cache"):
+        load_encoder("hf-hub:ours/small")
+    repository, commit = Path("hub/models--ours--small"), "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    save_small("siglip", str(repository / "snapshots" / commit), WORDS)
+    assert load_encoder("hf-hub:ours/small").size == (48, 48)
+
+
 def test_only_a_costly_encoder_sees_fewer_images():
     def sampling(name, operations, may_thin=True):
         found = encoder_sampling(

@@ -1,5 +1,7 @@
 """Installations that don't fit the machine, by stand-ins for the GPU and its driver."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import onnxruntime
@@ -69,3 +71,20 @@ def test_the_example_workflow_keeps_its_caches_when_the_gate_fails():
     )
     assert [own["with"]["path"] for own in restored] == [own["with"]["path"] for own in saved]
     assert saved[-1]["if"].startswith("always()") and "push" in workflow["on"]
+
+
+@pytest.mark.slow
+def test_folders_and_arrays_need_no_optional_library(audit):
+    absent = "pyarrow pi_heif pooch transformers open_clip timm fontawesomefree yaml onnxscript"
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys("{absent} huggingface_hub".split()))
+import saecli
+settings = saecli.TrainSettings(backbone="resnet8", image_size=16, tasks=1, epochs=1)
+saecli.train_cil("images", settings)
+models = saecli.find_models("models")
+settings = saecli.AttackSettings(target="bicycle", clip="none", steps=1)
+delta = saecli.attack(models[0], saecli.load_images("pood", "train"), settings)
+saecli.evaluate(models, saecli.load_images("images"), delta)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

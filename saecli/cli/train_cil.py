@@ -68,8 +68,10 @@ def train_cil(
     """Train a class-incremental sequence. Repeat the command to resume it."""
     folder = RunFolder(run or DEFAULT_RUN)
     remembered = folder.remembered()
-    if not (dataset := dataset or remembered.dataset):
+    dataset = dataset or remembered.dataset
+    if not dataset:
         raise InputError("Say what to train on with --dataset, such as --dataset cifar100.")
+    show(line(f"Loading torch and reading {dataset}. An estimate follows."), stderr=True)
     from saecli.report.wording import percent
     from saecli.workflows import training
 

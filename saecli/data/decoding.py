@@ -7,7 +7,6 @@ from contextlib import nullcontext
 
 import numpy as np
 from PIL import Image, ImageOps
-from pillow_heif import register_heif_opener
 
 from cil_export.common.errors import reading
 
@@ -16,16 +15,19 @@ FILLS_16_BITS = "saecli.fills_16_bits"  # in `info`, for 16-bit images alone
 _LARGE_PIXELS = 2**24
 _one_large_at_a_time = threading.Lock()
 
-register_heif_opener()
-
 
 def decode(content: bytes, origin: str) -> Image.Image:
+    if content[4:8] == b"ftyp":  # how HEIC files begin
+        import pi_heif
+
+        pi_heif.register_heif_opener()
     with reading(origin, "an image", "Remove or replace it."):
         try:
             image = Image.open(io.BytesIO(content))
         except Image.UnidentifiedImageError:
             raise ValueError("its format is unknown") from None
-        if (pixels := image.width * image.height) > MAX_PIXELS:
+        pixels = image.width * image.height
+        if pixels > MAX_PIXELS:
             raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit")
         # Pillow opens 16-bit colour as 8-bit, and only its decoder's arguments show that.
         is_deep = re.search(r"I;16|;16[BLN]|'ppm.*65535", f"{image.mode}{image.tile[:1]}")

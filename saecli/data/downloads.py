@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import pooch
-
 from cil_export.common.errors import InputError, describe
 from cil_export.common.events import Listener, Progress
 from saecli.common.cache import cache_folder
+
+RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,19 @@ KNOWN = {
 
 
 def fetch(download: Download, listener: Listener) -> Path:
-    path = download.path
-    http = pooch.HTTPDownloader(progressbar=_Bar(path.name, listener), chunk_size=2**18, timeout=30)
+    import pooch
 
+    path = download.path
+
+    def attempt(*arguments: object) -> None:
+        bar = _Bar(path.name, listener)
+        pooch.HTTPDownloader(progressbar=bar, chunk_size=2**18, timeout=30)(*arguments)
+
+    checksums, addresses = {path.name: f"md5:{download.md5}"}, {path.name: download.url}
+    files = pooch.Pooch(path.parent, "", checksums, addresses, retry_if_failed=RETRIES)
     pooch.get_logger().setLevel("WARNING")
     try:
-        pooch.retrieve(download.url, f"md5:{download.md5}", path.name, path.parent, downloader=http)
+        files.fetch(path.name, downloader=attempt)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{download.url} couldn't be downloaded: {describe(error)}. Fetch it another way, "

@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import read_text
 from saecli.data.label_tables import INDEX_HEADERS, NAME_HEADERS, Entries, from_records, from_table
@@ -20,10 +18,12 @@ _NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|
 _NUMBERED_SYNSET = re.compile(r"(n\d{8})\s+(\d{1,9})\s+(\D.*)")
 _TRAILING_NUMBER = re.compile(r"(.*?[^\s:=])(?:\s*[:=]\s*|\s+)(\d{1,9})")
 # What may stand before a Python literal: comments, imports, an assignment, a mapping's type.
-_LITERAL = re.compile(
+_PREAMBLE = re.compile(
     r"(\s*(#|from \S+ import |import ).*\n)*\s*(\w+\s*(:[^=\n]+)?=\s*)?"
     r"(?P<mapping>[\w.]*(OrderedDict|dict)(?=\())?"
 )
+# How a map, a list or a tuple begins. A line such as [unknown] is a name.
+_LITERAL = re.compile(r"""\{|\[(?!\w[\w ]*\]\s*\n)|\(\s*(#.*\n\s*)*["'\[{]""")
 _YAML = re.compile(
     r"^(names|labels|classes|class_names|id2label|label2id):"
     r"\s*(\[|\{|(#.*\s+)*(?<=\s)(- |\S+:))|\A(#.*\s+)*(---\s*$|- \S)",
@@ -96,24 +96,26 @@ def _in_order(entries: Entries) -> tuple[str, ...]:
 
 def _structured(text: str) -> object:
     """None for plain lines."""
-    if literal := _LITERAL.match(text):
-        code = text[literal.end() :]
-        is_name = re.match(r"\[\w[\w ]*\]\s*\n", code)  # such as [unknown]
-        if (code.startswith(("[", "{")) and not is_name) or re.match(
-            r"""\(\s*(#.*\n\s*)*["'\[{]""", code
-        ):
-            with suppress(json.JSONDecodeError):
-                return json.loads(code)
-            try:
-                content = ast.literal_eval(code)
-            except (ValueError, SyntaxError):
-                if "'" in code or '"' in code:
-                    raise
-                # The names aren't quoted
-                return yaml.load(code, yaml.BaseLoader)
-            return dict(content) if literal["mapping"] else content
-    # All text, so that "no" stays a name.
-    return yaml.load(text, yaml.BaseLoader) if _YAML.search(text) else None
+    preamble = _PREAMBLE.match(text)
+    assert preamble  # all its parts are optional
+    code = text[preamble.end() :]
+    if not _LITERAL.match(code):
+        return _from_yaml(text) if _YAML.search(text) else None
+    with suppress(json.JSONDecodeError):
+        return json.loads(code)
+    try:
+        content = ast.literal_eval(code)
+    except (ValueError, SyntaxError):
+        if "'" in code or '"' in code:
+            raise
+        return _from_yaml(code)  # the names aren't quoted
+    return dict(content) if preamble["mapping"] else content
+
+
+def _from_yaml(text: str) -> object:
+    import yaml
+
+    return yaml.load(text, yaml.BaseLoader)  # all is text, so that "no" stays a name
 
 
 def _entries(content: object) -> Entries:

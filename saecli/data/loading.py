@@ -20,7 +20,6 @@ from saecli.data.file_tree import FileTree, images_among
 from saecli.data.imagenet import SUBSETS, take_subset
 from saecli.data.manifests import labelled_files
 from saecli.data.names import name_key, require_distinct
-from saecli.data.parquet import holds_images, parquet_splits
 from saecli.data.sources import FileSource
 from saecli.data.tables import TABLE_SUFFIXES
 
@@ -41,7 +40,7 @@ def load_images(
     class is its test split instead, and the rest its training split. `model_classes` gives the
     names by which a table's column of classes is known. It is called only if there is a table.
     """
-    images, only = _load(source, split, listener, model_classes)
+    images, only = _load(source, split, hold_out, listener, model_classes)
     if only is None:
         return images
     if hold_out:
@@ -49,7 +48,8 @@ def load_images(
             listener(Message(f"{source} has one split, so a fifth of each class is the test set."))
         return _part(images, split)
     if split == "test" and only == "train":
-        listener(Message(f"{source} has no test split; using its training images.", warning=True))
+        text = f"{source} has no test images with labels, so its training images are used."
+        listener(Message(text, warning=True))
     elif split == "test" and only == "" and images.class_names:
         listener(Message(f"{source} has no splits, so any training images in it are used too."))
     return images
@@ -57,28 +57,35 @@ def load_images(
 
 def held_out(source: str | Path) -> ImageSet | None:
     """The fifth that `hold_out` keeps for testing. None if the source has splits of its own."""
-    images, only = _load(source, "test", ignore, tuple)
+    images, only = _load(source, "test", True, ignore, tuple)
     return None if only is None or len(images) == len({*images.labels}) else _part(images, "test")
 
 
 def _load(
-    source: str | Path, split: str, listener: Listener, classes: Callable[[], Sequence[str]]
+    source: str | Path,
+    split: str,
+    hold_out: bool,
+    listener: Listener,
+    classes: Callable[[], Sequence[str]],
 ) -> tuple[ImageSet, str | None]:
     """The images and, unless the source has both training and test images, its only split."""
     subset, place, columns = _parse(source)
     path = place if isinstance(place, Path) else fetch(KNOWN[place], listener)
     hints = Hints(str(source).removesuffix(_suffix(columns)), columns, cache(classes))
     splits, names, hidden = _splits(path, hints)
+    splits = {name: cache(load) for name, load in splits.items()}
     training = [name for name in ("train", "") if name in splits]
     testing = [name for name in ("test", "val") if name in splits]
+    if split == "test" or hold_out:
+        # Competitions publish their test images without labels. Nothing can be tested on those.
+        labelled = next((name for name in testing + training if _has_labels(splits[name]())), None)
+        if labelled is not None:
+            testing = [labelled] if labelled in testing else []
     chosen = (training + testing if split == "train" else testing + training)[0]
     loaded = splits[chosen]()
-    if chosen == "test" and "val" in splits and (loaded.images.labels == UNLABELLED).all():
-        loaded = splits[chosen := "val"]()
-    if unread := [
-        column for column in columns if name_key(column) not in map(name_key, loaded.columns)
-    ]:
-        raise InputError(f"{path} has no column {unread[0]!r} to read. It holds {loaded.layout}.")
+    for column in columns:
+        if name_key(column) not in map(name_key, loaded.columns):
+            raise InputError(f"{path} has no column {column!r} to read. It holds {loaded.layout}.")
     images = take_subset(loaded.images, subset) if subset else loaded.images
     require_distinct(images.class_names, images.origin)
 
@@ -96,12 +103,16 @@ def _load(
     return replace(images, warnings=tuple(warnings)), None if training and testing else chosen
 
 
+def _has_labels(loaded: Loaded) -> bool:
+    return bool((loaded.images.labels != UNLABELLED).any())
+
+
 def portable(source: str | Path) -> str:
     """The same source, spelled so that it holds from any working directory."""
     subset, place, columns = _parse(source)
     if isinstance(place, str):
         return str(source)
-    return f"{subset}:" * bool(subset) + str(place.resolve()) + _suffix(columns)
+    return _spelled(subset, place) + _suffix(columns)
 
 
 def anchored(source: str, folder: Path) -> str:
@@ -109,7 +120,11 @@ def anchored(source: str, folder: Path) -> str:
     subset, path = _subset_and_path(source)
     if name_key(source) in KNOWN and not (folder / source).exists():
         return name_key(source)
-    return f"{subset}:" * bool(subset) + str((folder / path).resolve())
+    return _spelled(subset, folder / path)
+
+
+def _spelled(subset: str | None, path: Path) -> str:
+    return f"{subset}:{path.resolve()}" if subset else str(path.resolve())
 
 
 def default_pood(source: str) -> str | None:
@@ -134,7 +149,8 @@ def _parse(source: str | Path) -> tuple[str | None, Path | str, list[str]]:
     subset, path = _subset_and_path(source)
     parts = str(path).split("#")
     for count in range(len(parts), 0, -1):  # a file's own name may have a # too
-        if parts[0] and (place := Path("#".join(parts[:count]))).exists():
+        place = Path("#".join(parts[:count]))
+        if parts[0] and place.exists():
             return subset, place, parts[count:]
     if name_key(str(source)) in KNOWN:
         return None, name_key(str(source)), []
@@ -153,8 +169,11 @@ def _splits(path: Path, hints: Hints) -> tuple[Splits, list[str], int]:
     name = path.name.lower()
     if path.is_file() and not name.endswith(".zip"):
         tree = FileTree(path.parent)
-        if name.endswith(".parquet") and holds_images(path) is not False:
-            return parquet_splits(path.parent, [path.name], hints, partial_ok=True), [], 0
+        if name.endswith(".parquet"):
+            from saecli.data.parquet import holds_images, parquet_splits  # pyarrow is large
+
+            if holds_images(path) is not False:
+                return parquet_splits(path.parent, [path.name], hints, partial_ok=True), [], 0
         if name.endswith((".tar.gz", ".tgz", ".tar")):
             return cifar.packed_splits(path), [], 0
         if name.endswith(".npz"):
@@ -169,16 +188,21 @@ def _splits(path: Path, hints: Hints) -> tuple[Splits, list[str], int]:
             f"{path} is not a data set. Give a folder, .zip, .parquet, .npz, a table or .tar.gz."
         )
     tree = FileTree(path)
-    return _tree_splits(tree, names := tree.names(), hints), names, tree.hidden
+    names = tree.names()
+    return _tree_splits(tree, names, hints), names, tree.hidden
 
 
 def _tree_splits(tree: FileTree, names: list[str], hints: Hints) -> Splits:
-    parquets = {n: holds_images(tree.root / n) for n in names if n.lower().endswith(".parquet")}
-    if any(parquets.values()) or (parquets and not images_among(names)):
-        if tree.zipped:
-            raise InputError(f"{tree.root} holds parquet files. Unpack it and name the folder.")
-        shards = [name for name, has_images in parquets.items() if has_images is not False]
-        return parquet_splits(tree.root, shards or [*parquets], hints)
+    parquets = [name for name in names if name.lower().endswith(".parquet")]
+    if parquets:
+        from saecli.data.parquet import holds_images, parquet_splits
+
+        holding = {name: holds_images(tree.root / name) for name in parquets}
+        if any(holding.values()) or not images_among(names):
+            if tree.zipped:
+                raise InputError(f"{tree.root} holds parquet files. Unpack it and name the folder.")
+            shards = [name for name in parquets if holding[name] is not False]
+            return parquet_splits(tree.root, shards or parquets, hints)
     if cifar.is_cifar([name for name in names if name.count("/") <= 1]):
         return cifar.cifar_splits(tree.root, names, partial(tree.read, limit=cifar.MAX_BATCH_BYTES))
     return labelled_files(tree, names, hints).loaders(tree)

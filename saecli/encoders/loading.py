@@ -3,9 +3,6 @@
 import logging
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-
 from cil_export.common.errors import InputError, describe
 from saecli.encoders.encoder import Encoder
 from saecli.encoders.specs import SIGLIP
@@ -48,8 +45,10 @@ def _load(kind: str, place: str, side: int | None) -> Encoder:
 
     if kind not in ("hf-hub", "local-dir"):
         return OpenClipEncoder(kind, place, side)
-    if kind == "local-dir" and not Path(place := str(Path(place).expanduser())).is_dir():
-        raise ValueError("there is no such folder")  # transformers would ask the hub for it
+    if kind == "local-dir":
+        place = str(Path(place).expanduser())
+        if not Path(place).is_dir():
+            raise ValueError("there is no such folder")  # transformers would ask the hub for it
     if Path(place, _OPEN_CLIP_CONFIG).exists() if kind == "local-dir" else _is_open_clip(place):
         return OpenClipEncoder(f"{kind}:{place}", "", side)
     from saecli.encoders.transformers_encoder import load_transformers
@@ -58,8 +57,14 @@ def _load(kind: str, place: str, side: int | None) -> Encoder:
 
 
 def _is_open_clip(repository: str) -> bool:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
     try:
         hf_hub_download(repository, _OPEN_CLIP_CONFIG)
-    except EntryNotFoundError:
+    except errors.RemoteEntryNotFoundError:
         return False
+    except errors.LocalEntryNotFoundError:
+        if isinstance(try_to_load_from_cache(repository, "config.json"), str):
+            return False  # transformers' files are in the cache
+        raise ValueError("the hub can't be reached, and it isn't in the cache") from None
     return True
