@@ -69,14 +69,15 @@ class Checkpoints:
         earlier = self.plan()
         # The first release knew the files by their sizes. From here on, their content counts.
         if earlier.data != plan.data and earlier.data == data_digest(train, train.size_fingerprint):
-            self._save_plan(earlier := earlier.model_copy(update={"data": plan.data}))
+            earlier = earlier.model_copy(update={"data": plan.data})
+            self._save_plan(earlier)
         stored = dict(earlier)
         differences = [
             f"other {name.replace('_', ' ')}"
             if name in ("data", "class_names")
             else f"{name.replace('_', ' ')} {stored[name]}, not {value}"
             for name, value in plan
-            if stored[name] != value and name != "source"
+            if stored[name] != value and name not in ("source", "revision")
         ]
         if differences:
             raise InputError(
@@ -85,12 +86,12 @@ class Checkpoints:
             )
         if earlier.source not in (None, plan.source):
             raise InputError(
-                f"The code of {plan.method} has changed since the run in {self.folder} began. "
-                "Restore it, or choose another --run. If the change has no effect on training, "
-                f'delete "source" from {self.plan_path}.'
+                f"The code of {plan.method} has changed since the run in {self.folder} began, or "
+                "isn't at the top level of a file. Restore it, or choose another --run. If it "
+                f'trains as before, delete "source" from {self.plan_path}.'
             )
         if earlier.source != plan.source:  # the first release recorded none
-            self._save_plan(plan)
+            self._save_plan(earlier.model_copy(update={"source": plan.source}))
 
     def save_task(
         self, task: FinishedTask, accuracy: float | None, by_task: list[float | None]

@@ -7,54 +7,35 @@ from pathlib import Path
 import torch
 
 from cil_export.common.files import digest
-from cil_export.common.settings import Preset
-from cil_export.common.sources import source_digest
 from cil_export.defenses import CHANGES_TRAINING
 from cil_export.methods.base import Method
 from cil_export.schedules import schedule_for
 
-# Raise this whenever a change to the code alters what the first task learns.
-_RECIPE = {"quick": 1, "paper": 2}
 _FIRST_TASK_HOOKS = ("__init__", "first_network", "first_head", "stages", "first_loss")
+# These bear on later tasks alone, or through the other parts of the key.
+_NOT_IN_KEY = {
+    *("method", "options", "source", "class_names", "task_sizes", "memory_size", "head"),
+    *("wide_stem", "defense"),
+}
 
 
-def recipe_key(preset: Preset) -> dict[str, int]:
-    """For the key of a whole sequence. Keys of the first recipe say nothing of it."""
-    return {"recipe": _RECIPE[preset]} if _RECIPE[preset] > 1 else {}
-
-
-def shared_path(folder: Path, method: Method, device: torch.device) -> Path:
-    plan = method.plan
+def shared_path(folder: Path, method: Method, device: torch.device) -> Path | None:
+    """None for a plug-in with a first task of its own, since that may depend on anything."""
+    plan, kind = method.plan, type(method)
+    is_usual = all(getattr(kind, hook) is getattr(Method, hook) for hook in _FIRST_TASK_HOOKS)
+    if plan.source and not is_usual:
+        return None
+    weights = hashlib.sha256(repr(method.network).encode())
+    for tensor in method.state_dict().values():
+        weights.update(tensor.cpu().contiguous().numpy().tobytes())
     key = digest(
-        _RECIPE[plan.preset],
-        plan.model_dump(include={"data", "preset", "image_size", "seed"}),
+        plan.model_dump(exclude=_NOT_IN_KEY),
+        None if is_usual else plan.method,
         plan.class_names[: plan.task_sizes[0]],
-        repr(method.network),
-        _starting_weights(method),
-        _changes_to_training(method),
-        asdict(schedule_for(plan, "first")),
         plan.defense if plan.defense in CHANGES_TRAINING else None,
+        asdict(schedule_for(plan, "first")),
+        weights.hexdigest(),
         device.type,
         str(torch.__version__),
     )
     return folder / f"{key}.safetensors"
-
-
-def _starting_weights(method: Method) -> str:
-    total = hashlib.sha256()
-    for name, tensor in method.state_dict().items():
-        total.update(name.encode() + tensor.cpu().contiguous().numpy().tobytes())
-    return total.hexdigest()
-
-
-def _changes_to_training(method: Method) -> list[object]:
-    """Empty for a method that builds and trains its first network as the base class does."""
-    kind = type(method)
-    if all(getattr(kind, hook) is getattr(Method, hook) for hook in _FIRST_TASK_HOOKS):
-        return []
-    constants = [_constants(base) for base in kind.__mro__ if issubclass(base, Method)]
-    return [kind.__qualname__, source_digest(kind), constants, method.plan.options]
-
-
-def _constants(owner: type) -> dict[str, object]:
-    return {k: v for k, v in vars(owner).items() if isinstance(v, int | float | str)}

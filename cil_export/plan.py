@@ -10,10 +10,13 @@ from cil_export.common.settings import Defense, Frozen, Preset
 
 RESNETS = ("resnet8", "resnet32", "resnet18", "resnet50")
 TIMM = "timm:"
+# Raise this when a change to the code alters what training learns, so that old work isn't reused.
+REVISION = 0
 
 
 def _backbone(name: Any) -> str:
-    if (text := str(name)).lower().startswith(TIMM) and text[len(TIMM) :]:
+    text = str(name)
+    if text.lower().startswith(TIMM) and text[len(TIMM) :]:
         return TIMM + text[len(TIMM) :]
     if text.lower() not in RESNETS:
         raise ValueError(f"choose from {', '.join(RESNETS)} or timm:NAME")
@@ -42,6 +45,7 @@ class Plan(Frozen):
     batch_size: int | None = None
     options: OptionValues = NO_OPTIONS
     source: str | None = None  # a digest of a plug-in's code
+    revision: int = 0
 
     def classes_after(self, task: int) -> int:
         """Classes learned once `task` (counted from 0) is over."""

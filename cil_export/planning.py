@@ -1,6 +1,7 @@
 """Resolving settings against the data, into a plan."""
 
 import hashlib
+from functools import lru_cache
 
 import numpy as np
 
@@ -9,17 +10,19 @@ from cil_export.common.errors import InputError
 from cil_export.common.images import THUMBNAIL_SIDE, LabelledImages
 from cil_export.common.settings import Preset
 from cil_export.networks.pretrained import published_config
-from cil_export.plan import TIMM, BackboneName, Plan
-from cil_export.settings import TrainSettings
+from cil_export.plan import REVISION, TIMM, BackboneName, Plan
+from cil_export.settings import SplitSettings, TrainSettings
 from cil_export.split import order_classes, task_sizes
 
 _FINGERPRINT_IMAGES = 256
+_RESOLVED = ("options", "preset", "backbone", "image_size")
 
 
 def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Preset) -> Plan:
     names = order_classes(train.class_names, settings)
     present = {train.class_names[label] for label in np.unique(train.labels) if label >= 0}
-    if empty := [name for name in names if name not in present]:
+    empty = [name for name in names if name not in present]
+    if empty:
         raise InputError(
             f"No training images for {', '.join(empty[:10])}. "
             "Add some, or list the other classes in --class-order."
@@ -34,20 +37,10 @@ def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Pr
         raise InputError(f"{settings.backbone} needs an --image-size above 32. Or use resnet32.")
     sizes = task_sizes(len(names), settings)
     return Plan(
-        **settings.model_dump(
-            include={
-                "method",
-                "memory_size",
-                "epochs",
-                "head",
-                "defense",
-                "seed",
-                "lr",
-                "batch_size",
-            }
-        ),
+        **settings.model_dump(exclude={*SplitSettings.model_fields, *_RESOLVED}),
         options=settings.options_in_force(),
         source=plug_in_source(settings.method),
+        revision=REVISION,
         preset=settings.preset or default_preset,
         backbone=settings.backbone or ("resnet32" if size <= THUMBNAIL_SIDE else "resnet50"),
         image_size=size,
@@ -58,6 +51,7 @@ def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Pr
     )
 
 
+@lru_cache(maxsize=1)  # a sweep makes many plans for one data set
 def data_digest(train: LabelledImages, fingerprint: str) -> str:
     pixels = train.read(_sample(train), (16, 16))
     return hashlib.sha256(fingerprint.encode() + pixels.tobytes()).hexdigest()

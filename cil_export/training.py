@@ -64,7 +64,8 @@ def train_sequence(
         checkpoints.claim(plan, train)
         on_start(plan)
         last = min(len(plan.task_sizes), stop_after or len(plan.task_sizes))
-        if tasks := range(checkpoints.finished(), last):
+        tasks = range(checkpoints.finished(), last)
+        if tasks:
             data = [Batches(s, plan.class_names, plan.image_size, chosen) for s in (train, test)]
             _Trainer(plan, data[0], data[1], checkpoints, first_tasks, listener).run(tasks)
         return Training(plan, tuple(map(checkpoints.accuracy, range(checkpoints.finished()))))
@@ -136,10 +137,10 @@ class _Trainer:
         return FinishedTask(method, memory, prototypes, next(self.test.in_order(sample)))
 
     def fit_first(self, method: Method, data: TaskData) -> None:
-        if self.first_tasks is None:
+        shared = self.first_tasks and shared_path(self.first_tasks, method, self.train.device)
+        if shared is None:
             self.fit(method, data)
             return
-        shared = shared_path(self.first_tasks, method, self.train.device)
         with in_turn(shared):
             with suppress(InputError):  # missing or damaged, so it is trained again
                 method.load_state_dict(load_groups(shared)[0]["weights"])

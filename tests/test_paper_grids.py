@@ -7,8 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from saecli import ImageSet
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.workflows.sweep import paper
@@ -49,6 +51,8 @@ def rows_of(name, monkeypatch, *overrides):
     plan = json.loads((GRIDS.parents[1] / "zoo/replay-cifar100/checkpoints/plan.json").read_text())
     names = tuple(sorted(plan["class_names"]))
     monkeypatch.setattr(Planner, "_data", lambda _, source: Data(source, source, names))
+    images = ImageSet.from_arrays(np.zeros((100, 1, 1, 3), np.uint8), range(100), names)
+    monkeypatch.setattr("saecli.workflows.sweep.plan.load_images", lambda *_, **__: images)
     grid = load_grid(GRIDS / f"{name}.toml", overrides)
     cells, rng = Planner(grid, Path(), "paper", False, print).cells(), random.Random(0)
     figures = ("sasr", "sasr_after_first", "clean_accuracy")

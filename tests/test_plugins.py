@@ -201,23 +201,11 @@ def test_a_sweep_tells_options_apart_by_their_values(audit):
 
 
 NOTEBOOK = """
-import functools, torch, saecli
-WEIGHT, TABLE, MASK = 2, {"floor": 0.25}, torch.tensor([1.000001])
-def helper(loss, power=1):
-    return sum(WEIGHT * loss**power for _ in "a") + TABLE["floor"]
-class Base(saecli.Method):
-    factor = 3
-    @property
-    def shift(self):
-        return 4
-def make(captured):
-    class Mine(Base):
-        class Options(saecli.Frozen):
-            rate: float = 0.5
-        squash = staticmethod(functools.partial(torch.clamp, max=6))
-        @torch.enable_grad()
+import saecli
+def make(weight):
+    class Mine(saecli.Method):
         def first_loss(self, images, labels):
-            return helper(super().first_loss(images, labels)) * captured * MASK.item()
+            return weight * super().first_loss(images, labels)
     return Mine
 Mine = make(5)
 """
@@ -228,19 +216,16 @@ def from_notebook(text=NOTEBOOK):
     return namespace["Mine"]
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        *(("= 2,", "= 7,"), ("0.25", "0.5"), ("1.000001", "1.000002"), ("power=1", "power=2")),
-        *(("factor = 3", "factor = 7"), ("return 4", "return 7"), ("make(5)", "make(7)")),
-        *(("max=6", "max=7"), (") * captured", ") / captured"), ("WEIGHT * ", "WEIGHT + ")),
-    ],
-    ids=str,
-)
-def test_notebook_code_counts_by_what_it_does(edit):
-    texts = NOTEBOOK, f"item = 'unrelated'\n{NOTEBOOK}", NOTEBOOK.replace(*edit)
-    first, again, edited = (source_digest(from_notebook(text)) for text in texts)
-    assert first == again != edited
+def test_code_that_no_file_settles_counts_as_new_except_in_a_worker(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("factory.py").write_text(NOTEBOOK)
+    make = import_module("factory").make
+    methods = [from_notebook(), from_notebook(), make(1), make(2)]
+    digests = [source_digest(method) for method in methods]
+    assert len(set(digests)) == 4 and digests == [source_digest(method) for method in methods]
+    pickling = pytest.importorskip("ray.cloudpickle")
+    build = eval("lambda: 1")
+    assert source_digest(build) == source_digest(pickling.loads(pickling.dumps(build)))
 
 
 def test_an_edited_method_neither_resumes_nor_reuses_its_old_work(audit, monkeypatch):

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cil_export import first_task
 from cil_export.checkpoints import Checkpoints
-from saecli import InputError, sweep
+from saecli import InputError, sweep, train_cil
 from saecli.workflows.sweep import jobs
 from saecli.workflows.sweep.grid import load_grid
 from tests.support import toy
@@ -129,9 +128,17 @@ def test_memory_sizes_and_a_methods_settings_are_axes():
     assert cell.result == cells[1].result
 
 
+def test_a_sequence_under_another_name_is_found_by_its_plan():
+    settings = 'train = { backbone = "resnet8", image_size = 16, epochs = 1 }\ntrain_seeds = [1, 2]'
+    first, second = (cell.victim for cell in planned(settings))
+    stored = Path("sae-sweep/sequences/icarl-0123456789abcdef").resolve()
+    train_cil("images", second.train, run=stored, stop_after=1)
+    assert [cell.victim.run for cell in planned(settings)] == [first.run, stored]
+
+
 def test_a_new_training_recipe_outdates_a_sweeps_sequences(monkeypatch):
     (before,) = planned("")
-    monkeypatch.setitem(first_task._RECIPE, "quick", 2)
+    monkeypatch.setattr("cil_export.planning.REVISION", 1)
     (after,) = planned("")
     assert before.victim.run != after.victim.run and before.result != after.result
 

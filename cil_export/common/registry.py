@@ -37,7 +37,8 @@ class Registry(Mapping[str, Entry]):
                 "of lower-case letters, digits and dashes."
             )
         self.check(entry)
-        source_digest(entry)  # notes its files as they are now, so that a later edit shows
+        # Notes the files of a method, or of an attack's builder, so that a later edit shows.
+        source_digest(getattr(entry, "builder", entry))
         self.registered[name] = entry
 
     def spelled(self, name: Any) -> str:

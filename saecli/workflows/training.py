@@ -42,9 +42,6 @@ def train_cil(
         raise InputError(f"{dataset} needs two or more classes: one folder of images for each.")
     test = load_images(dataset, "test", hold_out=True, listener=listener)
     test = named_as(test, train.class_names)
-    if settings.class_order:
-        order = resolve_order(settings.class_order, train.class_names)
-        settings = settings.model_copy(update={"class_order": order})
 
     def remember(plan: Plan) -> None:
         remember_dataset(folder, dataset)
@@ -56,7 +53,7 @@ def train_cil(
         train,
         test,
         folder.checkpoints,
-        settings,
+        with_resolved_order(settings, train.class_names),
         device=device,
         stop_after=stop_after,
         first_tasks=cache_folder("first-tasks"),
@@ -72,7 +69,8 @@ def _introduce(plan: Plan, train: ImageSet, test: ImageSet, listener: Listener) 
     if plan.options:
         listener(Message(f"{plan.method} has {', '.join(spell_options(plan.options))}."))
     tested = {test.class_names[label] for label in set(test.labels) if label >= 0}
-    if untested := [name for name in plan.class_names if name not in tested]:
+    untested = [name for name in plan.class_names if name not in tested]
+    if untested:
         text = f"There are no test images of {listing(untested)}, so accuracy leaves them out."
         listener(Message(text, warning=True))
     if plan.defense in WRAPPERS:
@@ -105,6 +103,11 @@ def resolve_order(order: Sequence[str], names: Sequence[str]) -> tuple[str, ...]
     if not set(order) & set(names) and all(n.isdecimal() and int(n) < len(names) for n in order):
         return tuple(names[int(position)] for position in order)
     return tuple(names[find_class(name, names, "the data set's classes")] for name in order)
+
+
+def with_resolved_order(settings: TrainSettings, names: Sequence[str]) -> TrainSettings:
+    order = settings.class_order and resolve_order(settings.class_order, names)
+    return settings.model_copy(update={"class_order": order})
 
 
 def named_as(images: ImageSet, names: Sequence[str]) -> ImageSet:

@@ -1,21 +1,24 @@
 """From a grid to its cells, each with a key that changes whenever its result could."""
 
+import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cil_export.catalogue import plug_in_source
+from cil_export.checkpoints import Checkpoints
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener
 from cil_export.common.files import digest, file_digest
 from cil_export.common.settings import Preset
 from cil_export.defenses import CHANGES_TRAINING
 from cil_export.export import model_path
-from cil_export.first_task import recipe_key
+from cil_export.plan import Plan
+from cil_export.planning import make_plan
 from cil_export.settings import TrainSettings
-from cil_export.split import order_classes, task_sizes
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
 from saecli.attacks.targets import expand_targets, learned_classes
 from saecli.common.outputs import file_name
@@ -28,9 +31,8 @@ from saecli.models.owner_config import config_digests
 from saecli.models.sequence import find_models
 from saecli.models.spec import ModelSpec
 from saecli.workflows.run_folder import RunFolder
-from saecli.workflows.sweep.data_keys import DataKeys
 from saecli.workflows.sweep.grid import Grid, Method, Split
-from saecli.workflows.training import resolve_order
+from saecli.workflows.training import with_resolved_order
 
 MAX_CELLS = 100_000
 
@@ -97,10 +99,15 @@ class Cell:
 
     def __str__(self) -> str:
         place = self.place
-        owner = [place.dataset, place.method, *[place.split] * (place.split != Split().label)]
-        owner += [f"memory {place.memory_size}"] * bool(place.memory_size)
-        owner += [f"training seed {place.train_seed}"] * (place.train_seed != 1)
-        owner += [place.defense] * (place.defense != "none")
+        owner = [place.dataset, place.method]
+        if place.split != Split().label:
+            owner.append(place.split)
+        if place.memory_size:
+            owner.append(f"memory {place.memory_size}")
+        if place.train_seed != 1:
+            owner.append(f"training seed {place.train_seed}")
+        if place.defense != "none":
+            owner.append(place.defense)
         aim = f"{place.attack} towards {place.target} at ε {place.eps}, seed {place.seed}"
         return f"{', '.join(owner)}: {aim}"
 
@@ -111,21 +118,21 @@ class Planner:
     ) -> None:
         self.grid, self.folder, self.preset = grid, folder, preset
         self.may_download, self.listener = may_download, listener
-        self.data: dict[str, Data] = {}
-        self.data_keys = DataKeys(folder)
-        self.clips: dict[str, str] = {}
+        self.data = cache(self._data)
+        self.encoder_key = cache(_encoder_key)
+        self.training_images = cache(lambda source: load_images(source, "train", hold_out=True))
+        self.stored = _stored_sequences(folder / "sequences")
 
     def cells(self) -> list[Cell]:
         grid = self.grid
         cells: list[Cell] = []
-        owner = grid.datasets, grid.methods, grid.splits, grid.train_seeds, grid.defenses
-        _require_few(
-            prod(map(len, (*owner, grid.memory_sizes, grid.attacks, grid.eps, grid.seeds)))
-        )
+        owners = grid.datasets, grid.methods, grid.splits, grid.train_seeds, grid.defenses
+        others = grid.memory_sizes, grid.attacks, grid.eps, grid.seeds
+        _require_few(prod(map(len, owners + others)))
         for dataset, method, split, train_seed, defense, memory in product(
-            *owner, grid.memory_sizes
+            *owners, grid.memory_sizes
         ):
-            data = self._data(dataset.source)
+            data = self.data(dataset.source)
             pood = dataset.pood or grid.pood or default_pood(dataset.source) or DEFAULT_POOD
             victim = self._victim(data, method, split, defense, seed=train_seed, memory_size=memory)
             attacker = grid.attacks, self._targets(victim), grid.eps, grid.seeds
@@ -138,9 +145,7 @@ class Planner:
                 )
                 labels = dataset.label, method.label, split.label, train_seed, defense, attack.label
                 place = Place(*labels, short_name(target), eps, seed, memory)
-                cells.append(self._cell(place, victim, self._data(pood), settings, problem))
-        if self.may_download:  # it is no dry run
-            self.data_keys.save()
+                cells.append(self._cell(place, victim, self.data(pood), settings, problem))
         return cells
 
     def _cell(
@@ -149,7 +154,7 @@ class Planner:
         # Never left to the models' metadata, or a cell's label could hide a defense.
         wrapper = place.defense if place.defense in WRAPPERS else "none"
         evaluation = EvaluationSettings(**self.grid.evaluate | {"defense": wrapper})
-        clip = self._clip(attack.clip) if attack.uses_clip else None
+        clip = self.encoder_key(attack.clip) if attack.uses_clip else None
         recipe = asdict(attack.traits.recipe(attack.preset or self.preset))
         attack_key = digest(attack.recorded(), recipe, clip, pood.fingerprint, pood.class_names)
         measured = evaluation.model_dump(exclude={"batch_size", "cache"})
@@ -162,28 +167,14 @@ class Planner:
         return Cell(place, victim, pood, attack, attack_key, evaluation, result, problem)
 
     def _data(self, source: str) -> Data:
-        if source not in self.data:
-            try:
-                if not self.may_download and needs_download(source):
-                    raise InputError(
-                        f"A dry run can't plan on {source} until a real one has downloaded it."
-                    )
-                train = load_images(source, "train", listener=self.listener)
-                fingerprint = self.data_keys.of(train, load_images(source))
-                self.data[source] = Data(source, fingerprint, train.class_names, len(train))
-            except InputError as error:
-                self.data[source] = Data(source, problem=str(error))
-        return self.data[source]
-
-    def _clip(self, spec: str) -> str:
-        """Local weights go by their content."""
-        if spec not in self.clips:
-            kind, _, place = spec.partition(":")
-            is_folder = bool(place) and Path(place).is_dir()
-            files = sorted(Path(place).iterdir()) if is_folder else [Path(place)]
-            hashes = [file_digest(file) for file in files if file.is_file()]
-            self.clips[spec] = digest(kind, hashes) if hashes else spec
-        return self.clips[spec]
+        try:
+            if not self.may_download and needs_download(source):
+                raise InputError(f"A dry run can't plan on {source} until a real one downloads it.")
+            train = load_images(source, "train", listener=self.listener)
+            fingerprint = digest(train.fingerprint, load_images(source).fingerprint)
+            return Data(source, fingerprint, train.class_names, len(train))
+        except InputError as error:
+            return Data(source, problem=str(error))
 
     def _victim(
         self, data: Data, method: Method, split: Split, defense: str, **axes: Any
@@ -212,25 +203,14 @@ class Planner:
         return Victim(data, key, models, learned_classes(models[0]))
 
     def _to_train(self, data: Data, settings: TrainSettings) -> Victim:
-        if settings.class_order:
-            order = resolve_order(settings.class_order, data.class_names)
-            settings = settings.model_copy(update={"class_order": order})
-        names = order_classes(data.class_names, settings)
-        sizes = task_sizes(len(names), settings)
-        # By the split's outcome, so that two ways of writing it share a sequence.
-        optional = {
-            "lr": settings.lr,
-            "batch_size": settings.batch_size,
-            "options": settings.options_in_force(),
-            "source": plug_in_source(settings.method),
-        }
-        rest = settings.model_dump(exclude={*Split.model_fields, *optional})
-        rest |= {name: value for name, value in optional.items() if value} | recipe_key(self.preset)
-        key = digest(data.fingerprint, names, sizes, rest)
-        run = RunFolder(self.folder / "sequences" / f"{settings.method}-{key[:16]}")
-        tasks = range(len(sizes[: self.grid.stop_after]))
+        settings = with_resolved_order(settings, data.class_names)
+        plan = make_plan(settings, self.training_images(data.source), self.preset)
+        name = f"{_sequence_name(plan)}-{data.fingerprint[:8]}"  # the test images count too
+        run = RunFolder(self.stored.get(plan, self.folder / "sequences" / name))
+        tasks = range(len(plan.task_sizes[: self.grid.stop_after]))
         models = tuple(ModelSpec(model_path(run.models, task)) for task in tasks)
-        return Victim(data, key, models, names[: sizes[0]], settings, run.path)
+        first_classes = plan.class_names[: plan.task_sizes[0]]
+        return Victim(data, name, models, first_classes, settings, run.path)
 
     def _targets(self, victim: Victim) -> list[tuple[str, str | None]]:
         """Each with the reason, if any, why it can't be attacked."""
@@ -247,6 +227,29 @@ class Planner:
             except InputError as error:
                 targets[name] = str(error)
         return list(targets.items())
+
+
+def _sequence_name(plan: Plan) -> str:
+    return f"{plan.method}-{digest(plan.model_dump(exclude_defaults=True))[:16]}"
+
+
+def _stored_sequences(folder: Path) -> dict[Plan, Path]:
+    """Those that aren't named as we would name them, such as an earlier release's."""
+    found = {}
+    for run in sorted(folder.glob("*"), key=os.path.getmtime):
+        with suppress(InputError):
+            plan = Checkpoints(RunFolder(run).checkpoints).plan()
+            if not run.name.startswith(_sequence_name(plan)):
+                found[plan] = run
+    return found
+
+
+def _encoder_key(spec: str) -> str:
+    """Local weights go by their content."""
+    kind, _, place = spec.partition(":")
+    files = sorted(Path(place).iterdir()) if place and Path(place).is_dir() else [Path(place)]
+    hashes = [file_digest(file) for file in files if file.is_file()]
+    return digest(kind, hashes) if hashes else spec
 
 
 def _require_few(cells: int) -> None:
