@@ -1,24 +1,32 @@
-"""Batches for training and scoring: thumbnails stay on the device, photographs are streamed."""
+"""Batches for training and scoring, with PyCIL's augmentation.
 
+Thumbnails stay on the device and are augmented by the batch. Photographs are streamed.
+"""
+
+import math
 import os
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from cil_export.augmentation import augment_photograph, augment_thumbnails
 from cil_export.common.devices import send
 from cil_export.common.errors import InputError
 from cil_export.common.files import derive_seed
-from cil_export.common.images import THUMBNAIL_SIDE, LabelledImages, fit_image
+from cil_export.common.images import THUMBNAIL_SIDE, Geometry, LabelledImages
 from cil_export.common.pixels import to_images
 
 RESIDENT_BYTES = 2 * 2**30
 MAX_WORKERS = 8
+PADDING = 4
+BRIGHTNESS = 63 / 255
 
 
 class Batches:
@@ -84,13 +92,14 @@ class Batches:
             yield pixels.to(self.device, non_blocking=True)
 
 
+@dataclass
 class _Decoder(Dataset):
     """Decodes whole batches in worker processes; no draw depends on which worker does it."""
 
-    def __init__(
-        self, images: LabelledImages, batches: list[np.ndarray], side: int, crop_seed: int | None
-    ) -> None:
-        self.images, self.batches, self.side, self.crop_seed = images, batches, side, crop_seed
+    images: LabelledImages
+    batches: list[np.ndarray]
+    side: int
+    crop_seed: int | None
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -98,7 +107,7 @@ class _Decoder(Dataset):
     def __getitem__(self, index: int) -> Tensor | InputError:
         opened = map(self.images.open, self.batches[index])
         if self.crop_seed is None:
-            views = (fit_image(image, (self.side, self.side)) for image in opened)
+            views = (Geometry().fit(image, (self.side, self.side)) for image in opened)
         else:
             rng = random.Random(derive_seed(self.crop_seed, index))
             views = (augment_photograph(image, self.side, rng) for image in opened)
@@ -110,3 +119,34 @@ class _Decoder(Dataset):
 
 def _split(indices: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(indices, range(size, len(indices), size))
+
+
+def augment_thumbnails(pixels: Tensor, generator: torch.Generator) -> Tensor:
+    """uint8 NHWC to channels-last floats: pad, crop, flip and brighten each image."""
+    count, height, width, _ = pixels.shape
+    draws = send(torch.rand(4, count, 1, generator=generator), pixels.device)
+    top, left = (draws[:2] * (2 * PADDING + 1)).long()
+    rows = top + torch.arange(height, device=pixels.device)
+    columns = left + torch.arange(width, device=pixels.device)
+    columns = torch.where(draws[2] < 0.5, columns.flip(1), columns)
+    image = torch.arange(count, device=pixels.device)
+    padded = F.pad(pixels, (0, 0, PADDING, PADDING, PADDING, PADDING))
+    cropped = padded[image[:, None, None], rows[:, :, None], columns[:, None, :]]
+    brightness = 1 + BRIGHTNESS * (2 * draws[3] - 1)
+    return (to_images(cropped) * brightness[:, :, None, None]).clamp_(0, 1)
+
+
+def augment_photograph(image: Image.Image, side: int, rng: random.Random) -> Image.Image:
+    """A random crop of 8–100% of the area and aspect 3/4–4/3, resized, then maybe flipped."""
+    width = height = min(image.size)
+    for _ in range(10):
+        area = image.width * image.height * rng.uniform(0.08, 1)
+        aspect = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
+        drawn = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < drawn[0] <= image.width and 0 < drawn[1] <= image.height:
+            width, height = drawn
+            break
+    left, top = rng.randint(0, image.width - width), rng.randint(0, image.height - height)
+    crop = image.crop((left, top, left + width, top + height))
+    crop = crop.resize((side, side), Image.Resampling.BILINEAR)
+    return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else crop

@@ -3,25 +3,24 @@
 from typing import TYPE_CHECKING
 
 from cil_export.common.errors import InputError
-from cil_export.common.registry import Registry
+from cil_export.common.registry import Registry, source_digest
 from cil_export.common.settings import Frozen
-from cil_export.common.sources import source_digest
 from cil_export.plan import Plan
 
 if TYPE_CHECKING:
     from cil_export.methods.base import Method
 
 _BUILT_IN = {
-    "finetune": "cil_export.methods.finetune:Finetune",
+    "finetune": "cil_export.methods.base:Finetune",
     "replay": "cil_export.methods.base:Method",  # plain training on new images plus memory
-    "icarl": "cil_export.methods.icarl:ICaRL",
-    "wa": "cil_export.methods.wa:WA",
-    "bic": "cil_export.methods.bic:BiC",
-    "podnet": "cil_export.methods.podnet:PODNet",
-    "der": "cil_export.methods.der:DER",
-    "foster": "cil_export.methods.foster:FOSTER",
-    "memo": "cil_export.methods.memo:MEMO",
-    "simplecil": "cil_export.methods.simplecil:SimpleCIL",
+    "icarl": "cil_export.methods.distillation:ICaRL",
+    "wa": "cil_export.methods.distillation:WA",
+    "bic": "cil_export.methods.distillation:BiC",
+    "podnet": "cil_export.methods.cosine:PODNet",
+    "der": "cil_export.methods.expansion:DER",
+    "foster": "cil_export.methods.expansion:FOSTER",
+    "memo": "cil_export.methods.expansion:MEMO",
+    "simplecil": "cil_export.methods.cosine:SimpleCIL",
 }
 
 

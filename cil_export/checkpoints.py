@@ -16,8 +16,7 @@ from cil_export.common.images import LabelledImages
 from cil_export.common.tensor_files import FORMAT, load_groups, save_groups
 from cil_export.loop import StageState
 from cil_export.methods.base import Method
-from cil_export.networks.classifier import Classifier
-from cil_export.networks.heads import NearestMeanHead
+from cil_export.networks.classifier import Classifier, NearestMeanHead
 from cil_export.plan import Plan
 from cil_export.planning import data_digest
 

@@ -30,7 +30,8 @@ def model_path(folder: Path, task: int) -> Path:
 def export_sequence(source: Path, folder: Path, listener: Listener = ignore) -> list[Path]:
     """Export every finished task in the checkpoint folder `source` that isn't exported yet."""
     checkpoints = Checkpoints(source)
-    if not (finished := checkpoints.finished()):
+    finished = checkpoints.finished()
+    if not finished:
         raise InputError(f"{source} holds no finished task. Run saecli train-cil first.")
     plan = checkpoints.plan()
     if plan.method in METHODS and plan.source not in (None, plug_in_source(plan.method)):
@@ -77,7 +78,8 @@ def stored_metadata(path: Path) -> ModelMetadata | None:
     if not is_as_exported(model):
         return None
     properties = {entry.key: entry.value for entry in model.metadata_props}
-    if (metadata := ModelMetadata.from_properties(properties, path)) or not path.stat().st_size:
+    metadata = ModelMetadata.from_properties(properties, path)
+    if metadata or not path.stat().st_size:
         return metadata
     raise InputError(f"{path} wasn't written by saecli, so it won't be replaced. Move it away.")
 

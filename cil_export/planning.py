@@ -1,7 +1,7 @@
-"""Resolving settings against the data, into a plan."""
+"""From settings and data to a plan: which classes arrive in which task, and on what network."""
 
 import hashlib
-from functools import lru_cache
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,13 +9,13 @@ from cil_export.catalogue import METHODS, plug_in_source
 from cil_export.common.errors import InputError
 from cil_export.common.images import THUMBNAIL_SIDE, LabelledImages
 from cil_export.common.settings import Preset
-from cil_export.networks.pretrained import published_config
+from cil_export.networks.backbones import published_config
 from cil_export.plan import REVISION, TIMM, BackboneName, Plan
 from cil_export.settings import SplitSettings, TrainSettings
-from cil_export.split import order_classes, task_sizes
 
 _FINGERPRINT_IMAGES = 256
 _RESOLVED = ("options", "preset", "backbone", "image_size")
+DEFAULT_TASKS = 10
 
 
 def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Preset) -> Plan:
@@ -51,7 +51,6 @@ def make_plan(settings: TrainSettings, train: LabelledImages, default_preset: Pr
     )
 
 
-@lru_cache(maxsize=1)  # a sweep makes many plans for one data set
 def data_digest(train: LabelledImages, fingerprint: str) -> str:
     pixels = train.read(_sample(train), (16, 16))
     return hashlib.sha256(fingerprint.encode() + pixels.tobytes()).hexdigest()
@@ -74,3 +73,36 @@ def _usual_size(train: LabelledImages, sample: np.ndarray, backbone: BackboneNam
         return 224 if backbone in ("resnet18", "resnet50") else 32
     side = np.median([min(train.open(index).size) for index in sample])
     return 32 if side <= THUMBNAIL_SIDE else 224
+
+
+def order_classes(names: Sequence[str], settings: SplitSettings) -> tuple[str, ...]:
+    if settings.class_order is None:
+        # PyCIL's order comes from NumPy's legacy generator.
+        permutation = np.random.RandomState(settings.order_seed).permutation(len(names))
+        return tuple(names[index] for index in permutation)
+    unknown = set(settings.class_order) - set(names)
+    if unknown:
+        raise InputError(f"The class order names classes that the data lacks: {sorted(unknown)}.")
+    if len(set(settings.class_order)) < len(settings.class_order):
+        raise InputError("The class order names a class twice.")
+    return settings.class_order
+
+
+def task_sizes(classes: int, settings: SplitSettings) -> tuple[int, ...]:
+    """With an increment, a last task takes the remainder; with a count, the first ones do."""
+    initial, increment, tasks = settings.initial_classes, settings.increment, settings.tasks
+    if increment is None and initial is not None and tasks is None:
+        increment = initial
+    if increment is not None:
+        first = initial or increment
+        sizes = [first, *(min(increment, classes - n) for n in range(first, classes, increment))]
+    else:
+        sizes = [initial] if initial else []
+        rest, count = classes - sum(sizes), (tasks or DEFAULT_TASKS) - len(sizes)
+        sizes += [rest // count + (index < rest % count) for index in range(count)]
+    if sizes[0] < 2 or min(sizes) < 1 or sum(sizes) != classes or tasks not in (None, len(sizes)):
+        raise InputError(
+            f"{classes} classes don't split that way: the first task needs two classes and every "
+            "other task one. Change --tasks, --initial-classes or --increment."
+        )
+    return tuple(sizes)

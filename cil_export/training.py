@@ -1,5 +1,6 @@
 """Training a sequence, task by task, from wherever it last stopped."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,28 +10,34 @@ import numpy as np
 import torch
 
 from cil_export.batches import Batches
-from cil_export.catalogue import method_at
+from cil_export.catalogue import METHODS, method_at
 from cil_export.checkpoints import Checkpoints, FinishedTask
-from cil_export.common.devices import choose_device, default_preset
+from cil_export.common.devices import choose_device, default_preset, mixed_precision
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, Progress, about, ignore
 from cil_export.common.files import derive_seed, exclusive, in_turn
 from cil_export.common.images import LabelledImages
 from cil_export.common.settings import DeviceChoice
 from cil_export.common.tensor_files import load_groups, save_groups
+from cil_export.defenses import PGD_STEPS
 from cil_export.first_task import shared_path
 from cil_export.loop import StageState, train_stage
 from cil_export.memory import class_prototypes, update_memory
 from cil_export.methods.base import Method, TaskData
+from cil_export.networks.backbones import Backbone
 from cil_export.networks.classifier import Classifier
-from cil_export.networks.resnet import Backbone
 from cil_export.plan import Plan
 from cil_export.planning import make_plan
 from cil_export.schedules import schedule_for
 from cil_export.settings import TrainSettings
-from cil_export.workload import seconds_per_image, task_work
 
 SAMPLE_IMAGES = 16
+# An update also runs a teacher or a frozen backbone forwards.
+_UPDATE_COST = 1.25
+# A task without training is taken to pass its images forwards once.
+_FORWARD_COST = 1 / 3
+# A PGD step computes no weight gradients.
+_PGD_STEP_COST = 0.55
 
 
 @dataclass(frozen=True)
@@ -188,3 +195,32 @@ def score(
     tasks = np.repeat(range(len(sizes)), sizes)[data.labels[indices]]
     parts = [correct[tasks == task] for task in range(len(sizes))]
     return float(correct.mean()), [float(part.mean()) if len(part) else None for part in parts]
+
+
+def task_work(plan: Plan, data: Batches, task: int) -> float:
+    """In units of one image passed forwards and backwards."""
+    old = plan.classes_after(task - 1)
+    images = len(data.of_classes(old, plan.classes_after(task)))
+    if METHODS[plan.method].keeps_memory:
+        images += min(plan.memory_size, len(data.of_classes(0, old)))
+    if not METHODS[plan.method].trains(plan, task):
+        return images * _FORWARD_COST
+    work = float(images * schedule_for(plan, "update" if task else "first").epochs)
+    if task and METHODS[plan.method].has_student:
+        work += images * schedule_for(plan, "compress").epochs
+    if plan.defense == "adversarial":
+        work *= 1 + PGD_STEPS * _PGD_STEP_COST
+    return work * (_UPDATE_COST if task else 1)
+
+
+def seconds_per_image(plan: Plan, device: torch.device) -> float:
+    """Timed on a throwaway network, after one pass to warm up."""
+    network = method_at(plan, 0).network.to(device)
+    count = 128 if device.type == "cuda" else max(2, 32 * 32**2 // plan.image_size**2)
+    images = torch.rand(count, plan.image_size, plan.image_size, 3, device=device)
+    for _ in range(2):
+        start = time.perf_counter()
+        with mixed_precision(device, is_long=plan.preset == "paper"):
+            network(images.permute(0, 3, 1, 2)).logits.sum().backward()
+        images.sum().item()  # waits for the device
+    return (time.perf_counter() - start) / count

@@ -17,11 +17,10 @@ from saecli import (
     load_perturbation,
 )
 from saecli.attacks.baselines.aim import contrast
+from saecli.attacks.baselines.cleansheet import build_students
 from saecli.attacks.baselines.gaker import feature_loss
 from saecli.attacks.generators import blur
-from saecli.attacks.networks.guided_trunk import GuidedGenerator
-from saecli.attacks.networks.students import build_students
-from saecli.attacks.networks.text_trunk import TextGenerator
+from saecli.attacks.networks.trunk import GuidedGenerator, TextGenerator
 from saecli.attacks.networks.unet import UNetGenerator
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.models.surrogate import Answer

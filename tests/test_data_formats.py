@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from cil_export.common.images import fit_image
+from cil_export.common.images import Geometry
 from saecli import ImageSet, InputError, load_images
 from saecli.workflows.apply import to_png
 from tests.support import toy
@@ -156,7 +156,7 @@ def test_photographs_are_fitted_as_torchvision_does():
 
     photo = Image.open(io.BytesIO(to_png(PIXELS[0]))).resize((500, 375))
     theirs = transforms.CenterCrop(224)(transforms.Resize(256)(photo))
-    assert np.array_equal(fit_image(photo, (224, 224)), theirs)
+    assert np.array_equal(Geometry().fit(photo, (224, 224)), theirs)
 
 
 def test_missing_shards_are_refused():

@@ -13,8 +13,8 @@ from cil_export.catalogue import METHODS, method_at
 from cil_export.common import devices
 from cil_export.defenses import harden
 from cil_export.export import export_sequence
+from cil_export.loop import Optimizer
 from cil_export.methods.base import TaskData
-from cil_export.optimizer import Optimizer
 from cil_export.planning import make_plan
 from cil_export.schedules import schedule_for
 from saecli import (

@@ -14,9 +14,9 @@ from cil_export.catalogue import METHODS
 from cil_export.export import describe, to_onnx
 from cil_export.loop import StageState, train_stage
 from cil_export.methods.base import TaskData
-from cil_export.methods.foster import class_weights
-from cil_export.methods.losses import blended_loss, distillation, soften
-from cil_export.methods.podnet import nca, spatial_distance
+from cil_export.methods.cosine import nca, spatial_distance
+from cil_export.methods.distillation import blended_loss, distillation, soften
+from cil_export.methods.expansion import class_weights
 from saecli import AttackSettings, attack, find_models
 from tests.support import toy
 from tests.support.sequences import batches, same, train

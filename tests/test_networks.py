@@ -5,9 +5,15 @@ import torch.nn.functional as F
 import torchvision
 
 from cil_export.common.blocks import NonLocalDenoiser
-from cil_export.networks.classifier import CIFAR_STATISTICS, Classifier
-from cil_export.networks.heads import NearestMeanHead, ProxyHead, align_weights, linear_head
-from cil_export.networks.resnet import build_resnet
+from cil_export.networks.backbones import build_resnet
+from cil_export.networks.classifier import (
+    CIFAR_STATISTICS,
+    Classifier,
+    NearestMeanHead,
+    ProxyHead,
+    align_weights,
+    linear_head,
+)
 
 
 def count(module):

@@ -14,8 +14,8 @@ from saecli import ImageSet
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.workflows.sweep import paper
-from saecli.workflows.sweep.departures import departures
 from saecli.workflows.sweep.grid import load_grid
+from saecli.workflows.sweep.paper import departures
 from saecli.workflows.sweep.plan import Data, Planner
 from saecli.workflows.sweep.sweep import Row
 from tests.support import toy
@@ -91,6 +91,7 @@ def test_other_methods_and_memories_stay_out_of_the_papers_means(monkeypatch):
 @pytest.mark.parametrize(("name", "words"), [("table1", "Buzzega"), ("table2", "iCaRL alone")])
 def test_departures_from_the_prose_are_disclosed(name, words):
     assert words in (text := " ".join(departures(name, []))) and "one POOD class at a time" in text
+    assert "leave out those of the target" in text
     assert words not in " ".join(departures("table3", []))
 
 

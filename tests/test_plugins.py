@@ -15,7 +15,7 @@ import saecli
 from cil_export.catalogue import METHODS
 from cil_export.checkpoints import Checkpoints
 from cil_export.common import sources
-from cil_export.common.sources import source_digest
+from cil_export.common.registry import source_digest
 from cil_export.export import describe, export_sequence
 from saecli.attacks.catalogue import ATTACKS
 from saecli.workflows.sweep.grid import load_grid

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from cil_export.augmentation import augment_thumbnails
+from cil_export.batches import augment_thumbnails
 from cil_export.memory import herd, update_memory
-from cil_export.planning import make_plan
+from cil_export.planning import make_plan, order_classes, task_sizes
 from cil_export.schedules import schedule_for
-from cil_export.split import order_classes, task_sizes
 from saecli import InputError, TrainSettings
-from saecli.data.imagenet import subset_wnids
+from saecli.data.loading import subset_wnids
 from tests.support import toy
 from tests.support.sequences import batches
 

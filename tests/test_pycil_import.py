@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from cil_export.networks.classifier import CIFAR_STATISTICS
-from cil_export.pycil.checkpoint import PyCilCheckpoint
-from cil_export.pycil.network import rebuild
+from cil_export.pycil import PyCilCheckpoint, rebuild
 from saecli import InputError, find_models
 from saecli.models.classifier import OnnxClassifier
 from tests.support import toy

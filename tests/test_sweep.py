@@ -23,11 +23,11 @@ def performed(monkeypatch):
     """The kinds of the jobs that ran."""
     kinds = []
 
-    def perform(job, *more):
+    def perform(job, *more, real=jobs.perform):
         kinds.append(type(job).__name__)
-        return jobs.perform(job, *more)
+        return real(job, *more)
 
-    monkeypatch.setattr("saecli.workflows.sweep.runners.perform", perform)
+    monkeypatch.setattr("saecli.workflows.sweep.jobs.perform", perform)
     return kinds
 
 

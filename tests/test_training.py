@@ -14,7 +14,7 @@ from cil_export.catalogue import METHODS
 from cil_export.checkpoints import Checkpoints
 from cil_export.common.files import exclusive
 from saecli import InputError, Message, find_models, load_images
-from saecli.data.imagenet import subset_wnids
+from saecli.data.loading import subset_wnids
 from tests.support import toy
 from tests.support.sequences import train
 

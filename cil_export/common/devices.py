@@ -16,7 +16,7 @@ from cil_export.common.settings import DeviceChoice, Preset
 # By CUDA's major version.
 _OLDEST_DRIVER = {"12": 525, "13": 580}
 _OLDER_WHEELS = (
-    "Or else install torch and onnxruntime-gpu in their CUDA 12.6 builds, or use --device cpu."
+    "Or else install torch for CUDA 12.6 with onnxruntime-gpu 1.26, or use --device cpu."
 )
 
 
@@ -28,7 +28,8 @@ def choose_device(choice: DeviceChoice, listener: Listener = ignore) -> torch.de
         _require_known_card()
         return torch.device("cuda")
     cause = "torch finds no usable GPU. Check the driver with nvidia-smi"
-    if driver := _driver_version():
+    driver = _driver_version()
+    if driver:
         _require_recent(driver)
         if not torch.version.cuda:
             cause = "this torch was built without CUDA. Install a CUDA build of it"
@@ -65,8 +66,8 @@ def _require_known_card() -> None:
 
 def _driver_version() -> int | None:
     """None without an NVIDIA GPU, or if it was hidden on purpose."""
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if not program or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
     driver = subprocess.run(query, capture_output=True, text=True).stdout.partition(".")[0]

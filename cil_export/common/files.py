@@ -3,8 +3,12 @@
 import hashlib
 import json
 import os
+import platform
+import re
 import shutil
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,14 +16,19 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cil_export.common.errors import InputError, describe
-from cil_export.common.partial_files import clear_abandoned, partial_path
+
+# A folder may be shared, and only this machine's processes can be asked after.
+_MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
+_PARTIAL = re.compile(r"\..+\.(?:([0-9a-f]{8})-)?(\d{1,9})\.partial")
+_ABANDONED_SECONDS = 3600
+_next_search: dict[Path, float] = {}
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    partial = partial_path(path)
+    partial = path.with_name(f".{path.name}.{_MACHINE}-{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        clear_abandoned(path.parent)
+        _clear_abandoned(path.parent)
         try:
             with partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
@@ -98,3 +107,29 @@ def require_checksum(path: object, stored: object, computed: str, remedy: str) -
     """Files of the first release have none."""
     if stored not in (None, computed):
         raise InputError(f"{path} is damaged: its content doesn't match its checksum. {remedy}")
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Remove the half-written files that a kill left behind."""
+    start = time.monotonic()
+    if start < _next_search.get(folder, 0):
+        return
+    with suppress(OSError):
+        for file in folder.glob(".*.partial"):
+            match = _PARTIAL.fullmatch(file.name)
+            is_ours = match and match[1] in (None, _MACHINE)
+            is_old = time.time() - file.stat().st_mtime > _ABANDONED_SECONDS
+            if match and (is_old or (is_ours and _has_ended(int(match[2])))):
+                file.unlink(missing_ok=True)
+    # So that filling a large folder spends little of its time on searching it.
+    _next_search[folder] = start + 20 * (time.monotonic() - start)
+
+
+def _has_ended(process: int) -> bool:
+    if os.name != "posix":  # on Windows, signal 0 would interrupt it
+        return False
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False

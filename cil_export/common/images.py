@@ -84,18 +84,14 @@ class Geometry:
         if self.rounding == "torchvision" and wide != high:  # it has no such resizing, but timm has
             ratio = min(image.width / wide, image.height / high)
             return round(image.width / ratio), round(image.height / ratio)
-        return max(wide, high * image.width // image.height), max(
-            high, wide * image.height // image.width
-        )
+        covering = high * image.width // image.height, wide * image.height // image.width
+        return max(wide, covering[0]), max(high, covering[1])
 
     def flags(self, replacing: "Geometry | None" = None) -> str:
         """Defaults are left out, unless they must undo what `replacing` declares."""
         other, parts = replacing or Geometry(), []
         for name in ("resize", "crop", "interpolation"):
-            if (value := getattr(self, name)) and value != getattr(other, name):
+            value = getattr(self, name)
+            if value and value != getattr(other, name):
                 parts.append(f"--{name} {value:g}" if name == "crop" else f"--{name} {value}")
         return " ".join(parts)
-
-
-def fit_image(image: Image.Image, size: Size) -> Image.Image:
-    return Geometry().fit(image, size)

@@ -38,9 +38,10 @@ def resolve_options(
     declared: type[Frozen], values: Mapping[str, Any], owner: str
 ) -> dict[str, Any]:
     """Every option of `owner` as JSON values, defaults included: what keys and files record."""
-    if unknown := [name for name in values if name not in declared.model_fields]:
-        known = ", ".join(declared.model_fields) or "none"
-        raise InputError(f"There is no option {unknown[0]!r} for {owner}. It has {known}.")
+    for name in values:
+        if name not in declared.model_fields:
+            known = ", ".join(declared.model_fields) or "none"
+            raise InputError(f"There is no option {name!r} for {owner}. It has {known}.")
     try:
         return declared.model_validate(values).model_dump(mode="json")
     except ValidationError as error:

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from cil_export.batches import Batches
 from cil_export.common.settings import Frozen
-from cil_export.networks.classifier import Classifier, usual_statistics
-from cil_export.networks.heads import linear_head
-from cil_export.networks.pretrained import PretrainedBackbone
-from cil_export.networks.resnet import Backbone, build_resnet
+from cil_export.networks.backbones import Backbone, PretrainedBackbone, build_resnet
+from cil_export.networks.classifier import Classifier, linear_head, usual_statistics
 from cil_export.plan import TIMM, Plan
 from cil_export.schedules import StageName
 
@@ -137,3 +135,13 @@ class Distilling(Method):
 
 def trainable(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     return [parameter for parameter in parameters if parameter.requires_grad]
+
+
+class Finetune(Method):
+    """No memory, and only the new classes' logits are trained."""
+
+    keeps_memory = False
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        old = self.old_classes
+        return F.cross_entropy(self.network(images).logits[:, old:], labels - old)

@@ -46,7 +46,7 @@ def sweep(
 
     from saecli.report import sweep_tables
     from saecli.report.sweep import write_sweep
-    from saecli.workflows.sweep import departures, paper, sweep
+    from saecli.workflows.sweep import paper, sweep
 
     keep_freed_memory()
     with Display() as display:
@@ -62,8 +62,9 @@ def sweep(
     if grid.paper:
         show("", table(paper.COLUMNS, paper.comparison(grid.paper, rows)), "")
         show(line("Departures from the paper's setting:", "bold"))
-        show(*(line(f"  {text}") for text in departures.departures(grid.paper, rows)))
-    if doubted := sum(bool(row.result and row.result.warnings) for row in rows):
+        show(*(line(f"  {text}") for text in paper.departures(grid.paper, rows)))
+    doubted = sum(bool(row.result and row.result.warnings) for row in rows)
+    if doubted:
         show(line(f"{doubted} of the cells have warnings; the report lists them.", "yellow"))
     show(*(line(f"Wrote {path}.") for path in written), stderr=True)
     failures = [row.failure for row in rows if row.failure]
@@ -79,12 +80,11 @@ def _show_work(rows: list["Row"]) -> None:
     sequences = {row.cell.victim.key for row in rows if row.next_job == "train"}
     unattacked = [row for row in rows if row.next_job in ("train", "attack")]
     attacks = {(row.cell.victim.key, row.cell.attack_key) for row in unattacked}
-    show(
-        line(
-            f"Of {len(rows):,} cells, {sum(bool(row.result) for row in rows):,} are done and "
-            f"{sum(bool(row.failure) for row in rows):,} blocked. The rest take {len(sequences):,} "
-            f"sequences to train, at most {len(attacks):,} attacks and "
-            f"{len({row.cell.result for row in rows if row.next_job}):,} evaluations.",
-            "bold",
-        )
+    evaluations = {row.cell.result for row in rows if row.next_job}
+    done, blocked = sum(bool(row.result) for row in rows), sum(bool(row.failure) for row in rows)
+    text = (
+        f"Of {len(rows):,} cells, {done:,} are done and {blocked:,} blocked. The rest take "
+        f"{len(sequences):,} sequences to train, at most {len(attacks):,} attacks and "
+        f"{len(evaluations):,} evaluations."
     )
+    show(line(text, "bold"))

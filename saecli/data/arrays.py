@@ -1,15 +1,20 @@
-"""NumPy's .npz archives of images and labels."""
+"""Data sets that are kept as arrays: NumPy's .npz, and CIFAR's python archives."""
 
+import io
 import math
+import pickle
 import re
+import tarfile
 import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 import numpy as np
 
-from cil_export.common.errors import reading
+from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import MIB
 from saecli.data.account import Loaded, Splits
 from saecli.data.dataset import ImageSet, numbered, split_named_in
@@ -23,6 +28,21 @@ _ROLES = {
     "images": r"(.*_)?(x|images?|imgs?|data|pixels)(_.*)?|arr_0",
 }
 _LAYOUT = "It needs `images` and `labels`, and `class_names` if the labels are numbers."
+# By the file that holds the class names: the batches of each split.
+_CIFAR_LAYOUTS = {
+    "meta": {"train": ["train"], "test": ["test"]},
+    "batches.meta": {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]},
+}
+MAX_BATCH_BYTES = 2**30
+
+_ARRAY_PARTS = {
+    ("numpy", "ndarray"),
+    ("numpy", "dtype"),
+    ("numpy._core.multiarray", "_reconstruct"),
+    ("numpy._core.multiarray", "scalar"),
+    ("numpy._core.numeric", "_frombuffer"),
+    ("_codecs", "encode"),
+}
 
 
 def read_array(file: IO[bytes], limit: int) -> np.ndarray:
@@ -42,39 +62,30 @@ def read_array(file: IO[bytes], limit: int) -> np.ndarray:
 
 
 def npz_splits(path: Path) -> Splits:
-    by_role: dict[tuple[str, str], str] = {}
+    members: dict[str, dict[str, str]] = defaultdict(dict)  # by split, then by role
     with reading(path, "a data set", _LAYOUT), zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             key = re.sub(r"(train|test|val(?:id)?)", r"_\1_", member[:-4].lower()).strip("_")
-            if role := next((r for r, usual in _ROLES.items() if re.fullmatch(usual, key)), None):
-                if (place := (split_named_in(key), role)) in by_role:
-                    raise ValueError(f"both {by_role[place]} and {member} may be its {role}")
-                by_role[place] = member
-        if not (splits := [split for split, role in by_role if role == "images"]):
+            role = next((role for role, usual in _ROLES.items() if re.fullmatch(usual, key)), None)
+            if role:
+                earlier = members[split_named_in(key)].setdefault(role, member)
+                if earlier != member:
+                    raise ValueError(f"both {earlier} and {member} may be its {role}")
+        splits = [split for split in members if "images" in members[split]]
+        if not splits:
             raise ValueError(f"none of its arrays is called images or x: {archive.namelist()[:9]}")
-
-    def members(split: str) -> dict[str, str]:
-        return {
-            r: m
-            for (its_split, r), m in by_role.items()
-            if its_split == split or r == "class names"
-        }
-
-    return {split: partial(_read, path, members(split)) for split in splits}
+    common = {role: member for role, member in members[""].items() if role == "class names"}
+    return {split: partial(_read, path, members[split] | common) for split in splits}
 
 
 def _read(path: Path, members: dict[str, str]) -> Loaded:
     with reading(path, "a data set", _LAYOUT), zipfile.ZipFile(path) as archive:
-        arrays = {
-            r: read_array(archive.open(member), MAX_ARRAY_BYTES) for r, member in members.items()
-        }
+        arrays = {r: read_array(archive.open(members[r]), MAX_ARRAY_BYTES) for r in members}
         pixels = _pixels(arrays["images"])
         labels = arrays.get("labels", np.full(len(pixels), -1))
         if len(labels) != len(pixels):
             raise ValueError(f"it has {len(pixels):,} images and {len(labels):,} labels")
-        names = (
-            arrays["class names"].astype(str).ravel().tolist() if "class names" in arrays else []
-        )
+        names = arrays.get("class names", np.empty(0)).astype(str).ravel().tolist()
         images = ImageSet.of(ArraySource(pixels), *_labels(labels, names), str(path))
     return Loaded(images, f"the arrays {', '.join(member[:-4] for member in members.values())}")
 
@@ -107,3 +118,67 @@ def _labels(labels: np.ndarray, names: list[str]) -> tuple[list[int], list[str]]
     if (rows % 1).any() or rows.max() >= MAX_CLASSES:
         raise ValueError(f"its labels aren't whole numbers below {MAX_CLASSES:,}")
     return rows[:, 0].astype(int).tolist(), names or [*map(str, range(int(rows.max()) + 1))]
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("numpy.core", "numpy._core")
+        if (module, name) not in _ARRAY_PARTS:
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which CIFAR never does")
+        return super().find_class(module, name)
+
+
+def is_cifar(names: Collection[str]) -> bool:
+    return any(PurePosixPath(name).name in _CIFAR_LAYOUTS for name in names)
+
+
+def packed_splits(path: Path) -> Splits:
+    def read(name: str) -> bytes:
+        with tarfile.open(path) as archive:
+            member = next(member for member in archive if member.name == name)
+            if member.size > MAX_BATCH_BYTES:
+                raise ValueError(f"{name} is larger than {MAX_BATCH_BYTES >> 30} GiB")
+            file = archive.extractfile(member)
+            return file.read() if file else b""
+
+    with reading(path, "a CIFAR archive", "Download it again."), tarfile.open(path) as archive:
+        names = archive.getnames()
+    if not is_cifar(names):
+        raise InputError(f"{path} is not CIFAR's python archive. Unpack it and name the folder.")
+    return cifar_splits(path, names, read)
+
+
+def cifar_splits(root: Path, names: Collection[str], read: Callable[[str], bytes]) -> Splits:
+    metas = [path for path in map(PurePosixPath, names) if path.name in _CIFAR_LAYOUTS]
+    if len(metas) > 1:
+        raise InputError(f"{root} holds several CIFAR sets. Name the folder of one.")
+    stored, layout = {PurePosixPath(name): name for name in names}, _CIFAR_LAYOUTS[metas[0].name]
+
+    def unpickle(file: str) -> dict[str, Any]:
+        path = metas[0].with_name(file)
+        if path not in stored:
+            raise ValueError(f"its file {file} is missing")
+        content = _ArraysOnly(io.BytesIO(read(stored[path])), encoding="bytes").load()
+        return {_text(key): value for key, value in content.items()}
+
+    def with_meta(files: list[str]) -> list[str]:
+        return [str(metas[0].with_name(file)) for file in (metas[0].name, *files)]
+
+    def load(files: list[str]) -> Loaded:
+        with reading(root, "a CIFAR archive", "Download it again."):
+            meta, batches = unpickle(metas[0].name), [unpickle(file) for file in files]
+            fine = "fine_" if "fine_label_names" in meta else ""
+            planes = np.concatenate([batch["data"] for batch in batches])
+            labels = np.concatenate([batch[f"{fine}labels"] for batch in batches])
+            pixels = planes.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1)
+            source = ArraySource(np.ascontiguousarray(pixels, np.uint8))
+            classes = [*map(_text, meta[f"{fine}label_names"])]
+            images = ImageSet.of(source, labels, classes, str(root))
+        every = with_meta([*layout["train"], *layout["test"]])
+        return Loaded(images, "CIFAR's batches", with_meta(files), every)
+
+    return {split: partial(load, files) for split, files in layout.items()}
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value

@@ -12,9 +12,8 @@ from PIL import Image
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import THUMBNAIL_SIDE, Geometry, Size
-from saecli.data.decoding import FILLS_16_BITS
 from saecli.data.names import name_key
-from saecli.data.sources import ArraySource, Source
+from saecli.data.sources import FILLS_16_BITS, ArraySource, Source
 
 UNLABELLED = -1
 

@@ -73,9 +73,8 @@ class FileTree:
             inner, real = f"{prefix}{entry.name}/", Path(entry.path).resolve()
             # Once under each split's class at most, or links among n folders would take n! steps.
             visit = "/".join(inner.split("/")[:2]), real
-            if visit not in followed and not any(
-                ancestor.is_relative_to(real) for ancestor in above
-            ):
+            is_loop = any(ancestor.is_relative_to(real) for ancestor in above)
+            if visit not in followed and not is_loop:
                 followed.add(visit)
                 files += self._walk(Path(entry.path), inner, (*above, real), followed)
         return files
@@ -113,9 +112,8 @@ class FileTree:
 
     def content_digest(self, names: Sequence[str]) -> str:
         if self.zipped:
-            return digest(
-                [(member.file_size, member.CRC) for member in map(self._archive().getinfo, names)]
-            )
+            members = map(self._archive().getinfo, names)
+            return digest([(member.file_size, member.CRC) for member in members])
         return content_digest([f"{self.root}/{name}" for name in names], MAX_FILE_BYTES)
 
 
@@ -127,11 +125,8 @@ def content_digest(paths: Sequence[str], limit: int | None = None) -> str:
             status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
             if limit and status.st_size > limit:
                 raise ValueError(f"it is larger than {limit // MIB} MiB, the limit")
-        state.update(
-            repr(
-                (path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            ).encode()
-        )
+        facts = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        state.update(repr(facts).encode())
         latest = max(latest, status.st_ctime_ns)
 
     def read() -> np.ndarray:

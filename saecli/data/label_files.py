@@ -62,8 +62,8 @@ def numbered_labels(text: str, origin: object) -> dict[int, str]:
 
 
 def _parse(text: str, evidence: Evidence) -> Entries:
-    content = _structured(text := text.strip())
-    return _from_lines(text, evidence) if content is None else _entries(content)
+    content = _structured(text.strip())
+    return _from_lines(text.strip(), evidence) if content is None else _entries(content)
 
 
 def parse_labels(text: str, origin: object, evidence: Evidence | None = None) -> tuple[str, ...]:
@@ -84,8 +84,9 @@ def names_in(content: object) -> tuple[str, ...]:
 def _in_order(entries: Entries) -> tuple[str, ...]:
     indices = [index for index, _ in entries if index is not None]
     if indices:
-        expected = set(range(first := min(min(indices), 1), first + len(entries)))
-        if missing := sorted(expected - set(indices)):
+        first = min(*indices, 1)
+        missing = sorted(set(range(first, first + len(entries))) - set(indices))
+        if missing:
             raise ValueError(f"its indices must run without gap or repeat, and lack {missing[0]}")
         entries = sorted(entries)
     names = tuple(" ".join(name.split()) for _, name in entries)
@@ -128,15 +129,12 @@ def _entries(content: object) -> Entries:
     if not isinstance(content, dict):
         raise ValueError("it is neither a list of names nor a map between indices and names")
     content = {str(key).strip(): value for key, value in content.items()}
-    inner = {
-        name_key(key): value for key, value in content.items() if isinstance(value, list | dict)
-    }
-    if key := next((key for key in _MAP_KEYS if key in inner), None):
-        return _entries(inner[key])
+    by_key = {name_key(key): value for key, value in content.items()}
+    for key in _MAP_KEYS:
+        if isinstance(by_key.get(key), list | dict):
+            return _entries(by_key[key])
     # Where both sides are numbers, the names are the ones that are text.
-    if all(map(str.isdecimal, content)) and not all(
-        type(value) is int for value in content.values()
-    ):
+    if all(map(str.isdecimal, content)) and any(type(name) is not int for name in content.values()):
         return [(int(index), _entry(name)[1]) for index, name in content.items()]
     if all(str(index).isdecimal() for index in content.values()):
         return [(int(index), name) for name, index in content.items()]
@@ -163,15 +161,9 @@ def _from_lines(text: str, evidence: Evidence) -> Entries:
     lines = [line for line in lines if line.strip(' \t,;"\xa0') or line in evidence.classes]
     is_comment = re.compile(r"\s*(#(?![,;\t\d])|sep=.$)").match
     lines = [line for line in lines if not is_comment(line) or evidence.shown([line.strip()])]
-    if stray := next(
-        (
-            line
-            for line in lines
-            if line.lstrip().startswith(("```", "{", '["', "['", "[{", "item {", "|"))
-        ),
-        None,
-    ):
-        raise ValueError(f"it mixes plain lines with {stray[:30]!r}; keep only the list itself")
+    for line in lines:
+        if line.lstrip().startswith(("```", "{", '["', "['", "[{", "item {", "|")):
+            raise ValueError(f"it mixes plain lines with {line[:30]!r}; keep only the list itself")
     if len(lines) == 1:
         lines = re.split(r"[,;\t]", lines[0].strip(" ,;"))
     if lines and name_key(lines[0]) in INDEX_HEADERS[1:] and not evidence.shown(lines[:1]):
@@ -179,7 +171,8 @@ def _from_lines(text: str, evidence: Evidence) -> Entries:
         if rest and all(line.isdecimal() or line in NAME_HEADERS for line in rest):
             raise ValueError("it has a heading, and no class names")
     for delimiter in "\t;|,":
-        if (entries := from_table(lines, delimiter)) is not None:
+        entries = from_table(lines, delimiter)
+        if entries is not None:
             return entries
     names = [_unquote(line.strip(" \t,;")) or line for line in lines]
     if len(names) > 1 and _starts_with_heading(names, evidence):
@@ -224,7 +217,7 @@ def _starts_with_heading(lines: list[str], evidence: Evidence) -> bool:
 
 def _indexed(lines: list[str], evidence: Evidence) -> Entries | None:
     """None if any numbers are part of the names, as in "50 mph"."""
-    matches = [match for line in lines if (match := _NUMBERED.fullmatch(line))]
+    matches = [match for match in map(_NUMBERED.fullmatch, lines) if match]
     entries: Entries = [(int(match[1]), _unquote(match[2])) for match in matches]
     indices, names = [int(match[1]) for match in matches], [name for _, name in entries]
     as_names, as_indices = evidence.shown([match[0] for match in matches]), evidence.shown(names)
@@ -242,7 +235,7 @@ def _indexed(lines: list[str], evidence: Evidence) -> Entries | None:
 
 def _indexed_at_end(lines: list[str], evidence: Evidence) -> Entries | None:
     """As in "ant 0". In "grade 1" the number is part of the name."""
-    matches = [match for line in lines if (match := _TRAILING_NUMBER.fullmatch(line))]
+    matches = [match for match in map(_TRAILING_NUMBER.fullmatch, lines) if match]
     indices = sorted(int(match[2]) for match in matches)
     names = [_unquote(match[1]) for match in matches]
     first = min(indices, default=0) if evidence.shown(names) else 0

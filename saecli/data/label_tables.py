@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 from saecli.data.names import name_key, wnid
 from saecli.data.tables import record_rows
@@ -21,12 +22,8 @@ Entries = list[tuple[int | None, str]]  # index, name
 
 def from_table(lines: list[str], delimiter: str) -> Entries | None:
     """None if the lines aren't columns: commas also separate the synonyms of one name."""
-    rows = [
-        [cell.strip() for cell in row]
-        for row in csv.reader(
-            (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True
-        )
-    ]
+    reader = csv.reader([f"{line}\n" for line in lines], delimiter=delimiter, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row] for row in reader]
     # Whatever stands above the first row of several cells is a title.
     start = next((n for n, row in enumerate(rows) if sum(map(bool, row)) > 1), len(rows))
     rows = rows[start:]
@@ -42,10 +39,8 @@ def from_table(lines: list[str], delimiter: str) -> Entries | None:
     is_ragged = not has_header and delimiter == "," and len({len(row) for row in rows}) > 1
     if is_ragged and all(WHOLE_NUMBER.fullmatch(row[0]) for row in rows):
         rows = [[row[0], ", ".join(filter(None, row[1:]))] for row in rows]  # unquoted synonyms
-    width = max(map(len, rows), default=0)
-    columns = [[row[n] if n < len(row) else "" for row in rows] for n in range(width)]
-    titles = [*header, *[""] * width] if has_header else [""] * width
-    entries = _from_columns([(t, c) for t, c in zip(titles, columns, strict=False) if any(c)])
+    columns = zip_longest(header if has_header else [], *rows, fillvalue="")
+    entries = _from_columns([(title, cells) for title, *cells in columns if any(cells)])
     skipped = start or has_header
     if skipped and not named and 0 not in (index for index, _ in entries):
         raise ValueError(
@@ -57,24 +52,19 @@ def from_table(lines: list[str], delimiter: str) -> Entries | None:
 
 def from_records(records: Sequence[Mapping[str, object]]) -> Entries:
     """A list of objects is a table too. An id that is no number says nothing about the order."""
-    columns = [(name_key(key), cells) for key, *cells in zip(*record_rows(records), strict=True)]
-    return _from_columns(
-        [
-            (title, cells)
-            for title, cells in columns
-            if title not in INDEX_HEADERS
-            or any(map(WHOLE_NUMBER.fullmatch, cells))
-            or wnid(cells[0])
-        ]
-    )
+    columns = []
+    for key, *cells in zip(*record_rows(records), strict=True):
+        is_index = any(map(WHOLE_NUMBER.fullmatch, cells)) or wnid(cells[0])
+        if is_index or name_key(key) not in INDEX_HEADERS:
+            columns.append((name_key(key), cells))
+    return _from_columns(columns)
 
 
 def _from_columns(columns: list[tuple[str, list[str]]]) -> Entries:
     numbers, synsets, words = [], [], []
     for title, cells in columns:
-        matches = [match for cell in cells if (match := WHOLE_NUMBER.fullmatch(cell))]
-        if len(matches) == len(cells):
-            numbers.append((title, [int(match[1]) for match in matches]))
+        if all(map(WHOLE_NUMBER.fullmatch, cells)):
+            numbers.append((title, [int(float(cell)) for cell in cells]))
         elif title and title in INDEX_HEADERS and not all(map(wnid, cells)):
             stray = next(cell for cell in cells if not WHOLE_NUMBER.fullmatch(cell))
             raise ValueError(f"its column {title!r} holds {stray[:60]!r}, which is no index")

@@ -1,19 +1,23 @@
-"""Image files with their splits and classes, whether folders or tables gave them."""
+"""Image files with their splits and classes, and reading those from the folders that hold them."""
 
+import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from posixpath import basename, splitext
 
+from cil_export.common.errors import InputError, reading
 from saecli.data.account import Loaded, Splits
-from saecli.data.dataset import UNLABELLED, ImageSet
-from saecli.data.file_tree import FileTree
-from saecli.data.names import name_key
+from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, split_named_in
+from saecli.data.file_tree import FileTree, images_among
+from saecli.data.names import listing, name_key
 from saecli.data.sources import FileSource
 
 _FIRST_OR_LAST_WORD = re.compile(r"^[a-z]+[ _.-]+"), re.compile(r"[ _.-]+[a-z]+$")
 _TWINS_BY_CHANCE = 0.1
+ANNOTATIONS = "val_annotations.txt"
 
 
 @dataclass
@@ -26,9 +30,8 @@ class LabelledFiles:
     warnings: list[str] = field(default_factory=list)
 
     def classes(self) -> list[str]:
-        return sorted(
-            {label for labels in self.splits.values() for label in labels.values()} - {""}
-        )
+        found = {label for labels in self.splits.values() for label in labels.values()}
+        return sorted(found - {""})
 
     def add(self, image: str, split: str, label: str) -> None:
         labels = self.splits.setdefault(split, {})
@@ -65,11 +68,8 @@ class LabelledFiles:
         return sorted(tested.intersection(self.splits.get("train", ())))
 
     def loaders(self, tree: FileTree) -> Splits:
-        return {
-            split: partial(self._load, tree, labels)
-            for split, labels in self.splits.items()
-            if labels
-        }
+        filled = {split: labels for split, labels in self.splits.items() if labels}
+        return {split: partial(self._load, tree, labels) for split, labels in filled.items()}
 
     def _load(self, tree: FileTree, label_of: dict[str, str]) -> Loaded:
         listed = sorted(label_of)
@@ -81,10 +81,12 @@ class LabelledFiles:
             [self.meanings.get(label, label) for label in position],
             str(tree.root),
         )
-        links = [f"{len(listed) - len(files):,} further links counted once"] * (files != listed)
+        layout = ", and ".join(self.layout)
+        if files != listed:
+            layout += f", and {len(listed) - len(files):,} further links counted once"
         return Loaded(
             images,
-            ", and ".join([*self.layout, *links]),
+            layout,
             [*listed, *self.tables],
             [name for labels in self.splits.values() for name in labels],
             self.columns,
@@ -104,8 +106,9 @@ def _twins(tree: FileTree, files: list[str], label_of: dict[str, str]) -> list[s
         inner = [folder for folder in name.split("/")[:-1] if folder in classes]
         home = "" if are_unique else (inner or [label_of[name]])[-1]
         cores = stem, *(word.sub("", stem) for word in _FIRST_OR_LAST_WORD)
-        if twin := next((first[home, core] for core in cores if (home, core) in first), None):
-            pairs[name] = twin
+        twins = [first[home, core] for core in cores if (home, core) in first]
+        if twins:
+            pairs[name] = twins[0]
         else:
             first[home, stem] = name
     if len(pairs) <= _TWINS_BY_CHANCE * len(files):
@@ -115,3 +118,90 @@ def _twins(tree: FileTree, files: list[str], label_of: dict[str, str]) -> list[s
         f"{len(pairs):,} of the {len(files):,} images in {tree.root} are named after another, as "
         f"{name} is after {twin}. All are used. If they are masks or copies, move them out."
     ]
+
+
+def folder_labels(tree: FileTree, names: list[str]) -> LabelledFiles:
+    images = images_among(names)
+    if not images:
+        raise InputError(
+            f"{tree.root} holds no images, parquet files or CIFAR batches. Unpack any archives, "
+            "and name a folder with one folder of images per class."
+        )
+    top = ""
+    while True:
+        folders = _by_folder(images, top)
+        nested = {name for name, files in folders.items() if _has_folders(files, top, name)}
+        splits = _split_folders(set(folders) - {""}, nested, tree.root / top)
+        if splits or len(folders) > 1 or not nested:
+            break
+        top += f"{nested.pop()}/"  # an archive's single wrapping folder
+    result = LabelledFiles()
+    parts = {split: (folders[name], f"{top}{name}/") for name, split in splits.items()}
+    for split, (members, prefix) in (parts or {"": (images, top)}).items():
+        result.splits[split] = _classes(tree, names, members, prefix, result.tables)
+    words = f"{top}words.txt"
+    if words in names:
+        result.meanings = {key: f"{key} {meaning}" for key, meaning in _table(tree, words).items()}
+        result.tables.append(words)
+    result.layout.append("class folders" if result.classes() else "a folder of images")
+    return result
+
+
+def _split_folders(folders: set[str], nested: set[str], parent: Path) -> dict[str, str]:
+    """The split that each folder stands for. Empty if they are classes, as "train" can be."""
+    worded = {name: split_named_in(name) for name in nested if split_named_in(name)}
+    splits = {name: SPLIT_NAMES[name.lower()] for name in folders if name.lower() in SPLIT_NAMES}
+    if len(set(worded.values())) > 1:
+        splits |= worded
+    if not (splits.keys() & nested or splits.keys() == folders):
+        return {}
+    chosen = list(splits.values())
+    unclear = [name for name, split in splits.items() if chosen.count(split) > 1]
+    if "train" not in chosen or len(chosen) < 2:  # one of the others may be the missing split
+        unclear += folders - splits.keys()
+    if unclear:
+        raise InputError(
+            f"In {parent}, it isn't clear which split {listing(sorted(unclear))} would be. "
+            "Keep only train, test and val there, or name one folder of classes."
+        )
+    return splits
+
+
+def _by_folder(names: list[str], prefix: str) -> dict[str, list[str]]:
+    """Files directly under `prefix` go under the empty name."""
+    folders = defaultdict(list)
+    for name in names:
+        folder, separator, _ = name[len(prefix) :].partition("/")
+        folders[folder if separator else ""].append(name)
+    return folders
+
+
+def _has_folders(files: list[str], prefix: str, folder: str) -> bool:
+    return any("/" in file[len(prefix) + len(folder) + 1 :] for file in files)
+
+
+def _classes(
+    tree: FileTree, names: list[str], images: list[str], prefix: str, tables: list[str]
+) -> dict[str, str]:
+    """Each image's class. A table that gives them is added to `tables`."""
+    folders = _by_folder(images, prefix)
+    if [*folders] == prefix.split("/")[-2:-1]:  # train/train/, as archives often unpack
+        prefix += f"{next(iter(folders))}/"
+        folders = _by_folder(images, prefix)
+    if set(folders) != {"images"}:
+        return {image: folder for folder, members in folders.items() for image in members}
+    classes, annotations = {}, prefix + ANNOTATIONS
+    if annotations in names:
+        classes = _table(tree, annotations)
+        tables.append(annotations)
+    return {image: classes.get(image.rpartition("/")[2], "") for image in images}
+
+
+def _table(tree: FileTree, name: str) -> dict[str, str]:
+    with reading(tree.root / name, "Tiny-ImageNet's tab-separated text"):
+        lines = tree.read(name).decode("utf-8-sig").splitlines()
+        rows = list(csv.reader(filter(None, map(str.strip, lines)), delimiter="\t"))
+        for row in rows:
+            if len(row) < 2:
+                raise ValueError(f"the line {row[0][:60]!r} has no tab")
+        return {row[0].strip(): row[1].strip() for row in rows}

@@ -10,20 +10,18 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from saecli.data import cifar
 from saecli.data.account import Loaded, Splits, left_out
-from saecli.data.arrays import npz_splits
-from saecli.data.columns import Hints
+from saecli.data.arrays import MAX_BATCH_BYTES, cifar_splits, is_cifar, npz_splits, packed_splits
 from saecli.data.dataset import UNLABELLED, ImageSet, by_class, interleave
 from saecli.data.downloads import KNOWN, fetch
 from saecli.data.file_tree import FileTree, images_among
-from saecli.data.imagenet import SUBSETS, take_subset
 from saecli.data.manifests import labelled_files
-from saecli.data.names import name_key, require_distinct
+from saecli.data.names import imagenet_table, name_key, require_distinct, wnid
 from saecli.data.sources import FileSource
-from saecli.data.tables import TABLE_SUFFIXES
+from saecli.data.tables import TABLE_SUFFIXES, Hints
 
 HELD_OUT_SHARE = 0.2
+SUBSETS = ("imagenet100", "imagenet900")
 
 
 def load_images(
@@ -175,7 +173,7 @@ def _splits(path: Path, hints: Hints) -> tuple[Splits, list[str], int]:
             if holds_images(path) is not False:
                 return parquet_splits(path.parent, [path.name], hints, partial_ok=True), [], 0
         if name.endswith((".tar.gz", ".tgz", ".tar")):
-            return cifar.packed_splits(path), [], 0
+            return packed_splits(path), [], 0
         if name.endswith(".npz"):
             return npz_splits(path), [], 0
         if name.endswith(TABLE_SUFFIXES):
@@ -203,8 +201,8 @@ def _tree_splits(tree: FileTree, names: list[str], hints: Hints) -> Splits:
                 raise InputError(f"{tree.root} holds parquet files. Unpack it and name the folder.")
             shards = [name for name in parquets if holding[name] is not False]
             return parquet_splits(tree.root, shards or parquets, hints)
-    if cifar.is_cifar([name for name in names if name.count("/") <= 1]):
-        return cifar.cifar_splits(tree.root, names, partial(tree.read, limit=cifar.MAX_BATCH_BYTES))
+    if is_cifar([name for name in names if name.count("/") <= 1]):
+        return cifar_splits(tree.root, names, partial(tree.read, limit=MAX_BATCH_BYTES))
     return labelled_files(tree, names, hints).loaders(tree)
 
 
@@ -217,3 +215,28 @@ def _part(images: ImageSet, split: str) -> ImageSet:
     if not held.any():
         raise InputError(f"{images.origin} has too few images to hold any out. Add a test folder.")
     return images.select(held if split == "test" else ~held)
+
+
+def subset_wnids(subset: str) -> list[str]:
+    wnids = sorted(imagenet_table("imagenet_synsets.txt"))
+    order = np.random.RandomState(1993).permutation(len(wnids))
+    return [wnids[index] for index in (order[:100] if subset == "imagenet100" else order[100:])]
+
+
+def take_subset(images: ImageSet, subset: str) -> ImageSet:
+    wanted = set(subset_wnids(subset))
+    kept = [label for label, name in enumerate(images.class_names) if wnid(name) in wanted]
+    if not kept:
+        raise InputError(
+            f"{images.origin} has none of {subset}'s classes. It needs train/ and val/, "
+            "each with one folder per WordNet id, such as n01729322."
+        )
+    relabel = np.full(len(images.class_names) + 1, UNLABELLED)
+    relabel[kept] = range(len(kept))
+    renamed = replace(
+        images,
+        labels=relabel[images.labels],
+        class_names=tuple(images.class_names[label] for label in kept),
+        origin=f"{subset}:{images.origin}",
+    )
+    return renamed.select(renamed.labels != UNLABELLED)

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from posixpath import basename, dirname
 
 from cil_export.common.errors import InputError, reading
-from saecli.data.columns import Hints
 from saecli.data.dataset import numbered, split_named_in
 from saecli.data.file_tree import FileTree, images_among
-from saecli.data.folders import ANNOTATIONS, folder_labels
 from saecli.data.image_tables import TableReader
-from saecli.data.labelled_files import LabelledFiles
+from saecli.data.labelled_files import ANNOTATIONS, LabelledFiles, folder_labels
 from saecli.data.names import name_key
-from saecli.data.tables import DELIMITED_SUFFIXES, TABLE_SUFFIXES
+from saecli.data.tables import DELIMITED_SUFFIXES, TABLE_SUFFIXES, Hints
 
 _SHARD = re.compile(r"(?i).*(part|batch|shard|chunk|images)[ _-]?\d+")
 
@@ -26,9 +24,8 @@ def labelled_files(
     homes = {dirname(image) for image in images_among(names)} - {""}
     if not any(table.lower().endswith(DELIMITED_SUFFIXES) for table in tables):
         homes = {home.removesuffix("/images") for home in homes}
-    folders = sorted(
-        {part for home in homes for part in home.split("/") if not split_named_in(part)}
-    )
+    parts = {part for home in homes for part in home.split("/")}
+    folders = sorted(part for part in parts if not split_named_in(part))
     last = {basename(home) for home in homes} & {*folders}
     may_be_classes = sum(not _SHARD.fullmatch(part) for part in last) > 1
     is_asked = bool(only or hints.chosen)
@@ -84,9 +81,8 @@ def _read_together(reader: TableReader, names: Sequence[str], only: str | None) 
             together.warnings.append(str(error))
     for label_of in together.splits.values():
         labels, spellings = numbered([*label_of.values()])
-        label_of.update(
-            zip(label_of, (spellings[n] if n >= 0 else "" for n in labels), strict=True)
-        )
+        for image, label in zip(label_of, labels, strict=True):
+            label_of[image] = spellings[label] if label >= 0 else ""
     in_folders = {image: split_named_in(dirname(image)) for image in together.splits.get("", ())}
     if reader.alone and [*together.splits] == [""] and all(in_folders.values()):
         together.split_by(in_folders)
@@ -113,9 +109,7 @@ def _checked(tree: FileTree, files: LabelledFiles, listed: LabelledFiles) -> Lab
     named = {name_key(folder): folder for folder in files.classes()}
     differing = []
     for split, folder_of in files.splits.items():
-        pairs = Counter(
-            (said[image][1], folder) for image, folder in folder_of.items() if image in said
-        )
+        pairs = Counter((said[image][1], folder_of[image]) for image in folder_of if image in said)
         # A label that names no folder, such as a number, stands for the one that most of it is in.
         usual = dict(pair for pair, _ in reversed(pairs.most_common()))
         for image, folder in folder_of.items() if pairs else ():
@@ -123,13 +117,15 @@ def _checked(tree: FileTree, files: LabelledFiles, listed: LabelledFiles) -> Lab
             folder_of[image] = folder or named.get(name_key(label), label)
             is_misfiled = label and folder and named.get(name_key(label), usual[label]) != folder
             is_moved = split and its_split and (split == "train") != (its_split == "train")
-            differing += [image] if image not in said or is_misfiled or is_moved else []
+            if image not in said or is_misfiled or is_moved:
+                differing.append(image)
     if differing:
         files.warnings.append(
             f"In {tree.root}, {listed.tables[0]} disagrees with the folders: {len(differing):,} "
             f"images, such as {differing[0]}, have another class or split there, or no row. The "
             "folders hold. To go by the table, name it as the data set."
         )
-    if leaked := listed.leaked():
+    leaked = listed.leaked()
+    if leaked:
         files.warnings.append(f"The tables' splits aren't used, as {leaked[0]} is in several.")
     return files

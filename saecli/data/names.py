@@ -28,7 +28,8 @@ def wnid(name: str) -> str | None:
 
 def synonyms(name: str) -> list[str]:
     """The name as plain words: `n01440764 tench, Tinca tinca` has two."""
-    if match := _SYNSET.fullmatch(name):
+    match = _SYNSET.fullmatch(name)
+    if match:
         name = match[2] or _wordnet().get(match[1].lower(), name)
     parts = [" ".join(part.replace("_", " ").split()) for part in name.split(",")]
     return [part for part in parts if part] or [name]
@@ -69,23 +70,18 @@ def imagenet_ids(names: Sequence[str]) -> list[str | None] | None:
     if len(names) not in (1000, 1001):
         return None
     ids, extra = imagenet_table("imagenet_synsets.txt"), len(names) - 1000
-    agree = sum(
-        name_key(synonyms(name)[0]) in map(name_key, synonyms(synset))
-        for name, synset in zip(names[extra:], ids, strict=True)
-    )
-    if agree < 600:
+    firsts = [name_key(synonyms(name)[0]) for name in names[extra:]]
+    words = [[name_key(word) for word in synonyms(synset)] for synset in ids]
+    agrees = [first in usual for first, usual in zip(firsts, words, strict=True)]
+    if sum(agrees) < 600:
         return None
     # A name that belongs in another place keeps that meaning: its owner may have moved it.
-    home = {name_key(synonyms(synset)[0]): place for place, synset in enumerate(ids)}
-    firsts = [name_key(synonyms(name)[0]) for name in names[extra:]]
-    return [None] * extra + [
-        synset
-        if first not in home
-        or firsts[home[first]] == first
-        or first in map(name_key, synonyms(synset))
-        else None
-        for first, synset in zip(firsts, ids, strict=True)
-    ]
+    home = {usual[0]: place for place, usual in enumerate(words)}
+    found: list[str | None] = [None] * extra
+    for place, first in enumerate(firsts):
+        is_moved = not agrees[place] and first in home and firsts[home[first]] != first
+        found.append(None if is_moved else ids[place])
+    return found
 
 
 class NameIndex:
@@ -99,7 +95,8 @@ class NameIndex:
         own_id = own_id or wnid(name)
         for table, key in zip(self._tables, (own_id, *_name_keys(name)), strict=True):
             places = table.get(key, []) if key else []
-            if places := [p for p in places if not own_id or self.ids[p] in (None, own_id)]:
+            places = [p for p in places if not own_id or self.ids[p] in (None, own_id)]
+            if places:
                 return places
         return []
 

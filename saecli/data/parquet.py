@@ -17,11 +17,11 @@ from PIL import Image
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest
 from saecli.data.account import Loaded, Splits
-from saecli.data.columns import Column, Hints, choose_labels, titled_as_labels
 from saecli.data.dataset import UNLABELLED, ImageSet, split_named_in
-from saecli.data.decoding import decode
 from saecli.data.file_tree import content_digest
 from saecli.data.names import MAX_CLASSES
+from saecli.data.sources import decode
+from saecli.data.tables import Column, Hints, choose_labels, titled_as_labels
 
 _LABEL_COLUMNS = ("fine_label", "label", "labels", "class", "target")
 _LABEL_KINDS = (
@@ -72,17 +72,13 @@ def _read(files: list[Path], hints: Hints) -> Loaded:
     origin = str(files[0] if len(files) == 1 else files[0].parent)
     if any(other != layout for other in layouts):
         raise InputError(f"The parquet files in {origin} differ in their columns or class names.")
-    columns = [
-        Column(
-            title,
-            ["" if cell in (None, UNLABELLED) else str(cell) for cell in values[title]],
-            {str(label): name for label, name in enumerate(names)},
+    columns = []
+    for title, declared_names in class_names.items():
+        texts = ["" if cell in (None, UNLABELLED) else str(cell) for cell in values[title]]
+        columns.append(
+            Column(title, texts, {str(n): name for n, name in enumerate(declared_names)})
         )
-        for title, names in class_names.items()
-    ]
-    titled = [
-        column for usual in _LABEL_COLUMNS for column in columns if column.title.lower() == usual
-    ]
+    titled = [c for usual in _LABEL_COLUMNS for c in columns if c.title.lower() == usual]
     declared = [column for column in columns if column.meanings]
     titled = titled[:1] or titled_as_labels(declared or columns)
     chosen, warnings = choose_labels(columns, titled, declared, hints, origin)
@@ -108,7 +104,7 @@ def _numbered(
 
 
 def _require_every_shard(files: list[Path]) -> None:
-    counts = {int(m[1]) for file in files if (m := re.search(r"-\d+-of-(\d+)", file.name))}
+    counts = {int(count) for file in files for count in re.findall(r"-\d+-of-(\d+)", file.name)}
     if counts and counts != {len(files)}:
         raise InputError(
             f"{files[0].parent} has {len(files)} parquet files for a split whose names promise "
@@ -130,7 +126,8 @@ def _columns(schema: pa.Schema) -> tuple[str, dict[str, tuple[str, ...]]]:
     """The images' column; and those that could hold labels, with any class names."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     features = described.get("info", {}).get("features", {})
-    if len(images := _image_columns(schema)) != 1:
+    images = _image_columns(schema)
+    if len(images) != 1:
         raise ValueError(f"it needs exactly one column of encoded images, and has {schema.names}")
     plain = {
         field.name: tuple(features.get(field.name, {}).get("names", ()))

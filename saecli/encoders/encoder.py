@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from cil_export.common.devices import has_bfloat16
+from cil_export.common.errors import InputError
 from cil_export.common.files import digest
 from cil_export.common.images import Size
 from saecli.common.cache import cached
@@ -92,27 +93,22 @@ class Encoder(nn.Module, ABC):
     def embed_images(self, images: Tensor) -> Tensor:
         """Differentiable; takes NCHW in [0,1] at any size."""
         size = images.shape[2], images.shape[3]
-        if (key := (size, images.device)) not in self.towers:
+        key = size, images.device
+        if key not in self.towers:
             tower = self._tower(size)
             self.towers[key] = torch.compile(tower) if self.compiles else tower
         return self._embed(self.towers[key], images)
 
     def _embed(self, tower: Tower, images: Tensor) -> Tensor:
         normalised = (images - self.mean) / self.std
-        with (
-            torch.autocast(images.device.type, torch.bfloat16)
-            if self.in_bfloat16
-            else nullcontext()
-        ):
+        precision = torch.autocast(images.device.type, torch.bfloat16) if self.in_bfloat16 else None
+        with precision or nullcontext():
             embeddings = tower(normalised)
         return F.normalize(embeddings.float())
 
     def _tower(self, size: Size) -> Tower:
-        rows, columns = (
-            resizing(before, after, self.interpolation)
-            for before, after in zip(size, self.size, strict=True)
-        )
-        return self.image_tower(rows, columns)
+        rows = resizing(size[0], self.size[0], self.interpolation)
+        return self.image_tower(rows, resizing(size[1], self.size[1], self.interpolation))
 
     def embed_classes(self, names: Sequence[str], templates: Sequence[Template] = ()) -> Tensor:
         """The mean over the prompt templates, on the host."""
@@ -137,3 +133,55 @@ def resizing(before: int, after: int, mode: str) -> Tensor:
 
 def photo_of(name: str) -> str:
     return f"a photo of a {name}."
+
+
+class Patches:
+    """`embedding(rows @ images @ columns.T)` as [image, patch, channel].
+
+    Resizing and the patch embedding are one linear map. When images are enlarged, a patch
+    depends on only a few of their pixels, so that map is far smaller than its two parts.
+    """
+
+    def __init__(self, embedding: nn.Conv2d, rows: Tensor, columns: Tensor) -> None:
+        height, width = embedding.kernel_size
+        parts = rows, columns, *_windows(rows, height), *_windows(columns, width)
+        self.rows, self.columns, self.ys, of_rows, self.xs, of_columns = (
+            part.to(embedding.weight.device) for part in parts
+        )
+        self.embedding = embedding
+        self.fused: Tensor | None = None
+        if 2 * self.ys.shape[1] * self.xs.shape[1] <= height * width:
+            fused = torch.einsum("dcpq,ypk,xql->yxckld", embedding.weight, of_rows, of_columns)
+            self.fused = fused.flatten(0, 1).flatten(1, 3).contiguous()
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self.fused is None:
+            resized = self.rows @ images.contiguous() @ self.columns.T
+            return self.embedding(resized).flatten(2).transpose(1, 2).contiguous()
+        windows = images[:, :, self.ys][..., self.xs].permute(2, 4, 0, 1, 3, 5)
+        patches = (windows.flatten(0, 1).flatten(2) @ self.fused).transpose(0, 1).contiguous()
+        return patches if self.embedding.bias is None else patches + self.embedding.bias
+
+
+def attend_once(asker: Tensor, tokens: Tensor, attention: nn.MultiheadAttention) -> Tensor:
+    """With one query an image, the key and value weights are applied once, not to every token."""
+    stacked = 3, attention.num_heads, -1
+    query, key, value = attention.in_proj_weight.unflatten(0, stacked)
+    query_bias, _, value_bias = attention.in_proj_bias.view(stacked)  # softmax cancels the key's
+    asked = (torch.einsum("nc,hdc->nhd", asker, query) + query_bias) * query.shape[1] ** -0.5
+    shares = (torch.einsum("nhd,hdc->nhc", asked, key) @ tokens.transpose(1, 2)).softmax(2)
+    attended = torch.einsum("nhc,hdc->nhd", shares @ tokens, value) + value_bias
+    return attention.out_proj(attended.flatten(1))
+
+
+def require_whole_patches(side: int, patch: int) -> None:
+    if side % patch:
+        raise InputError(f"--clip-size must be a multiple of {patch} for this encoder.")
+
+
+def _windows(resizing: Tensor, patch: int) -> tuple[Tensor, Tensor]:
+    """Along one axis: the pixels that each patch reads, and the resizing matrix for those alone."""
+    by_patch = resizing[: len(resizing) // patch * patch].unflatten(0, (-1, patch))
+    is_read = by_patch.ne(0).any(1)
+    pixels = is_read.argsort(dim=1, descending=True, stable=True)[:, : int(is_read.sum(1).max())]
+    return pixels, by_patch.gather(2, pixels[:, None].expand(-1, patch, -1))

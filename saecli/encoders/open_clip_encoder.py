@@ -5,16 +5,19 @@ from typing import Any
 import open_clip
 import torch
 import torch.nn.functional as F
-from open_clip.transformer import (
-    ResidualAttentionBlock,
-    VisionTransformer,
-)
+from open_clip.transformer import ResidualAttentionBlock, VisionTransformer
 from open_clip.zero_shot_metadata import SIMPLE_IMAGENET_TEMPLATES
 from torch import Tensor, nn
 
 from cil_export.common.errors import InputError
-from saecli.encoders.encoder import Encoder, ImageFormat, Tower
-from saecli.encoders.lean_vit import Patches, attend_once, require_whole_patches
+from saecli.encoders.encoder import (
+    Encoder,
+    ImageFormat,
+    Patches,
+    Tower,
+    attend_once,
+    require_whole_patches,
+)
 
 _STATISTICS = ("mean", "std", "interpolation")
 
@@ -76,7 +79,8 @@ class OpenClipEncoder(Encoder):
 
 def _training_config(name: str, weights: str) -> dict[str, Any]:
     """A file doesn't say how it was trained, so its architecture's published weights must agree."""
-    if tagged := open_clip.get_pretrained_cfg(name, weights):
+    tagged = open_clip.get_pretrained_cfg(name, weights)
+    if tagged:
         return tagged
     tags = open_clip.list_pretrained_tags_by_model(name)
     configs = [open_clip.get_pretrained_cfg(name, tag) for tag in tags]
@@ -105,14 +109,7 @@ def _lean_vit(visual: VisionTransformer, patches: Tensor) -> Tensor:
     for block in blocks:
         x = block(x)
     # Only the class token's output is read.
-    token, everything, attention = x[:, :1], last.ln_1(x), last.attn
-    attended = attend_once(
-        everything[:, 0],
-        everything,
-        attention.in_proj_weight,
-        attention.in_proj_bias,
-        attention.num_heads,
-    )
-    token = token + last.ls_1(attention.out_proj(attended)[:, None])
+    everything = last.ln_1(x)
+    token = x[:, :1] + last.ls_1(attend_once(everything[:, 0], everything, last.attn)[:, None])
     token = token + last.ls_2(last.mlp(last.ln_2(token)))
     return visual.ln_post(token[:, 0]) @ visual.proj

@@ -10,8 +10,15 @@ from open_clip.zero_shot_metadata import SIMPLE_IMAGENET_TEMPLATES
 from PIL import Image
 from torch import Tensor
 
-from saecli.encoders.encoder import Encoder, ImageFormat, Tower, photo_of
-from saecli.encoders.lean_vit import Patches, attend_once, require_whole_patches
+from saecli.encoders.encoder import (
+    Encoder,
+    ImageFormat,
+    Patches,
+    Tower,
+    attend_once,
+    photo_of,
+    require_whole_patches,
+)
 
 
 class TransformersEncoder(Encoder):
@@ -21,7 +28,8 @@ class TransformersEncoder(Encoder):
         model, report = transformers.AutoModel.from_pretrained(
             place, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
         )
-        if missing := sorted(report["missing_keys"]):  # transformers would draw them at random
+        missing = sorted(report["missing_keys"])
+        if missing:  # transformers would draw them at random
             raise ValueError(f"it lacks {len(missing)} of its weights, such as {missing[0]}")
         images = transformers.AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
         vision = model.config.vision_config
@@ -87,27 +95,16 @@ class TransformersSiglip(TransformersEncoder):
         vision, x = self.model.vision_model, patches + positions
         for layer in vision.encoder.layers:
             x = layer(x, None)
-        head, attention = vision.head, vision.head.attention
-        attended = attend_once(
-            head.probe[0].expand(len(x), -1),
-            vision.post_layernorm(x),
-            attention.in_proj_weight,
-            attention.in_proj_bias,
-            attention.num_heads,
-        )
-        pooled = attention.out_proj(attended).float()
+        head = vision.head
+        probes = head.probe[0].expand(len(x), -1)
+        pooled = attend_once(probes, vision.post_layernorm(x), head.attention).float()
         return pooled + head.mlp(head.layernorm(pooled))
-
-
-FAMILIES: dict[str, type[TransformersClip | TransformersSiglip]] = {
-    "clip": TransformersClip,
-    "siglip": TransformersSiglip,
-}
 
 
 def load_transformers(place: str, side: int | None) -> Encoder:
     transformers.logging.disable_progress_bar()
     config, _ = transformers.PretrainedConfig.get_config_dict(place)
-    if (family := config.get("model_type")) not in FAMILIES:
-        raise ValueError(f"its model type is {family!r}, not {' or '.join(FAMILIES)}")
-    return FAMILIES[family](place, side)
+    family = config.get("model_type")
+    if family not in ("clip", "siglip"):
+        raise ValueError(f"its model type is {family!r}, not clip or siglip")
+    return TransformersClip(place, side) if family == "clip" else TransformersSiglip(place, side)

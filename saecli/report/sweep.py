@@ -11,10 +11,8 @@ from cil_export.common.options import spell_options
 from saecli.report import charts, mean_charts, sweep_tables
 from saecli.report.html import data_url, render, svg
 from saecli.report.mean_charts import Panels
-from saecli.report.sweep_latex import latex
-from saecli.report.sweep_tables import Table, grouped, varying
+from saecli.report.sweep_tables import Table, grouped, latex, varying
 from saecli.workflows.sweep import paper
-from saecli.workflows.sweep.departures import departures
 from saecli.workflows.sweep.grid import Grid
 from saecli.workflows.sweep.sweep import Row
 
@@ -51,7 +49,7 @@ def _latex(grid: Grid, rows: Sequence[Row]) -> str:
     if grid.paper:
         lines = [list(line) for line in paper.comparison(grid.paper, rows)]
         tables.append(Table("Beside the paper", list(paper.COLUMNS), lines))
-        notes += departures(grid.paper, rows)
+        notes += paper.departures(grid.paper, rows)
     return latex(tables, notes)
 
 
@@ -70,7 +68,7 @@ def _page(
         spread=sweep_tables.SPREAD,
         per_image=any(result.per_image for result in results),
         published=grid.paper and (paper.COLUMNS, paper.comparison(grid.paper, rows)),
-        departures=grid.paper and departures(grid.paper, rows),
+        departures=grid.paper and paper.departures(grid.paper, rows),
         by_task=figures["tasks"] and svg(figures["tasks"]),
         by_budget=figures["budgets"] and svg(figures["budgets"]),
         is_cut=is_cut,

@@ -1,4 +1,4 @@
-"""A sweep as tables: every cell, and means over targets and seeds."""
+"""A sweep as tables: means over targets and seeds, also in LaTeX, and every cell in CSV."""
 
 import csv
 import io
@@ -9,13 +9,28 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from saecli.perturbations.kinds import PER_IMAGE
-from saecli.report.text import spreadsheet_text
-from saecli.report.wording import kind_mark, percent
+from saecli.report.text import printable, spreadsheet_text
+from saecli.report.wording import kind_mark
 from saecli.workflows.sweep.plan import Place
 from saecli.workflows.sweep.sweep import Row
 
 AVERAGED = ("train_seed", "target", "seed")
 SPREAD = "Rates are in %: the mean ± the standard deviation over targets and seeds."
+_SPELLED = str.maketrans(
+    {
+        **{sign: f"\\{sign}" for sign in "#$%&_{}"},
+        **{sign: f"{{{sign}}}" for sign in "[*-`'"},  # or they would join what comes before
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "ε": r"$\varepsilon$",
+        "σ": r"$\sigma$",
+    }
+)
 
 
 class Table(NamedTuple):
@@ -28,8 +43,9 @@ def label(row: Row, axis: str) -> str:
     text = str(getattr(row.cell.place, axis))
     if axis == "attack":
         attack = row.cell.attack
-        lacks_clip = attack.traits.clip == "optional" and not attack.uses_clip
-        return text + " (no CLIP)" * lacks_clip + kind_mark(attack.traits.kind)
+        if attack.traits.clip == "optional" and not attack.uses_clip:
+            text += " (no CLIP)"
+        return text + kind_mark(attack.traits.kind)
     return {"eps": "ε ", "memory_size": "memory "}.get(axis, "") + text
 
 
@@ -81,22 +97,19 @@ def summary(rows: Sequence[Row]) -> Table:
     for labels, group in grouped(rows, axes).items():
         results = [row.result for row in group if row.result]
         clean = [r.clean_accuracy for r in results if r.clean_accuracy is not None]
-        lines.append(
-            [
-                *labels,
-                f"{len(results)} of {len(group)}",
-                mean_and_spread([result.sasr for result in results]),
-                _over_seeds(group),
-                mean_and_spread([result.sasr_after_first for result in results]),
-                mean_and_spread([result.models[-1].asr for result in results]),
-                percent(fmean(r.controls.noise for r in results) if results else None).rstrip("%"),
-                percent(fmean(clean) if clean else None).rstrip("%"),
-                *[_forgetting(group)] * knows_forgetting,
-            ]
-        )
-    figures = ["Cells", "SASR", "± by seed", "Without f_1", "Last ASR", "Noise", "Clean acc."]
-    figures += ["Forgetting"] * knows_forgetting
-    return Table("Summary", [*map(_heading, axes), *figures], lines)
+        line = dict(zip(map(_heading, axes), labels, strict=True)) | {
+            "Cells": f"{len(results)} of {len(group)}",
+            "SASR": mean_and_spread([result.sasr for result in results]),
+            "± by seed": _over_seeds(group),
+            "Without f_1": mean_and_spread([result.sasr_after_first for result in results]),
+            "Last ASR": mean_and_spread([result.models[-1].asr for result in results]),
+            "Noise": f"{100 * fmean(r.controls.noise for r in results):.1f}" if results else "–",
+            "Clean acc.": f"{100 * fmean(clean):.1f}" if clean else "–",
+        }
+        if knows_forgetting:
+            line["Forgetting"] = _forgetting(group)
+        lines.append(line)
+    return Table("Summary", list(lines[0]), [list(line.values()) for line in lines])
 
 
 def pivots(rows: Sequence[Row]) -> list[Table]:
@@ -147,7 +160,7 @@ def cells_csv(rows: Sequence[Row]) -> str:
             row.failure and row.failure.text,
             row.result and row.cell.result.name,
             row.forgetting,
-            json.dumps(options) if (options := row.cell.victim.options) else None,
+            json.dumps(row.cell.victim.options) if row.cell.victim.options else None,
         ]
         for row in rows
     ]
@@ -171,7 +184,32 @@ def tasks_csv(rows: Sequence[Row]) -> str:
 
 
 def _csv(columns: list[str], lines: Iterable[Sequence[object]]) -> str:
-    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
     for line in (columns, *lines):
         writer.writerow(spreadsheet_text(v) if isinstance(v, str) else v for v in line)
     return file.getvalue()
+
+
+def latex(tables: Sequence[Table], notes: Sequence[str]) -> str:
+    """The notes become comments at the top."""
+    notes = [r"Needs \usepackage{booktabs}.", *notes]
+    comments = "".join(f"% {printable(note)}\n" for note in notes)
+    return "\n".join([comments, *map(_table, tables)])
+
+
+def _table(table: Table) -> str:
+    heading, *rows = (" & ".join(map(_text, row)) + r" \\" for row in (table.columns, *table.rows))
+    lines = [
+        r"\begin{table}",
+        rf"\caption{{{_text(table.title)}}}",
+        rf"\begin{{tabular}}{{{'l' * len(table.columns)}}}",
+        *(r"\toprule", heading, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _text(text: str) -> str:
+    return printable(text).translate(_SPELLED)

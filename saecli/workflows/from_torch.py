@@ -29,9 +29,9 @@ class _Logits(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         output = self.module(images)
-        output = (
-            output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
-        )
+        if isinstance(output, Mapping):
+            output = output["logits"]
+        output = getattr(output, "logits", output)
         if not isinstance(output, Tensor):
             raise ValueError("it must give logits: a tensor, or an output with that name")
         return output
@@ -52,23 +52,16 @@ def from_torch(
     """
     shape = (size, size) if isinstance(size, int) else size
     sample = torch.rand(3, 3, *shape, generator=torch.Generator().manual_seed(0))
-    with reading(type(module).__name__, f"a classifier of {shape[0]}×{shape[1]} images"):
-        frozen = (
-            _Logits(copy.deepcopy(module)).to("cpu", torch.float32).eval().requires_grad_(False)
-        )
+    name, frozen = type(module).__name__, _Logits(module)
+    with reading(name, f"a classifier of {shape[0]}×{shape[1]} images"):
+        frozen = copy.deepcopy(frozen).to("cpu", torch.float32).eval().requires_grad_(False)
         expected = frozen(sample).numpy()
         graph = trace(frozen, sample, ["logits"]).SerializeToString()
-    (exported,) = open_session(type(module).__name__, CPU, graph).run(
-        None, {"images": sample.numpy()}
-    )
+    (exported,) = open_session(name, CPU, graph).run(None, {"images": sample.numpy()})
     if not np.allclose(exported, expected, 0, TOLERANCE * max(1, np.abs(expected).max())):
-        raise InputError(
-            f"Exported to ONNX, {type(module).__name__} gives other logits than in torch."
-        )
-    name = f"{type(module).__name__}-{hashlib.sha256(graph).hexdigest()[:12]}.onnx"
-    spec = ModelSpec(
-        Path(path or cache_folder("models") / name), tell_apart(class_names), io or ModelIO()
-    )
+        raise InputError(f"Exported to ONNX, {name} gives other logits than in torch.")
+    path = path or cache_folder("models") / f"{name}-{hashlib.sha256(graph).hexdigest()[:12]}.onnx"
+    spec = ModelSpec(Path(path), tell_apart(class_names), io or ModelIO())
     write_atomically(spec.path, graph)
     OnnxClassifier(spec).names()  # too few names are refused now, and not after an attack
     return spec

@@ -16,13 +16,17 @@ from cil_export.common.files import file_digest, write_atomically
 from cil_export.common.images import THUMBNAIL_SIDE
 from cil_export.common.metadata import ModelMetadata
 from cil_export.export import FEATURES, head_name, model_path, to_onnx
-from cil_export.networks.classifier import Classifier, usual_statistics
-from cil_export.networks.heads import PROXIES
-from cil_export.pycil.backbones import CIFAR_SIDE, has_wide_stem, is_resnet32
-from cil_export.pycil.checkpoint import PyCilCheckpoint
-from cil_export.pycil.network import class_count, rebuild
+from cil_export.networks.classifier import PROXIES, Classifier, usual_statistics
+from cil_export.planning import order_classes, task_sizes
+from cil_export.pycil import (
+    CIFAR_SIDE,
+    PyCilCheckpoint,
+    class_count,
+    has_wide_stem,
+    is_resnet32,
+    rebuild,
+)
 from cil_export.settings import MethodName, SplitSettings
-from cil_export.split import order_classes, task_sizes
 from cil_export.training import SAMPLE_IMAGES, predict
 from saecli.common.inputs import MIB, require_file
 from saecli.common.intervals import guessing
@@ -93,14 +97,13 @@ def import_pycil(
         listener(Message(text, warning=True))
 
     imported = []
+    added = np.diff([0, *(file.classes for file in checkpoints)]).tolist()
     require_writable([run.file])
     nearest = next(folder for folder in run.file.resolve().parents if folder.exists())
     with TemporaryDirectory(prefix=".", dir=nearest) as scratch:
         for number, file in enumerate(checkpoints):
             listener(Progress("Importing", number, len(checkpoints), file.path.name))
-            sizes = np.diff(
-                [0, *(earlier.classes for earlier in checkpoints[: number + 1])]
-            ).tolist()
+            sizes = added[: number + 1]
             if settings.increment or settings.initial_classes:
                 sizes = task_sizes(file.classes, settings)
             network = rebuild(PyCilCheckpoint(file.path), statistics, sizes, settings.proxies, side)
@@ -138,7 +141,8 @@ def _survey(paths: Sequence[Path], proxies: int, listener: Listener) -> list[_Fo
     for file in files:
         require_file(file, "a PyCIL checkpoint", MAX_FILE_BYTES)
         checkpoint = PyCilCheckpoint(file)
-        if (classes := class_count(checkpoint, proxies)) in by_task:
+        classes = class_count(checkpoint, proxies)
+        if classes in by_task:
             raise InputError(
                 f"{by_task[classes].path} and {file} both have {classes} classes. "
                 "Give one checkpoint for each task of one run."
@@ -154,22 +158,18 @@ def _survey(paths: Sequence[Path], proxies: int, listener: Listener) -> list[_Fo
 
 
 def _method(checkpoints: list[_Found], declared: MethodName | None) -> str:
-    possible: set[str] | None = {declared} if declared else None
+    possible = {declared} if declared else set()
     for file in checkpoints:
-        # Any method's first task may be a plain network.
-        plain = (
-            ()
-            if file is checkpoints[0] and checkpoints[1:]
-            else ("finetune", "replay", "icarl", "wa")
-        )
-        if fitting := set(file.methods or plain):
-            possible = fitting if possible is None else possible & fitting
-            if not possible:
-                raise InputError(
-                    f"{file.path} has the keys of {' or '.join(sorted(fitting))}, which doesn't "
-                    f"fit {f'--method {declared}' if declared else 'the other checkpoints'}."
-                )
-    return next(iter(possible)) if possible and len(possible) == 1 else "PyCIL"
+        if not file.methods and file is checkpoints[0] and len(checkpoints) > 1:
+            continue  # any method's first task may be a plain network
+        fitting = set(file.methods or ("finetune", "replay", "icarl", "wa"))
+        possible = possible & fitting if possible else fitting
+        if not possible:
+            raise InputError(
+                f"{file.path} has the keys of {' or '.join(sorted(fitting))}, which doesn't "
+                f"fit {f'--method {declared}' if declared else 'the other checkpoints'}."
+            )
+    return possible.pop() if len(possible) == 1 else "PyCIL"
 
 
 def _image_size(first: _Found, settings: PyCilSettings, images: ImageSet | None) -> int:

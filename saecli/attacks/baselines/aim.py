@@ -11,7 +11,7 @@ from saecli.attacks.filtering import require_features
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
 from saecli.attacks.loop import Batch, Learner
-from saecli.attacks.networks.guided_trunk import GuidedGenerator
+from saecli.attacks.networks.trunk import GuidedGenerator
 from saecli.attacks.settings import AttackSettings
 from saecli.models.surrogate import Answer
 

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
 from saecli.attacks.loop import Batch, Learner
-from saecli.attacks.networks.text_trunk import TextGenerator
+from saecli.attacks.networks.trunk import TextGenerator
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.encoders.encoder import Encoder

@@ -55,7 +55,8 @@ class _Halving(nn.Module):
         self.narrow, self.wide = (nn.Conv2d(channels, channels, k, 2, k // 2) for k in (3, 5))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.narrow(x := F.gelu(x)) + self.wide(x)
+        x = F.gelu(x)
+        return self.narrow(x) + self.wide(x)
 
 
 def _doubling(channels: int) -> nn.Sequential:

@@ -101,10 +101,12 @@ class Split(SplitSettings):
 
     @property
     def label(self) -> str:
-        first = self.initial_classes and f"{self.initial_classes} classes first"
-        parts = [self.tasks and f"{self.tasks} tasks", first]
-        parts += [self.increment and f"{self.increment} a task"]
-        parts += [f"order {self.order_seed}"] * ("order_seed" in self.model_fields_set)
+        parts = [
+            self.tasks and f"{self.tasks} tasks",
+            self.initial_classes and f"{self.initial_classes} classes first",
+            self.increment and f"{self.increment} a task",
+            "order_seed" in self.model_fields_set and f"order {self.order_seed}",
+        ]
         return self.name or ", ".join(part for part in parts if part) or "default"
 
 
@@ -168,16 +170,17 @@ class Grid(Frozen):
     def _is_consistent(self) -> Self:
         for axis in _LISTS - {"targets"}:
             labels = Counter(getattr(entry, "label", entry) for entry in getattr(self, axis))
-            if twice := [label for label, count in labels.items() if count > 1]:
-                raise ValueError(f"{axis} has {twice[0]!r} twice; drop one, or name each")
+            ((commonest, count),) = labels.most_common(1)
+            if count > 1:
+                raise ValueError(f"{axis} has {commonest!r} twice; drop one, or name each")
         tables = [("train", self.train), ("attack", self.attack), ("evaluate", self.evaluate)]
         tables += [("train", method.model_extra or {}) for method in self.methods]
         tables += [("attack", attack.model_extra or {}) for attack in self.attacks]
         for name, table in tables:
             _require_known(table, _SETTINGS[name].model_fields, name)
             varied = {"memory_size"} if any(self.memory_sizes) else set()
-            if taken := table.keys() & (_AXES[name] | varied):
-                raise ValueError(f"{taken.pop()} is set by an axis, not among {name}'s settings")
+            for key in table.keys() & (_AXES[name] | varied):
+                raise ValueError(f"{key} is set by an axis, not among {name}'s settings")
         for method in self.methods:
             self._require_trainable(method)
         for attack in self.attacks:
@@ -187,8 +190,8 @@ class Grid(Frozen):
         return self
 
     def _require_trainable(self, method: Method) -> None:
-        if taken := Split.model_fields.keys() & (method.model_extra or {}):
-            raise ValueError(f"{taken.pop()} belongs in splits, not among a method's settings")
+        for key in Split.model_fields.keys() & (method.model_extra or {}):
+            raise ValueError(f"{key} belongs in splits, not among a method's settings")
         if method.models is None:
             for seed in self.train_seeds:
                 self.train_settings(method, Split(), seed=seed)
@@ -227,7 +230,8 @@ def _require_known(table: Table, known: Table, where: str) -> None:
 
 def load_grid(path: str | Path, overrides: Sequence[str] = ()) -> Grid:
     """Each override is KEY=VALUE. Its paths start at the working folder, not at the file's."""
-    text = read_text(path := Path(path), "a grid", MAX_FILE_BYTES)
+    path = Path(path)
+    text = read_text(path, "a grid", MAX_FILE_BYTES)
     with reading(path, "a grid", "docs/sweeps.md shows its format."):
         content = _anchor(tomllib.loads(text), path.parent)
         check_format(path, content.pop("format", FORMAT), FORMAT)
@@ -243,14 +247,15 @@ def _parse_override(text: str) -> Table:
     if not (key and equals and value):
         raise InputError(f"--set {text} must be KEY=VALUE, such as --set preset=quick.")
     is_list = key in _LISTS and "," in value and value[0] not in "[{\"'"
-    spelled = f"[{', '.join(map(_as_toml, value.split(',')))}]" if is_list else _as_toml(value)
+    items = [_as_toml(item.strip()) for item in value.split(",")]
+    spelled = f"[{', '.join(items)}]" if is_list else _as_toml(value)
     with reading(f"--set {text}", "a setting", 'Write lists as TOML does: ["a", "b"].'):
         return tomllib.loads(f"{key} = {spelled}")
 
 
 def _as_toml(text: str) -> str:
     """Bare words are quoted."""
-    is_toml = re.fullmatch(r"""[\[{"'].*|true|false|-?\d+(\.\d+)?""", text := text.strip())
+    is_toml = re.fullmatch(r"""[\[{"'].*|true|false|-?\d+(\.\d+)?""", text)
     return text if is_toml else json.dumps(text, ensure_ascii=False)
 
 

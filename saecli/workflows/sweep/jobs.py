@@ -1,6 +1,10 @@
-"""The three kinds of work in a sweep. Each writes its files whole, and can be done twice."""
+"""The three kinds of work in a sweep, and running them here.
+
+Each job writes its files whole, and can be done twice.
+"""
 
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -27,6 +31,7 @@ from saecli.workflows.training import export, train_cil
 
 @dataclass(frozen=True)
 class TrainJob:
+    kind = "train"
     victim: Victim
 
     @property
@@ -49,6 +54,7 @@ class TrainJob:
 
 @dataclass(frozen=True)
 class AttackJob:
+    kind = "attack"
     cell: Cell  # any of those that share the perturbation
     output: Path
 
@@ -67,6 +73,7 @@ class AttackJob:
 
 @dataclass(frozen=True)
 class EvaluateJob:
+    kind = "evaluate"
     cell: Cell
     perturbation: Path
 
@@ -107,7 +114,8 @@ def perform(job: Job, device: DeviceChoice, listener: Listener) -> Failure | Non
     try:
         job.run(device, listener)
     except Exception as error:  # the other cells may still succeed
-        if known := as_input_error(error):
+        known = as_input_error(error)
+        if known:
             return Failure(str(known))
         for line in traceback.format_exc().splitlines():
             listener(Message(line, warning=True))
@@ -118,3 +126,18 @@ def perform(job: Job, device: DeviceChoice, listener: Listener) -> Failure | Non
 @lru_cache(maxsize=2)
 def _pood(data: Data) -> ImageSet:
     return load_images(data.source, "train")
+
+
+class Runner:
+    """Runs jobs here, one at a time."""
+
+    def __init__(self, device: DeviceChoice, listener: Listener) -> None:
+        """`device` is never auto, so that all jobs take the same."""
+        self.device, self.listener = device, listener
+        self.waiting: list[Job] = []
+
+    def finished(self) -> Iterator[tuple[Job, Failure | None]]:
+        """Each job as it ends. More may be added to `waiting` meanwhile."""
+        while self.waiting:
+            job = self.waiting.pop(0)
+            yield job, perform(job, self.device, self.listener)

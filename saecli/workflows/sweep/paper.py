@@ -1,82 +1,56 @@
-"""The SAE paper's figures beside ours.
+"""The SAE paper's figures beside ours, and every way in which a sweep departs from its setting.
 
 We had the paper's prose and a second-hand summary of Table 1, but not its tables. Which method
 and target Tables 2 to 4 and Figures 4 and 5 use is our reading.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from cil_export.common.settings import Frozen
+from saecli.data.names import listing
+from saecli.encoders.specs import DEFAULT_CLIP
+from saecli.evaluation.result import Result
 from saecli.workflows.sweep.grid import Experiment
+from saecli.workflows.sweep.plan import Cell
 from saecli.workflows.sweep.sweep import Row
 
 BASELINES = ("MI-FGSM", "UnivIntruder", "CleanSheet", "AIM", "GAKer", "CGNC")
-PROSE, SUMMARY = "the paper's prose", "a second-hand summary"
 COLUMNS = ("Figure", "Published", "Ours", "Our cells", "Published in")
+CLASSES, TASKS = 100, 10
+# The fewest training images of the data set, and of its POOD set; and the backbone.
+_SETTINGS = {"cifar100": (50_000, 100_000, "resnet32"), "imagenet100": (120_000, 10**6, "resnet50")}
+_ABLATED = {"clip_weight", "surrogate_weight", "filter", "sigma", "augment"}
+ALWAYS = (
+    "The paper computes its similarities for one POOD class at a time, and loops over the "
+    "classes. Our batches mix classes, and each image is compared with its own.",
+    "The paper scores every test image. We leave out those of the target's own class.",
+    "SAE's formulas, the baselines' adaptations and the defenses' settings are our "
+    "reconstructions. POOD classes that overlap the labels are dropped.",
+)
 
-
-class Figure(NamedTuple):
-    value: float | None  # in %
-    cells: int
-
-
-Measure = Callable[[Sequence[Row]], Figure]
-
-
-def _mean(quantity: str = "sasr", **wanted: object) -> Measure:
-    """Over the finished cells at those places. A tuple allows any of its labels."""
-
-    def is_wanted(row: Row) -> bool:
-        return all(
-            getattr(row.cell.place, axis) in (labels if isinstance(labels, tuple) else (labels,))
-            for axis, labels in wanted.items()
-        )
-
-    def measure(rows: Sequence[Row]) -> Figure:
-        figures = [getattr(row.result, quantity) for row in rows if row.result and is_wanted(row)]
-        values = [value for value in figures if value is not None]
-        return Figure(100 * fmean(values) if values else None, len(values))
-
-    return measure
-
-
-def _lead(of: str, over: tuple[str, ...], quantity: str = "sasr", **wanted: object) -> Measure:
-    """Only where every one of those attacks finished, so that the means compare like with like."""
-
-    def measure(rows: Sequence[Row]) -> Figure:
-        finished = {row.cell.place for row in rows if row.result}
-        whole = [
-            row
-            for row in rows
-            if all(row.cell.place._replace(attack=name) in finished for name in (of, *over))
-        ]
-        ahead, behind = (_mean(quantity, attack=names, **wanted)(whole) for names in (of, over))
-        if ahead.value is None or behind.value is None:
-            return Figure(None, 0)
-        return Figure(ahead.value - behind.value, ahead.cells + behind.cells)
-
-    return measure
-
-
-def _weakest_target(rows: Sequence[Row]) -> Figure:
-    figures = [_mean(target=target)(rows) for target in {row.cell.place.target for row in rows}]
-    return min((f for f in figures if f.value is not None), default=Figure(None, 0))
+Labels = dict[str, tuple[Any, ...]]  # those allowed on each axis
 
 
 class Claim(NamedTuple):
+    """A published figure: the mean of `quantity` over the cells with the labels `at`."""
+
     what: str
     published: str
-    ours: Measure
-    source: str = PROSE
+    at: Labels = {}  # noqa: RUF012 (never changed)
+    quantity: str = "sasr"
+    over: tuple[str, ...] = ()  # the attacks whose mean is subtracted
+    of_weakest_target: bool = False
+    source: str = "the paper's prose"
 
 
 @dataclass(frozen=True)
 class Published:
     claims: list[Claim]
     # The labels that the experiment covers, where they aren't those of `USUAL`.
-    axes: dict[str, tuple[object, ...]] = field(default_factory=dict)
+    axes: Labels = field(default_factory=dict)
     departures: tuple[str, ...] = ()  # those that no setting of the grid takes away
 
 
@@ -85,7 +59,7 @@ FIRST_TASK = (
     *("road", "palm_tree", "snake", "bicycle", "cloud"),
     *("table", "train", "rabbit", "shrew", "skyscraper"),
 )
-USUAL: dict[str, tuple[object, ...]] = {
+USUAL: Labels = {
     "dataset": ("cifar100",),
     "method": ("icarl",),
     "defense": ("none",),
@@ -96,43 +70,42 @@ USUAL: dict[str, tuple[object, ...]] = {
 _DEFENSES = ("adversarial", "jpeg", "denoise", "smoothing")
 _SPLITS = ("5 tasks", "50 classes first, 10 a task", "10 classes first, 5 a task")
 _CLIP_ALONE, _CORRECTED, _WHOLE = "CLIP term alone", "semantic correction", "all, σ 0.7"
+_GAIN = f"over the {_CLIP_ALONE} (our reading)"
 _TABLE_1 = {
     "MI-FGSM": ("7.29", "13.41", "21.71", "36.85", "17.94", "21.64"),
     "GAKer": ("0.04", "0.02", "0.01", "0.00", "0.00", "0.62"),
 }
 _ALL_METHODS = ("finetune", "replay", "icarl", "wa", "bic", "podnet", "der", "foster", "memo")
-_TABLE_1_METHODS = ("finetune", "replay", "memo", "der", "icarl", _ALL_METHODS)
+_TABLE_1_METHODS = ("finetune", "replay", "memo", "der", "icarl", "all methods")
+_SAE: Labels = {"attack": ("SAE",)}
+_CIFAR: Labels = {"dataset": ("cifar100",)}
+
+
+def _table_1_claims() -> list[Claim]:
+    lead, after_first = "SAE's lead over the baselines", "sasr_after_first"
+    finetune = _CIFAR | {"method": ("finetune",)}
+    claims = [
+        Claim(f"{lead}, cifar100", "37.12", _SAE | _CIFAR, over=BASELINES),
+        Claim(
+            f"{lead}, imagenet100", "25.44", _SAE | {"dataset": ("imagenet100",)}, over=BASELINES
+        ),
+        Claim(f"{lead}, overall", "31.28", _SAE, over=BASELINES),
+        Claim("SAE's SASR without f_1", "35.45", _SAE, after_first),
+        Claim("SAE's lead without f_1", "28.76", _SAE, after_first, over=BASELINES),
+        Claim("Clean accuracy of finetune, cifar100", "26.23", finetune, "clean_accuracy"),
+    ]
+    for attack, figures in _TABLE_1.items():
+        for method, figure in zip(_TABLE_1_METHODS, figures, strict=True):
+            methods = (method,) if method in _ALL_METHODS else _ALL_METHODS
+            at = _CIFAR | {"attack": (attack,), "method": methods}
+            what = f"{attack} on {method}, cifar100"
+            claims.append(Claim(what, figure, at, source="a second-hand summary"))
+    return claims
+
 
 EXPERIMENTS: dict[Experiment, Published] = {
     "table1": Published(
-        [
-            *(
-                Claim(
-                    f"SAE's lead over the baselines, {name}",
-                    lead,
-                    _lead("SAE", BASELINES, dataset=name),
-                )
-                for name, lead in (("cifar100", "37.12"), ("imagenet100", "25.44"))
-            ),
-            Claim("SAE's lead over the baselines, overall", "31.28", _lead("SAE", BASELINES)),
-            Claim("SAE's SASR without f_1", "35.45", _mean("sasr_after_first", attack="SAE")),
-            Claim("SAE's lead without f_1", "28.76", _lead("SAE", BASELINES, "sasr_after_first")),
-            Claim(
-                "Clean accuracy of finetune, cifar100",
-                "26.23",
-                _mean("clean_accuracy", method="finetune", dataset="cifar100"),
-            ),
-            *(
-                Claim(
-                    f"{attack} on {method if isinstance(method, str) else 'all methods'}, cifar100",
-                    figure,
-                    _mean(attack=attack, method=method, dataset="cifar100"),
-                    SUMMARY,
-                )
-                for attack, figures in _TABLE_1.items()
-                for method, figure in zip(_TABLE_1_METHODS, figures, strict=True)
-            ),
-        ],
+        _table_1_claims(),
         {
             "dataset": ("cifar100", "imagenet100"),
             "method": _ALL_METHODS,
@@ -143,35 +116,33 @@ EXPERIMENTS: dict[Experiment, Published] = {
     ),
     "table2": Published(
         [
-            Claim("bicycle", "87.2", _mean(target="bicycle")),
-            Claim("skyscraper", "77.37", _mean(target="skyscraper")),
-            Claim("The weakest target", "above 50", _weakest_target),
+            Claim("bicycle", "87.2", {"target": ("bicycle",)}),
+            Claim("skyscraper", "77.37", {"target": ("skyscraper",)}),
+            Claim("The weakest target", "above 50", of_weakest_target=True),
         ],
         {"target": FIRST_TASK},
         ("The paper describes Table 2 as over several CIL methods. Our grid has iCaRL alone.",),
     ),
     "table3": Published(
-        [Claim("The mean under defenses", "51.30", _mean(defense=_DEFENSES))],
+        [Claim("The mean under defenses", "51.30", {"defense": _DEFENSES})],
         {"defense": ("none", *_DEFENSES)},
     ),
     "table4": Published(
         [
-            Claim(
-                f"{name}, over the {_CLIP_ALONE} (our reading)", gain, _lead(name, (_CLIP_ALONE,))
-            )
+            Claim(f"{name}, {_GAIN}", gain, {"attack": (name,)}, over=(_CLIP_ALONE,))
             for name, gain in ((_CORRECTED, "21.18"), (_WHOLE, "28.43"))
         ],
         {"attack": (_CLIP_ALONE, _CORRECTED, "with augmentation", "all, σ 0.5", _WHOLE)},
     ),
     "figure4": Published(
         [
-            Claim(f"ε {eps}", figure, _mean(eps=eps))
+            Claim(f"ε {eps}", figure, {"eps": (eps,)})
             for eps, figure in ((32, "77.37"), (24, "68.48"), (16, "54.15"), (8, "not known to us"))
         ],
         {"eps": (8, 16, 24, 32)},
     ),
     "figure5": Published(
-        [Claim("The mean over other splits", "76.89", _mean(split=_SPLITS))],
+        [Claim("The mean over other splits", "76.89", {"split": _SPLITS})],
         {"split": ("10 tasks", *_SPLITS)},
     ),
 }
@@ -181,12 +152,112 @@ def comparison(experiment: Experiment, rows: Sequence[Row]) -> list[tuple[str, .
     """Cells that the grid adds beside the published ones are left out of our figures."""
     axes = USUAL | EXPERIMENTS[experiment].axes | {"memory_size": (MEMORY_SIZE,)}
     for axis, published in axes.items():
-        matching = [row for row in rows if getattr(row.cell.place, axis) in published]
-        # ImageNet-100's targets have other names.
-        rows = matching if matching and (experiment, axis) != ("table1", "target") else rows
-    lines: list[tuple[str, ...]] = []
-    for claim in EXPERIMENTS[experiment].claims:
-        value, cells = claim.ours(rows)
-        ours = "–" if value is None else f"{value:.2f}"
-        lines.append((claim.what, claim.published, ours, str(cells), claim.source))
-    return lines
+        if (experiment, axis) != ("table1", "target"):  # ImageNet-100's targets have other names
+            rows = _at(rows, {axis: published}) or rows
+    done = [row for row in rows if row.result]
+    return [
+        (c.what, c.published, *_ours(c, done), c.source) for c in EXPERIMENTS[experiment].claims
+    ]
+
+
+def _ours(claim: Claim, rows: Sequence[Row]) -> tuple[str, str]:
+    """Our figure in %, and how many cells it rests on."""
+    if claim.over:  # only where all the attacks finished, so that like is compared with like
+        places, attacks = {row.cell.place for row in rows}, (*claim.at["attack"], *claim.over)
+        rows = [r for r in rows if all(r.cell.place._replace(attack=a) in places for a in attacks)]
+
+    def values(labels: Labels) -> list[float]:
+        figures = [getattr(row.result, claim.quantity) for row in _at(rows, claim.at | labels)]
+        return [figure for figure in figures if figure is not None]
+
+    own, rivals = values({}), values({"attack": claim.over})
+    if not own or (claim.over and not rivals):
+        return "–", "0"
+    if claim.of_weakest_target:
+        own = min((values({"target": (row.cell.place.target,)}) for row in rows), key=fmean)
+    return f"{100 * (fmean(own) - fmean(rivals or [0])):.2f}", str(len(own) + len(rivals))
+
+
+def _at(rows: Sequence[Row], labels: Labels) -> Sequence[Row]:
+    for axis, allowed in labels.items():
+        rows = [row for row in rows if getattr(row.cell.place, axis) in allowed]
+    return rows
+
+
+def departures(experiment: Experiment, rows: Sequence[Row]) -> list[str]:
+    sentences = list(_of_axes(experiment, rows))
+    for row in rows:
+        if row.result:
+            sentences += _of_training(row.cell, row.result, experiment)
+            sentences += _of_measurement(row.cell, row.result, experiment)
+    return [*dict.fromkeys(sentences), *EXPERIMENTS[experiment].departures, *ALWAYS]
+
+
+def _of_axes(experiment: Experiment, rows: Sequence[Row]) -> Iterator[str]:
+    unfinished = sum(row.result is None for row in rows)
+    if unfinished:
+        yield f"{unfinished:,} of {len(rows):,} cells have no result."
+    for axis, published in (USUAL | EXPERIMENTS[experiment].axes).items():
+        places = [row.cell.place for row in rows if row.result]
+        if axis == "target" and experiment == "table1":  # ImageNet-100's have other names
+            others = {place.target for place in places if place.dataset == "imagenet100"}
+            places = [place for place in places if place.dataset != "imagenet100"]
+            if 0 < len(others) != len(published):
+                yield f"imagenet100 has {len(others)} targets, not {len(published)}."
+        ours = dict.fromkeys(getattr(place, axis) for place in places)
+        missing = [str(label) for label in published if label not in ours]
+        extra = [str(label) for label in ours if label not in published]
+        for heading, labels in (("Not measured", missing), ("Not in the paper", extra)):
+            if labels:
+                yield f"{heading}, by {axis}: {listing(labels)}."
+
+
+def _of_training(cell: Cell, result: Result, experiment: Experiment) -> Iterator[str]:
+    name, victim, train = cell.place.dataset, cell.victim, cell.victim.train
+    images, _, backbone = _SETTINGS.get(name, (0, 0, None))
+    if victim.data.images < images:
+        yield f"{name} has only {victim.data.images:,} training images here."
+    counts = [model.classes for model in result.models]
+    is_usual = counts == list(range(CLASSES // TASKS, CLASSES + 1, CLASSES // TASKS))
+    if counts[-1] != CLASSES or not (is_usual or experiment == "figure5"):
+        yield f"The models have {', '.join(map(str, counts))} classes, not 10, 20 and on to 100."
+    if train is None:
+        yield f"{cell.place.method} was trained elsewhere."
+        return
+    if train.preset != "paper":
+        yield f"Training follows the {train.preset} schedule, not PyCIL's."
+    if train.backbone not in (None, backbone):
+        yield f"The backbone is {train.backbone}."
+    fields = "epochs", "memory_size", "image_size", "head", "order_seed", "lr", "batch_size"
+    yield from _changed("Training", train, fields)
+    if train.class_order:
+        yield "The classes come in an order of the grid's own."
+
+
+def _of_measurement(cell: Cell, result: Result, experiment: Experiment) -> Iterator[str]:
+    attack, title = cell.attack, cell.attack.traits.title
+    if attack.preset != "paper":
+        yield f"Attacks follow the {attack.preset} preset, not the published lengths and widths."
+    used = result.facts.pood.images
+    (_, published, _) = _SETTINGS.get(cell.place.dataset, (0, 0, ""))
+    is_cut = attack.pood_images or attack.preset != "paper" or cell.pood.images < published
+    if is_cut and attack.traits.kind != "iterative":
+        yield f"Attacks use {used:,} POOD images of a set of {cell.pood.images:,}."
+    if attack.traits.clip != "unused" and attack.clip != DEFAULT_CLIP:
+        yield f"CLIP is {attack.clip}, not {DEFAULT_CLIP}."
+    fields = {"steps", "batch_size", "width", "clip_size", "bce", "pood_keep", "pood_drop"}
+    yield from _changed(
+        title, attack, sorted(fields if experiment == "table4" else fields | _ABLATED)
+    )
+    if attack.defense:
+        yield "Attacks adapt to the wrapping defenses; whether the paper's did is unknown."
+    if cell.evaluation.limit:
+        yield f"Evaluation uses at most {cell.evaluation.limit:,} test images."
+    if cell.evaluation.images != "all" or cell.evaluation.unlabelled:
+        yield "ASR counts other images than all those outside the target class."
+
+
+def _changed(owner: str, settings: Frozen, names: Sequence[str]) -> Iterator[str]:
+    for name in names:
+        if getattr(settings, name) != type(settings).model_fields[name].default:
+            yield f"{owner} has {name} {getattr(settings, name)}."

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,64 +15,57 @@ from cil_export.common.errors import InputError, describe
 from cil_export.common.events import Listener, Message, Progress
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.catalogue import ATTACKS
-from saecli.workflows.sweep.jobs import Failure, Job, perform
+from saecli.workflows.sweep.jobs import Failure, Job, Runner, perform
 from saecli.workflows.sweep.settings import Cluster
 
 RETRIES = 3
 MOST_SUBMITTED = 2000  # each wait goes through them all
 
 
-class RayRunner:
+class RayRunner(Runner):
     def __init__(
         self, cluster: Cluster, device: DeviceChoice, marker: Path, listener: Listener
     ) -> None:
         """`marker` is a file that only this sweep has written, in its folder."""
-        self.marker, self.listener, self.cpus = marker, listener, cluster.cpus
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         has_gpu = any(node.get("GPU") for node in nodes)
         wanted = device == "cuda" or (device == "auto" and has_gpu)
-        self.gpus = float(wanted) if cluster.gpus is None else cluster.gpus
-        self.device: DeviceChoice = "cuda" if self.gpus else "cpu"
+        cpus, gpus = cluster.cpus, float(wanted) if cluster.gpus is None else cluster.gpus
+        super().__init__("cuda" if gpus else "cpu", listener)
         if device not in ("auto", self.device):
-            raise InputError(f"--device {device} doesn't go with --gpus {self.gpus:g}.")
-        request = f"{self.cpus} CPUs and {self.gpus:g} GPUs"
+            raise InputError(f"--device {device} doesn't go with --gpus {gpus:g}.")
+        request = f"{cpus} CPUs and {gpus:g} GPUs"
         listener(Message(f"Each job asks Ray's {len(nodes)} nodes for {request}."))
-        if not any(n.get("CPU", 0) >= self.cpus and n.get("GPU", 0) >= self.gpus for n in nodes):
+        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
             text = f"No node has {request}, so jobs wait until one joins. See --cpus and --gpus."
             listener(Message(text, warning=True))
-        self.cache = os.environ.get("SAECLI_CACHE") or marker.parent / "cache"
         # A worker keeps its GPU's memory for as long as it lives, so there each does one job.
-        self.task = ray.remote(
-            num_cpus=self.cpus,
-            num_gpus=self.gpus,
-            max_retries=RETRIES,
-            max_calls=int(self.gpus > 0),
-        )(_on_worker)
-        self.plug_ins: Any = ray.put((ATTACKS.registered, METHODS.registered))
-        self.waiting: deque[Job] = deque()
-        self.running: dict[Any, Job] = {}
+        remote = ray.remote(
+            num_cpus=cpus, num_gpus=gpus, max_retries=RETRIES, max_calls=int(gpus > 0)
+        )
+        self.task = remote(_on_worker)
+        cache = Path(os.environ.get("SAECLI_CACHE") or marker.parent / "cache").resolve()
+        plug_ins = ray.put((ATTACKS.registered, METHODS.registered))
+        self.arguments: tuple[Any, ...] = self.device, marker, cache, plug_ins
 
-    def submit(self, jobs: list[Job]) -> None:
-        self.waiting += jobs
+    def finished(self) -> Iterator[tuple[Job, Failure | None]]:
+        running: dict[Any, Job] = {}
+        while self.waiting or running:
+            while self.waiting and len(running) < MOST_SUBMITTED:
+                job = self.waiting.pop(0)
+                task = self.task.options(name=f"saecli-{job.kind}")
+                running[task.remote(job, *self.arguments)] = job
+            (reference,), _ = ray.wait(list(running))
+            yield running.pop(reference), self._failure(reference)
 
-    def next_finished(self) -> tuple[Job, Failure | None] | None:
-        while self.waiting and len(self.running) < MOST_SUBMITTED:
-            job = self.waiting.popleft()
-            kind = type(job).__name__.removesuffix("Job").lower()
-            named = self.task.options(name=f"saecli-{kind}")
-            cache = Path(self.cache).resolve()
-            self.running[named.remote(job, self.device, self.marker, cache, self.plug_ins)] = job
-        if not self.running:
-            return None
-        (reference,), _ = ray.wait(list(self.running))
-        job = self.running.pop(reference)
+    def _failure(self, reference: Any) -> Failure | None:
         try:
             failure, warnings = ray.get(reference)
         except ray.exceptions.RayError as error:
-            return job, Failure(f"Ray couldn't finish the job: {describe(error)}.", True)
+            return Failure(f"Ray couldn't finish the job: {describe(error)}.", True)
         for warning in warnings:
             self.listener(warning)
-        return job, failure
+        return failure
 
 
 def _on_worker(

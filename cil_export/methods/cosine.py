@@ -1,4 +1,4 @@
-"""PODNet (Douillard et al., 2020): cosine proxies and pooled-output distillation."""
+"""Methods whose logits are cosines: PODNet and SimpleCIL."""
 
 import math
 from dataclasses import replace
@@ -9,25 +9,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cil_export.memory import update_memory
-from cil_export.methods.base import Distilling, Stage, TaskData
-from cil_export.networks.heads import ProxyHead
-from cil_export.networks.resnet import Backbone
+from cil_export.methods.base import Distilling, Method, Stage, TaskData
+from cil_export.networks.backbones import Backbone
+from cil_export.networks.classifier import PROXIES, ProxyHead
+from cil_export.plan import TIMM, Plan
 
 SPATIAL_WEIGHT = 5
 
 
-class PODNet(Distilling):
-    cosine = needs_stages = True
-    head_name = "cosine proxies"
+class _Cosine(Method):
+    proxies = PROXIES  # for each class
 
     def first_head(self, backbone: Backbone) -> nn.Module:
-        head = ProxyHead(backbone.width)
+        head = ProxyHead(backbone.width, self.proxies)
         head.add_classes(self.classes)
         return head
 
     def grow(self) -> None:
         assert isinstance(self.network.head, ProxyHead)
         self.network.head.add_classes(self.classes - self.old_classes)
+
+
+class PODNet(_Cosine, Distilling):
+    """Douillard et al., 2020: cosine proxies and pooled-output distillation."""
+
+    cosine = needs_stages = True
+    head_name = "cosine proxies"
 
     def update_stages(self, update: Stage, data: TaskData) -> list[Stage]:
         def balanced() -> np.ndarray:
@@ -67,3 +74,24 @@ def spatial_distance(maps: list[Tensor], teacher_maps: list[Tensor]) -> Tensor:
 def _profiles(stage: Tensor) -> Tensor:
     energy = stage.square()
     return F.normalize(torch.cat([energy.sum(3).flatten(1), energy.sum(2).flatten(1)], 1))
+
+
+class SimpleCIL(_Cosine):
+    """Zhou et al., 2023: a frozen backbone, and the cosine to each class's mean feature."""
+
+    proxies = 1
+    keeps_memory = False
+    head_name = "cosine prototypes"
+
+    @classmethod
+    def trains(cls, plan: Plan, task: int) -> bool:
+        # Without pretrained weights, the first task stands in for pretraining.
+        return task == 0 and not plan.backbone.startswith(TIMM)
+
+    @torch.no_grad()
+    def finish_task(self, data: TaskData) -> None:
+        assert isinstance(self.network.head, ProxyHead)
+        for row, label in enumerate(range(self.old_classes, self.classes)):
+            batches = data.batches.in_order(data.batches.of_classes(label, label + 1))
+            features = torch.cat([self.network(images).features for images in batches])
+            self.network.head.tasks[-1][row] = features.mean(0)

@@ -1,4 +1,4 @@
-"""FOSTER (Wang et al., 2022): boost with a second backbone, then compress back into one."""
+"""Methods that add a backbone for each task: DER, MEMO and FOSTER."""
 
 import copy
 from dataclasses import replace
@@ -10,15 +10,49 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cil_export.methods.base import Method, Stage, TaskData, trainable
-from cil_export.methods.losses import distillation, soften
-from cil_export.networks.classifier import Classifier
-from cil_export.networks.heads import linear_head
+from cil_export.methods.distillation import distillation, soften
+from cil_export.networks.backbones import Backbone
+from cil_export.networks.classifier import Classifier, align_weights, linear_head
 
 BOOSTING_BETA = 0.96
 COMPRESSION_BETA = 0.97
 
 
+class DER(Method):
+    """Dynamically Expandable Representation (Yan et al., 2021)."""
+
+    def grow(self) -> None:
+        self.network.add_backbone()
+        super().grow()
+        new_classes = self.classes - self.old_classes
+        self.auxiliary = linear_head(self.network.backbone_width, new_classes + 1)
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        output = self.network(images)
+        auxiliary = self.auxiliary(output.features[:, -self.network.backbone_width :])
+        old_or_which_new = (labels - self.old_classes + 1).clamp(min=0)
+        return F.cross_entropy(output.logits, labels) + F.cross_entropy(auxiliary, old_or_which_new)
+
+    def finish_update(self) -> None:
+        align_weights(self.network.head, self.old_classes)
+
+
+class MEMO(DER):
+    """Zhou et al., 2023: DER with only the last stage repeated, on a trunk that trains on."""
+
+    needs_stages = True
+
+    def grow(self) -> None:
+        if self.task == 1:
+            whole = self.network.backbones[0]
+            assert isinstance(whole, Backbone)
+            self.network.trunk, self.network.backbones[0] = whole.split_last_stage()
+        super().grow()
+
+
 class FOSTER(Method):
+    """Wang et al., 2022: boost with a second backbone, then compress back into one."""
+
     has_student = True
     head_name = "boosted"
     student: Classifier
@@ -35,23 +69,14 @@ class FOSTER(Method):
 
     def update_stages(self, update: Stage, data: TaskData) -> list[Stage]:
         counts = np.bincount(data.batches.labels[data.indices], minlength=self.classes)
-        boosting, compression = (
-            class_weights(counts, beta).to(data.batches.device)
-            for beta in (BOOSTING_BETA, COMPRESSION_BETA)
-        )
+        boosting = class_weights(counts, BOOSTING_BETA).to(data.batches.device)
+        compression = class_weights(counts, COMPRESSION_BETA).to(data.batches.device)
+        boosted = trainable([*self.network.parameters(), *self.auxiliary.parameters()])
+        student = trainable(self.student.parameters())
+        compress = partial(self.compression_loss, compression)
         return [
-            replace(
-                update,
-                parameters=trainable([*self.network.parameters(), *self.auxiliary.parameters()]),
-                loss=partial(self.boosting_loss, boosting),
-            ),
-            Stage(
-                "compress",
-                self.student,
-                trainable(self.student.parameters()),
-                partial(self.compression_loss, compression),
-                update.choose_images,
-            ),
+            replace(update, parameters=boosted, loss=partial(self.boosting_loss, boosting)),
+            Stage("compress", self.student, student, compress, update.choose_images),
         ]
 
     def boosting_loss(self, weights: Tensor, images: Tensor, labels: Tensor) -> Tensor:
