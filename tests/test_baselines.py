@@ -25,6 +25,7 @@ from saecli.attacks.networks.unet import UNetGenerator
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.models.surrogate import Answer
 from tests.support import toy
+from tests.support.exporting import fake_generators
 
 MINI = {"clip": f"local-dir:{PACKAGED_CLIP}", "trust_clip": True}
 SHRUNK = {
@@ -85,13 +86,7 @@ def test_mifgsm_takes_its_ten_steps_as_worked_out_by_hand():
 
 @pytest.fixture
 def no_export(monkeypatch):
-    """In place of the slow export: a graph that adds what the module does to one image."""
-
-    def export(module, pixels):
-        image = torch.full((1, 3, toy.SIDE, toy.SIDE), 0.5)
-        return toy.generator(255 * (module.eval()(image) - image).detach().numpy())
-
-    monkeypatch.setattr("saecli.attacks.run.export_generator", export)
+    fake_generators(monkeypatch)
 
 
 def test_one_generator_serves_every_target(no_export, monkeypatch):

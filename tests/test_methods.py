@@ -19,6 +19,7 @@ from cil_export.methods.distillation import blended_loss, distillation, soften
 from cil_export.methods.expansion import class_weights
 from saecli import AttackSettings, attack, find_models
 from tests.support import toy
+from tests.support.exporting import export_quickly
 from tests.support.sequences import batches, same, train
 
 
@@ -45,7 +46,11 @@ def next_update(checkpoints):
     ("name", "head"),
     [*((name, "linear") for name in METHODS), ("icarl", "nme"), ("foster", "student")],
 )
-def test_the_export_is_the_scored_classifier_and_can_be_attacked(run, tmp_path, name, head):
+def test_the_export_is_the_scored_classifier_and_can_be_attacked(
+    run, tmp_path, name, head, monkeypatch
+):
+    if head == "student" or (head == "linear" and name in ("finetune", "icarl", "wa", "bic")):
+        export_quickly(monkeypatch)  # these have replay's graph
     checkpoints = run(name) if head == "linear" else run(name, head=head)
     trained, path = checkpoints.load_task(2), tmp_path / "model.onnx"
     metadata = describe(checkpoints.plan(), 2, checkpoints.path(2))

@@ -19,6 +19,7 @@ from saecli.workflows.sweep.paper import departures
 from saecli.workflows.sweep.plan import Data, Planner
 from saecli.workflows.sweep.sweep import Row
 from tests.support import toy
+from tests.support.exporting import export_quickly, fake_generators
 from tests.support.grids import read_csv
 
 GRIDS = Path(__file__).parents[1] / "examples/paper"
@@ -98,6 +99,8 @@ def test_departures_from_the_prose_are_disclosed(name, words):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CELLS)
 def test_each_grid_runs_and_sets_its_figures_beside_the_papers(cli, folder, name, monkeypatch):
+    export_quickly(monkeypatch)
+    fake_generators(monkeypatch)
     # A network trained for one step gives all images like features, so σ would keep none.
     monkeypatch.setattr("saecli.attacks.sae.below_sigma", lambda cosines, *_: cosines <= 2)
     data = [f"datasets={{name='cifar100', source='{folder}/icons'}}", f"pood={folder}/pood"]

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -14,12 +15,12 @@ import torch
 import saecli
 from cil_export.catalogue import METHODS
 from cil_export.checkpoints import Checkpoints
-from cil_export.common import sources
 from cil_export.common.registry import source_digest
 from cil_export.export import describe, export_sequence
 from saecli.attacks.catalogue import ATTACKS
 from saecli.workflows.sweep.grid import load_grid
 from tests.support import toy
+from tests.support.exporting import export_quickly
 from tests.support.grids import read_csv
 from tests.support.sequences import batches, same, train
 
@@ -37,50 +38,57 @@ attack = { steps = 5 }
 """
 
 
-def run(words, expect=0):
+def help_of(command):
     path = f"site{os.pathsep}{EXAMPLE.parents[1]}"  # this checkout, whichever is installed
     environment = os.environ | {"PYTHONPATH": path, "COLUMNS": "200"}
-    command = [sys.executable, "-m", "saecli", *words.split()]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == expect, done.stderr
-    return done.stdout + done.stderr
+    words = [sys.executable, "-m", "saecli", command, "--help"]
+    return subprocess.check_output(words, env=environment, text=True)
+
+
+@contextmanager
+def installed():
+    """What is in ./site, as a new process would find it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path("site").resolve())
+        for registry in (ATTACKS, METHODS):
+            patch.setattr(registry, "registered", {})
+            patch.setattr(registry, "installed", type(registry).installed.func(registry))
+        yield
+    for name in [name for name in sys.modules if name.startswith("saecli_example")]:
+        del sys.modules[name]
 
 
 @pytest.mark.slow
-def test_the_example_installs_and_works_like_a_built_in(cli, audit):
+def test_the_example_installs_and_works_like_a_built_in(cli, audit, monkeypatch):
+    export_quickly(monkeypatch)
     offline = ["--no-index", "--no-build-isolation", "--no-deps", "--target", "site"]
     source = shutil.copytree(EXAMPLE, "source")
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", *offline, f"./{source}"], check=True
     )
-    assert "pgd" in run("attack --help") and "lwf" in run("train-cil --help")
+    assert "pgd" in help_of("attack") and "lwf" in help_of("train-cil")
     Path("grid.toml").write_text(GRID)
-    run("sweep grid.toml")
+    attack = "attack --model models --pood pood --target bicycle --method pgd"
+    with installed():
+        cli("sweep grid.toml")
+        cli(f"{attack} --steps 40 --out d.safetensors")
     (row,) = read_csv()
     assert (row["attack"], row["method"]) == ("Universal PGD", "lwf, weight 1")
     assert json.loads(row["method_options"]) == {"temperature": 2, "weight": 1}
-    run(
-        "attack --model models --pood pood --target bicycle --method pgd --steps 40 --out "
-        "d.safetensors"
-    )
 
-    # This process has no such plug-in.
+    # Now it is uninstalled.
     outcome = cli("evaluate models --dataset images --delta d.safetensors --json r.json")
     assert (
         "Attack: Universal PGD" in outcome.out
         and json.loads(Path("r.json").read_text())["sasr"] > 0.8
     )
-    assert (
-        "install the plug-in"
-        in cli("attack --model models --target bicycle --method pgd", expect=2).err
-    )
+    assert "install the plug-in" in cli(attack, expect=2).err
 
     Path("site/saecli_example/pgd.py").write_text("import missing_library")
-    assert "plug-in 'pgd' (saecli_example.pgd:PGD) is broken" in run(
-        "attack --model models --target bicycle --method pgd", expect=2
-    )
-    assert "pgd" in run("attack --help")
-    run("evaluate models --dataset images --delta d.safetensors")
+    assert "pgd" in help_of("attack")
+    with installed():
+        assert "plug-in 'pgd' (saecli_example.pgd:PGD) is broken" in cli(attack, expect=2).err
+        cli("evaluate models --dataset images --delta d.safetensors")
 
 
 @pytest.fixture(autouse=True)
@@ -261,7 +269,7 @@ def test_a_file_counts_with_the_users_files_that_it_imports(monkeypatch):
     before = source_digest(split)
     Path("method_weights.py").write_text("WEIGHT = 2")
     without_reloading = source_digest(split)
-    monkeypatch.setattr(sources, "_first_digests", {})  # as in a new process
+    monkeypatch.setattr("cil_export.common.registry._first_digests", {})  # as in a new process
     assert source_digest(split) not in (before, without_reloading)
 
 

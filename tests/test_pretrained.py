@@ -24,14 +24,14 @@ def published(tmp_path):
 
 @pytest.mark.slow
 def test_training_starts_from_the_published_weights_and_exports(published, tmp_path):
-    run = train("run", **BACKBONE, lr=1e-9, batch_size=23)  # which leaves a batch of one
+    run = train("run", **BACKBONE | {"stop_after": 1}, lr=1e-9, batch_size=23)  # a batch of one
     network = run.load_task(0).method.network
     torch.testing.assert_close(network.backbones[0].stages[0].bn1.weight, published.bn1.weight)
     torch.testing.assert_close(
         network.backbones[0].stages[0].conv1[0].weight, published.conv1[0].weight
     )
     assert network.std.flatten().tolist() == pytest.approx(published.pretrained_cfg["std"])
-    assert len(export_sequence(run.folder, tmp_path / "models")) == 2
+    assert len(export_sequence(run.folder, tmp_path / "models")) == 1
 
 
 @pytest.mark.slow

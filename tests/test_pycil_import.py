@@ -11,6 +11,7 @@ from cil_export.pycil import PyCilCheckpoint, rebuild
 from saecli import InputError, find_models
 from saecli.models.classifier import OnnxClassifier
 from tests.support import toy
+from tests.support.exporting import export_quickly
 from tests.support.pycil import Net, as_if_trained, large_resnet
 
 MEAN, STD = (torch.tensor(values).view(3, 1, 1) for values in CIFAR_STATISTICS)
@@ -116,7 +117,8 @@ def fitted(sizes, images, order):
 
 
 @pytest.mark.slow
-def test_a_folder_is_imported_in_pycils_order_and_checked(cli):
+def test_a_folder_is_imported_in_pycils_order_and_checked(cli, monkeypatch):
+    export_quickly(monkeypatch)
     flat = np.repeat(np.random.RandomState(0).randint(0, 256, (6, 1, 1, 3)), 20, 0).astype(np.uint8)
     images = toy.ImageSet.from_arrays(
         np.tile(flat, (1, 32, 32, 1)), np.arange(120) // 20, toy.NAMES

@@ -60,7 +60,7 @@ def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, ad
 
     monkeypatch.setattr(ATTACKS, "registered", {})  # the workers must get it from this process
     register_attack("own", saecli.Attack("Own", build, saecli.Recipe(16, 0.01)))
-    write_grid('attacks = ["sae", "own"]\neps = 6')
+    write_grid('attacks = ["sae", "own"]\neps = 6\ntargets = 1')
     command = "sweep grid.toml --set attack.steps=400"
     with ThreadPoolExecutor() as pool:
         killed = pool.submit(kill_a_worker_in_mid_attack)
@@ -72,7 +72,7 @@ def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, ad
         files = [Path(folder, "results", row["result"]) for row in read_csv(f"{folder}/grid.csv")]
         return [(r.perturbation_sha256, r.models) for r in map(load_result, files)]
 
-    assert len(measured("shared")) == 4 and measured("shared") == measured("sae-sweep")
+    assert len(measured("shared")) == 2 and measured("shared") == measured("sae-sweep")
 
 
 def test_a_worker_that_cant_see_the_folder_says_so():

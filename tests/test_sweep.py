@@ -13,6 +13,7 @@ from saecli import InputError, sweep, train_cil
 from saecli.workflows.sweep import jobs
 from saecli.workflows.sweep.grid import load_grid
 from tests.support import toy
+from tests.support.exporting import export_quickly
 from tests.support.grids import read_csv, write_grid
 
 pytestmark = pytest.mark.usefixtures("audit")
@@ -82,7 +83,10 @@ def test_a_rerun_does_only_what_is_missing_or_changed(cli, performed):
 
 
 @pytest.mark.slow
-def test_sequences_with_one_first_model_share_its_training_and_its_delta(cli, performed):
+def test_sequences_with_one_first_model_share_its_training_and_its_delta(
+    cli, performed, monkeypatch
+):
+    export_quickly(monkeypatch)
     write_grid(
         base="""
         datasets = "images"

@@ -16,6 +16,7 @@ from cil_export.common.files import exclusive
 from saecli import InputError, Message, find_models, load_images
 from saecli.data.loading import subset_wnids
 from tests.support import toy
+from tests.support.exporting import export_quickly
 from tests.support.sequences import train
 
 SMALL = "--backbone resnet8 --image-size 16 --epochs 1 --device cpu"
@@ -119,7 +120,8 @@ def test_export_skips_what_is_done_and_spares_foreign_files(cli):
 
 
 @pytest.mark.slow
-def test_the_plan_and_the_finished_tasks_are_all_that_export_needs(cli):
+def test_the_plan_and_the_finished_tasks_are_all_that_export_needs(cli, monkeypatch):
+    export_quickly(monkeypatch)
     trained = train("elsewhere", method="replay", stop_after=1)
     Path("published/checkpoints").mkdir(parents=True)
     for file in (trained.plan_path, trained.path(0)):
@@ -156,7 +158,8 @@ def test_checkpoints_without_accuracies_by_task_give_no_forgetting():
 
 
 @pytest.mark.slow
-def test_a_one_split_set_is_never_tested_on_its_training_images(cli):
+def test_a_one_split_set_is_never_tested_on_its_training_images(cli, monkeypatch):
+    export_quickly(monkeypatch)
     toy.write_folders(toy.images(10), "data")
     cli(f"train-cil --dataset data --tasks 1 {SMALL}")
     cli("export")
@@ -197,3 +200,15 @@ def test_imagenet_folder_end_to_end(cli):
     (delta,) = Path("sae-run/perturbations").glob("*.safetensors")
     described = cli("inspect", delta).out
     assert "3×224×224" in described and "imagenet900:" in described
+
+
+def test_the_estimate_comes_before_the_images_are_decoded(monkeypatch):
+    said = []
+
+    def decode(self):
+        raise Killed
+
+    monkeypatch.setattr("cil_export.batches.Batches.resident", property(decode))
+    with pytest.raises(Killed):
+        train("run", listener=said.append)
+    assert "minute" in said[-1].text
