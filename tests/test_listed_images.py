@@ -37,6 +37,7 @@ def rows(form):
             "labels.CSV",
             "\ufeffOur photos;;\r\nClass;Width;File\r\n" + rows("{name};16;{n:02d}.PNG\r\n;;\r\n"),
         ),
+        ("padded.csv", rows("{n:02d}.png,{name}\n").replace("\n", "\0\n", 1)),
         ("list.tsv", rows("images\\{n:02d}.png\t{name}\n")),
         ("ids.csv", "id,breed\n" + rows("{n:02d},{name}\n") + rows("{n:02d},{name}\n")),
         ("metadata.jsonl", rows('{{"file_name": "images/{n:02d}.png", "label": "{name}"}}\n')),

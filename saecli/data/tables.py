@@ -57,7 +57,8 @@ def table_rows(content: bytes, suffix: str, is_image: IsImage) -> Rows:
         lines = filter(bytes.strip, content.splitlines())
         rows = record_rows([flattened(json.loads(line)) for line in lines])
     else:
-        rows = _text_rows(content.decode("utf-8-sig"), is_image)
+        # Fixed-width exports pad their cells with NULs, which would make a class of their own.
+        rows = _text_rows(content.decode("utf-8-sig").replace("\0", ""), is_image)
     rows = [[cell.strip() for cell in row] for row in rows if any(map(str.strip, row))]
     width = max(map(len, rows), default=0)
     return [row + [""] * (width - len(row)) for row in rows]
