@@ -16,8 +16,7 @@ from cil_export.common.images import LabelledImages
 from cil_export.common.tensor_files import FORMAT, load_groups, save_groups
 from cil_export.loop import StageState
 from cil_export.methods.base import Method
-from cil_export.networks.classifier import Classifier
-from cil_export.networks.heads import NearestMeanHead
+from cil_export.networks.classifier import Classifier, NearestMeanHead
 from cil_export.plan import Plan
 from cil_export.planning import data_digest
 
@@ -69,14 +68,15 @@ class Checkpoints:
         earlier = self.plan()
         # The first release knew the files by their sizes. From here on, their content counts.
         if earlier.data != plan.data and earlier.data == data_digest(train, train.size_fingerprint):
-            self._save_plan(earlier := earlier.model_copy(update={"data": plan.data}))
+            earlier = earlier.model_copy(update={"data": plan.data})
+            self._save_plan(earlier)
         stored = dict(earlier)
         differences = [
             f"other {name.replace('_', ' ')}"
             if name in ("data", "class_names")
             else f"{name.replace('_', ' ')} {stored[name]}, not {value}"
             for name, value in plan
-            if stored[name] != value and name != "source"
+            if stored[name] != value and name not in ("source", "revision")
         ]
         if differences:
             raise InputError(
@@ -85,12 +85,12 @@ class Checkpoints:
             )
         if earlier.source not in (None, plan.source):
             raise InputError(
-                f"The code of {plan.method} has changed since the run in {self.folder} began. "
-                "Restore it, or choose another --run. If the change has no effect on training, "
-                f'delete "source" from {self.plan_path}.'
+                f"The code of {plan.method} has changed since the run in {self.folder} began, or "
+                "isn't at the top level of a file. Restore it, or choose another --run. If it "
+                f'trains as before, delete "source" from {self.plan_path}.'
             )
         if earlier.source != plan.source:  # the first release recorded none
-            self._save_plan(plan)
+            self._save_plan(earlier.model_copy(update={"source": plan.source}))
 
     def save_task(
         self, task: FinishedTask, accuracy: float | None, by_task: list[float | None]

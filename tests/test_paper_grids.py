@@ -7,16 +7,19 @@ from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from saecli import ImageSet
 from saecli.data import icons
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.workflows.sweep import paper
-from saecli.workflows.sweep.departures import departures
 from saecli.workflows.sweep.grid import load_grid
+from saecli.workflows.sweep.paper import departures
 from saecli.workflows.sweep.plan import Data, Planner
 from saecli.workflows.sweep.sweep import Row
 from tests.support import toy
+from tests.support.exporting import export_quickly, fake_generators
 from tests.support.grids import read_csv
 
 GRIDS = Path(__file__).parents[1] / "examples/paper"
@@ -49,6 +52,8 @@ def rows_of(name, monkeypatch, *overrides):
     plan = json.loads((GRIDS.parents[1] / "zoo/replay-cifar100/checkpoints/plan.json").read_text())
     names = tuple(sorted(plan["class_names"]))
     monkeypatch.setattr(Planner, "_data", lambda _, source: Data(source, source, names))
+    images = ImageSet.from_arrays(np.zeros((100, 1, 1, 3), np.uint8), range(100), names)
+    monkeypatch.setattr("saecli.workflows.sweep.plan.load_images", lambda *_, **__: images)
     grid = load_grid(GRIDS / f"{name}.toml", overrides)
     cells, rng = Planner(grid, Path(), "paper", False, print).cells(), random.Random(0)
     figures = ("sasr", "sasr_after_first", "clean_accuracy")
@@ -87,12 +92,15 @@ def test_other_methods_and_memories_stay_out_of_the_papers_means(monkeypatch):
 @pytest.mark.parametrize(("name", "words"), [("table1", "Buzzega"), ("table2", "iCaRL alone")])
 def test_departures_from_the_prose_are_disclosed(name, words):
     assert words in (text := " ".join(departures(name, []))) and "one POOD class at a time" in text
+    assert "leave out those of the target" in text
     assert words not in " ".join(departures("table3", []))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CELLS)
 def test_each_grid_runs_and_sets_its_figures_beside_the_papers(cli, folder, name, monkeypatch):
+    export_quickly(monkeypatch)
+    fake_generators(monkeypatch)
     # A network trained for one step gives all images like features, so σ would keep none.
     monkeypatch.setattr("saecli.attacks.sae.below_sigma", lambda cosines, *_: cosines <= 2)
     data = [f"datasets={{name='cifar100', source='{folder}/icons'}}", f"pood={folder}/pood"]

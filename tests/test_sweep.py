@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cil_export import first_task
 from cil_export.checkpoints import Checkpoints
-from saecli import InputError, sweep
+from saecli import InputError, sweep, train_cil
 from saecli.workflows.sweep import jobs
 from saecli.workflows.sweep.grid import load_grid
 from tests.support import toy
+from tests.support.exporting import export_quickly
 from tests.support.grids import read_csv, write_grid
 
 pytestmark = pytest.mark.usefixtures("audit")
@@ -24,11 +24,11 @@ def performed(monkeypatch):
     """The kinds of the jobs that ran."""
     kinds = []
 
-    def perform(job, *more):
+    def perform(job, *more, real=jobs.perform):
         kinds.append(type(job).__name__)
-        return jobs.perform(job, *more)
+        return real(job, *more)
 
-    monkeypatch.setattr("saecli.workflows.sweep.runners.perform", perform)
+    monkeypatch.setattr("saecli.workflows.sweep.jobs.perform", perform)
     return kinds
 
 
@@ -83,7 +83,10 @@ def test_a_rerun_does_only_what_is_missing_or_changed(cli, performed):
 
 
 @pytest.mark.slow
-def test_sequences_with_one_first_model_share_its_training_and_its_delta(cli, performed):
+def test_sequences_with_one_first_model_share_its_training_and_its_delta(
+    cli, performed, monkeypatch
+):
+    export_quickly(monkeypatch)
     write_grid(
         base="""
         datasets = "images"
@@ -129,9 +132,17 @@ def test_memory_sizes_and_a_methods_settings_are_axes():
     assert cell.result == cells[1].result
 
 
+def test_a_sequence_under_another_name_is_found_by_its_plan():
+    settings = 'train = { backbone = "resnet8", image_size = 16, epochs = 1 }\ntrain_seeds = [1, 2]'
+    first, second = (cell.victim for cell in planned(settings))
+    stored = Path("sae-sweep/sequences/icarl-0123456789abcdef").resolve()
+    train_cil("images", second.train, run=stored, stop_after=1)
+    assert [cell.victim.run for cell in planned(settings)] == [first.run, stored]
+
+
 def test_a_new_training_recipe_outdates_a_sweeps_sequences(monkeypatch):
     (before,) = planned("")
-    monkeypatch.setitem(first_task._RECIPE, "quick", 2)
+    monkeypatch.setattr("cil_export.planning.REVISION", 1)
     (after,) = planned("")
     assert before.victim.run != after.victim.run and before.result != after.result
 

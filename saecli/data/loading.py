@@ -10,21 +10,18 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from saecli.data import cifar
 from saecli.data.account import Loaded, Splits, left_out
-from saecli.data.arrays import npz_splits
-from saecli.data.columns import Hints
+from saecli.data.arrays import MAX_BATCH_BYTES, cifar_splits, is_cifar, npz_splits, packed_splits
 from saecli.data.dataset import UNLABELLED, ImageSet, by_class, interleave
 from saecli.data.downloads import KNOWN, fetch
 from saecli.data.file_tree import FileTree, images_among
-from saecli.data.imagenet import SUBSETS, take_subset
 from saecli.data.manifests import labelled_files
-from saecli.data.names import name_key, require_distinct
-from saecli.data.parquet import holds_images, parquet_splits
+from saecli.data.names import imagenet_table, name_key, require_distinct, wnid
 from saecli.data.sources import FileSource
-from saecli.data.tables import TABLE_SUFFIXES
+from saecli.data.tables import TABLE_SUFFIXES, Hints
 
 HELD_OUT_SHARE = 0.2
+SUBSETS = ("imagenet100", "imagenet900")
 
 
 def load_images(
@@ -41,7 +38,7 @@ def load_images(
     class is its test split instead, and the rest its training split. `model_classes` gives the
     names by which a table's column of classes is known. It is called only if there is a table.
     """
-    images, only = _load(source, split, listener, model_classes)
+    images, only = _load(source, split, hold_out, listener, model_classes)
     if only is None:
         return images
     if hold_out:
@@ -49,7 +46,8 @@ def load_images(
             listener(Message(f"{source} has one split, so a fifth of each class is the test set."))
         return _part(images, split)
     if split == "test" and only == "train":
-        listener(Message(f"{source} has no test split; using its training images.", warning=True))
+        text = f"{source} has no test images with labels, so its training images are used."
+        listener(Message(text, warning=True))
     elif split == "test" and only == "" and images.class_names:
         listener(Message(f"{source} has no splits, so any training images in it are used too."))
     return images
@@ -57,28 +55,35 @@ def load_images(
 
 def held_out(source: str | Path) -> ImageSet | None:
     """The fifth that `hold_out` keeps for testing. None if the source has splits of its own."""
-    images, only = _load(source, "test", ignore, tuple)
+    images, only = _load(source, "test", True, ignore, tuple)
     return None if only is None or len(images) == len({*images.labels}) else _part(images, "test")
 
 
 def _load(
-    source: str | Path, split: str, listener: Listener, classes: Callable[[], Sequence[str]]
+    source: str | Path,
+    split: str,
+    hold_out: bool,
+    listener: Listener,
+    classes: Callable[[], Sequence[str]],
 ) -> tuple[ImageSet, str | None]:
     """The images and, unless the source has both training and test images, its only split."""
     subset, place, columns = _parse(source)
     path = place if isinstance(place, Path) else fetch(KNOWN[place], listener)
     hints = Hints(str(source).removesuffix(_suffix(columns)), columns, cache(classes))
     splits, names, hidden = _splits(path, hints)
+    splits = {name: cache(load) for name, load in splits.items()}
     training = [name for name in ("train", "") if name in splits]
     testing = [name for name in ("test", "val") if name in splits]
+    if split == "test" or hold_out:
+        # Competitions publish their test images without labels. Nothing can be tested on those.
+        labelled = next((name for name in testing + training if _has_labels(splits[name]())), None)
+        if labelled is not None:
+            testing = [labelled] if labelled in testing else []
     chosen = (training + testing if split == "train" else testing + training)[0]
     loaded = splits[chosen]()
-    if chosen == "test" and "val" in splits and (loaded.images.labels == UNLABELLED).all():
-        loaded = splits[chosen := "val"]()
-    if unread := [
-        column for column in columns if name_key(column) not in map(name_key, loaded.columns)
-    ]:
-        raise InputError(f"{path} has no column {unread[0]!r} to read. It holds {loaded.layout}.")
+    for column in columns:
+        if name_key(column) not in map(name_key, loaded.columns):
+            raise InputError(f"{path} has no column {column!r} to read. It holds {loaded.layout}.")
     images = take_subset(loaded.images, subset) if subset else loaded.images
     require_distinct(images.class_names, images.origin)
 
@@ -96,12 +101,16 @@ def _load(
     return replace(images, warnings=tuple(warnings)), None if training and testing else chosen
 
 
+def _has_labels(loaded: Loaded) -> bool:
+    return bool((loaded.images.labels != UNLABELLED).any())
+
+
 def portable(source: str | Path) -> str:
     """The same source, spelled so that it holds from any working directory."""
     subset, place, columns = _parse(source)
     if isinstance(place, str):
         return str(source)
-    return f"{subset}:" * bool(subset) + str(place.resolve()) + _suffix(columns)
+    return _spelled(subset, place) + _suffix(columns)
 
 
 def anchored(source: str, folder: Path) -> str:
@@ -109,7 +118,11 @@ def anchored(source: str, folder: Path) -> str:
     subset, path = _subset_and_path(source)
     if name_key(source) in KNOWN and not (folder / source).exists():
         return name_key(source)
-    return f"{subset}:" * bool(subset) + str((folder / path).resolve())
+    return _spelled(subset, folder / path)
+
+
+def _spelled(subset: str | None, path: Path) -> str:
+    return f"{subset}:{path.resolve()}" if subset else str(path.resolve())
 
 
 def default_pood(source: str) -> str | None:
@@ -134,7 +147,8 @@ def _parse(source: str | Path) -> tuple[str | None, Path | str, list[str]]:
     subset, path = _subset_and_path(source)
     parts = str(path).split("#")
     for count in range(len(parts), 0, -1):  # a file's own name may have a # too
-        if parts[0] and (place := Path("#".join(parts[:count]))).exists():
+        place = Path("#".join(parts[:count]))
+        if parts[0] and place.exists():
             return subset, place, parts[count:]
     if name_key(str(source)) in KNOWN:
         return None, name_key(str(source)), []
@@ -153,10 +167,13 @@ def _splits(path: Path, hints: Hints) -> tuple[Splits, list[str], int]:
     name = path.name.lower()
     if path.is_file() and not name.endswith(".zip"):
         tree = FileTree(path.parent)
-        if name.endswith(".parquet") and holds_images(path) is not False:
-            return parquet_splits(path.parent, [path.name], hints, partial_ok=True), [], 0
+        if name.endswith(".parquet"):
+            from saecli.data.parquet import holds_images, parquet_splits  # pyarrow is large
+
+            if holds_images(path) is not False:
+                return parquet_splits(path.parent, [path.name], hints, partial_ok=True), [], 0
         if name.endswith((".tar.gz", ".tgz", ".tar")):
-            return cifar.packed_splits(path), [], 0
+            return packed_splits(path), [], 0
         if name.endswith(".npz"):
             return npz_splits(path), [], 0
         if name.endswith(TABLE_SUFFIXES):
@@ -169,18 +186,23 @@ def _splits(path: Path, hints: Hints) -> tuple[Splits, list[str], int]:
             f"{path} is not a data set. Give a folder, .zip, .parquet, .npz, a table or .tar.gz."
         )
     tree = FileTree(path)
-    return _tree_splits(tree, names := tree.names(), hints), names, tree.hidden
+    names = tree.names()
+    return _tree_splits(tree, names, hints), names, tree.hidden
 
 
 def _tree_splits(tree: FileTree, names: list[str], hints: Hints) -> Splits:
-    parquets = {n: holds_images(tree.root / n) for n in names if n.lower().endswith(".parquet")}
-    if any(parquets.values()) or (parquets and not images_among(names)):
-        if tree.zipped:
-            raise InputError(f"{tree.root} holds parquet files. Unpack it and name the folder.")
-        shards = [name for name, has_images in parquets.items() if has_images is not False]
-        return parquet_splits(tree.root, shards or [*parquets], hints)
-    if cifar.is_cifar([name for name in names if name.count("/") <= 1]):
-        return cifar.cifar_splits(tree.root, names, partial(tree.read, limit=cifar.MAX_BATCH_BYTES))
+    parquets = [name for name in names if name.lower().endswith(".parquet")]
+    if parquets:
+        from saecli.data.parquet import holds_images, parquet_splits
+
+        holding = {name: holds_images(tree.root / name) for name in parquets}
+        if any(holding.values()) or not images_among(names):
+            if tree.zipped:
+                raise InputError(f"{tree.root} holds parquet files. Unpack it and name the folder.")
+            shards = [name for name in parquets if holding[name] is not False]
+            return parquet_splits(tree.root, shards or parquets, hints)
+    if is_cifar([name for name in names if name.count("/") <= 1]):
+        return cifar_splits(tree.root, names, partial(tree.read, limit=MAX_BATCH_BYTES))
     return labelled_files(tree, names, hints).loaders(tree)
 
 
@@ -193,3 +215,28 @@ def _part(images: ImageSet, split: str) -> ImageSet:
     if not held.any():
         raise InputError(f"{images.origin} has too few images to hold any out. Add a test folder.")
     return images.select(held if split == "test" else ~held)
+
+
+def subset_wnids(subset: str) -> list[str]:
+    wnids = sorted(imagenet_table("imagenet_synsets.txt"))
+    order = np.random.RandomState(1993).permutation(len(wnids))
+    return [wnids[index] for index in (order[:100] if subset == "imagenet100" else order[100:])]
+
+
+def take_subset(images: ImageSet, subset: str) -> ImageSet:
+    wanted = set(subset_wnids(subset))
+    kept = [label for label, name in enumerate(images.class_names) if wnid(name) in wanted]
+    if not kept:
+        raise InputError(
+            f"{images.origin} has none of {subset}'s classes. It needs train/ and val/, "
+            "each with one folder per WordNet id, such as n01729322."
+        )
+    relabel = np.full(len(images.class_names) + 1, UNLABELLED)
+    relabel[kept] = range(len(kept))
+    renamed = replace(
+        images,
+        labels=relabel[images.labels],
+        class_names=tuple(images.class_names[label] for label in kept),
+        origin=f"{subset}:{images.origin}",
+    )
+    return renamed.select(renamed.labels != UNLABELLED)
