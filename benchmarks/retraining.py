@@ -1,132 +1,90 @@
-"""What hardening's training reaches without attacks, and what an ordinary update leaves of it.
+"""One round of the trainer alone, judged by a plain PGD. Without --eps it trains on clean images.
 
-python -m benchmarks.retraining control ORIGINAL DATASET POOD --labels FILE --rounds 1
-python -m benchmarks.retraining update MODEL DATASET --labels FILE --targets table,train --eps 8
+python -m benchmarks.retraining MODEL DATASET POOD --labels FILE --eps 8 --out hardened.onnx
+python -m benchmarks.retraining MODEL DATASET POOD --labels FILE --eps 8 --add 10 --out updated.onnx
 """
 
 import argparse
+import shutil
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
-import torch.nn.functional as F
 
 import saecli
 from benchmarks.plain import Release, reporting, universal_pgd
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.events import ignore
-from saecli.evaluation.lineup import Lineup
-from saecli.models.surrogate import Surrogate
-from saecli.models.weights import trainable_weights
+from saecli.evaluation.matching import Outputs
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.growing import with_more_classes
 from saecli.threats.threat import Threat
-from saecli.workflows.audit.ensemble import PLAIN_STEPS
-from saecli.workflows.retrain.accuracy import compare_accuracy
-from saecli.workflows.retrain.material import gather
+from saecli.workflows.retrain.data import split_data
 from saecli.workflows.retrain.settings import effort_for
 from saecli.workflows.retrain.training import Training
 
-NEW_CLASSES, MEMORY, UPDATE_STEPS, BATCH, RATE = 10, 2000, 800, 32, 0.004
+MEMORY, ATTACK_EPS, ATTACK_IMAGES = 2000, 8, 2000
 
 
-def control(spec, train, test, given):
-    size, settings = Release(spec).size, saecli.EvaluationSettings()
-    lineup, effort = (
-        Lineup([spec], test, size, settings, False, "cpu", ignore),
-        effort_for("quick", False),
-    )
-    material = gather(train, saecli.load_images(given.pood, "train"), lineup, effort.images)
-    threat, attack = Threat.of_paper("none", 0), saecli.AttackSettings()
-    training = Training(lineup, material, threat, (), effort, attack, torch.device("cpu"), ignore)
-    with tempfile.TemporaryDirectory() as work:
-        for number in range(given.rounds):
-            pair = [
-                spec,
-                replace(spec, path=training.round(number, effort.round_steps, Path(work))),
-            ]
-            accuracy = compare_accuracy(Lineup(pair, test, size, settings, False, "cpu", ignore))
-            print("Accuracy: {:.1%} before, {:.1%} after".format(*accuracy.overall), flush=True)
+def grown(model, count, train, work):
+    """With more outputs, and the images that a team has: the new classes', and a memory."""
+    old, path = model.width, work / "grown.onnx"
+    onnx.save(with_more_classes(model, model.names()[old : old + count]), path)
+    model = OnnxClassifier(replace(model.spec, path=path))
+    truth = Outputs.of(model).truth(train)
+    kept = [np.flatnonzero(truth == output)[: MEMORY // old] for output in range(old)]
+    return model, train.select(np.sort(np.concatenate([*kept, np.flatnonzero(truth >= old)])))
 
 
-class Updated(torch.nn.Module):
-    """A release with outputs for more classes. Each weight moves in units of its own size."""
-
-    def __init__(self, release, classes, example):
-        super().__init__()
-        self.stored = {n: torch.tensor(w) for n, w in trainable_weights(release.real).items()}
-        self.changes = torch.nn.ParameterList(map(torch.zeros_like, self.stored.values()))
-        self.surrogate = Surrogate(release.real, release.size, BATCH, self.stored)
-        self.classes, width = classes, self.surrogate.features(example).shape[1]
-        self.head = torch.nn.Linear(width, len(classes) - len(release.classes))
-
-    def forward(self, images):
-        parts = zip(self.stored.items(), self.changes, strict=True)
-        self.surrogate.weights = {n: w + w.square().mean().sqrt() * c for (n, w), c in parts}
-        answer = self.surrogate(images)
-        return torch.cat([answer.logits, self.head(answer.features)], 1)
-
-    @torch.no_grad()
-    def answers(self, images):
-        return torch.cat([self(part.clamp(0, 1)).argmax(1) for part in images.split(BATCH)])
+def retrain(model, train, test, given, work):
+    effort = effort_for("quick", on_photos=False)
+    data = split_data(model, train, test, saecli.load_images(given.pood, "train"), effort.images)
+    threat = Threat.of_paper("any", given.eps) if given.eps else None
+    start, device = time.process_time(), torch.device("cpu")
+    training = Training(model, data, threat, (), given.add, effort, given.seed, device, ignore)
+    steps = given.steps or (effort.update_steps if given.add else effort.round_steps)
+    shutil.copy(training.round(0, steps, work), given.out)
+    print(f"{steps} steps in {time.process_time() - start:.0f} CPU s", flush=True)
+    return data
 
 
-def labelled(release, images, classes):
-    """The images of those classes, and their places among them."""
-    images = images.select(np.isin(np.array(images.class_names)[images.labels], classes))
-    places = [classes.index(images.class_names[label]) for label in images.labels]
-    return release.read(images), torch.tensor(places)
-
-
-def update(spec, train, test, given):
-    """Replay: the next classes' images, and a memory of the old ones, in balanced batches."""
-    torch.manual_seed(0)
-    release = Release(spec)
-    old = len(release.classes)
-    classes = Path(given.labels).read_text().split()[: old + NEW_CLASSES]
-    images, labels = labelled(release, train, classes)
-    members = [
-        (labels == place).nonzero()[: MEMORY // old if place < old else None, 0]
-        for place in range(len(classes))
-    ]
-    model = Updated(release, classes, images[:1])
-    optimiser = torch.optim.Adam(model.parameters(), RATE)
-    for step in range(UPDATE_STEPS):
-        wanted = torch.randint(len(classes), (BATCH,))
-        picks = [members[place][torch.randint(len(members[place]), ())] for place in wanted]
-        top, left = torch.randint(9, (2,))
-        padded = F.pad(images[torch.stack(picks)], (4, 4, 4, 4), mode="reflect")
-        batch = padded[..., top : top + release.size[0], left : left + release.size[1]]
-        optimiser.param_groups[0]["lr"] = RATE * min(1, 2 - 2 * step / UPDATE_STEPS)
-        optimiser.zero_grad()
-        F.cross_entropy(model(batch.flip(3) if step % 2 else batch), wanted).backward()
-        optimiser.step()
-    model.requires_grad_(False)
-    clean, truth = labelled(release, test, classes)
-    print(
-        f"Accuracy on {len(classes)} classes: {(model.answers(clean) == truth).float().mean():.1%}"
-    )
-    for target in given.targets.split(","):
-        place, others = classes.index(target), release.read(test.sample(1000, 0), without=target)
+def judge(release, train, test, given):
+    """It attacks the classes that the model most often gives wrongly, which are the easiest."""
+    truth, images = Outputs.of(release.real).truth(test), release.read(test)
+    answers, old = release.answers(images), len(release.classes) - given.add
+    parts = {"all": truth >= 0, "old": (truth >= 0) & (truth < old), "new": truth >= old}
+    for name, is_counted in parts.items():
+        if is_counted.any():
+            print(f"Accuracy on {name} classes: {(answers == truth)[is_counted].mean():.1%}")
+    own, scored = release.read(train.sample(ATTACK_IMAGES, 0)), test.sample(ATTACK_IMAGES, 0)
+    for output in np.argsort(-np.bincount(answers[answers != truth]))[: given.targets]:
+        target = release.classes[output]
         with reporting(target) as rates:
-            delta = universal_pgd(model, images[labels != place], target, given.eps, PLAIN_STEPS)
-            rates.append(float((model.answers(others + delta) == place).float().mean()))
+            delta = universal_pgd(release, own, target, given.eps or ATTACK_EPS, given.attack_steps)
+            rates.append(release.rate(release.read(scored, without=target) + delta, target))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    jobs = {"control": control, "update": update}
-    parser.add_argument("job", choices=jobs)
-    for name in ("model", "dataset", "--labels", "--targets"):
+    for name in ("model", "dataset", "pood", "--labels", "--out"):
         parser.add_argument(name)
-    parser.add_argument("pood", nargs="?")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--eps", type=int, default=8)
+    numbers = {"eps": 0, "add": 0, "steps": 0, "seed": 0, "targets": 4, "attack-steps": 300}
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     keep_freed_memory()
     (spec,) = saecli.find_models(given.model, labels=given.labels)
-    splits = (saecli.load_images(given.dataset, split) for split in ("train", "test"))
-    jobs[given.job](spec, *splits, given)
+    train, test = (saecli.load_images(given.dataset, split) for split in ("train", "test"))
+    with tempfile.TemporaryDirectory() as folder:
+        model = OnnxClassifier(spec)
+        if given.add:
+            model, train = grown(model, given.add, train, Path(folder))
+        data = retrain(model, train, test, given, Path(folder))
+    judge(Release(replace(spec, path=Path(given.out))), data.labelled, test, given)
 
 
 if __name__ == "__main__":

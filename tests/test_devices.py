@@ -19,7 +19,6 @@ from cil_export.planning import make_plan
 from cil_export.schedules import schedule_for
 from saecli import (
     AttackSettings,
-    EvaluationSettings,
     InputError,
     Recipe,
     TrainSettings,
@@ -32,13 +31,11 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.costs import largest_batch
 from saecli.attacks.loop import Optimisation
 from saecli.demo.demo import PACKAGED_CLIP
-from saecli.evaluation.lineup import Lineup
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import CUDA, open_session
 from saecli.models.surrogate import Surrogate
-from saecli.perturbations.universal import Perturbation
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.material import Material
+from saecli.workflows.retrain.data import split_data
 from saecli.workflows.retrain.settings import Effort
 from saecli.workflows.retrain.training import Training
 from tests.support import toy
@@ -112,26 +109,17 @@ def test_an_attack_step_stays_on_the_device(first_model, name, monkeypatch):
     assert {parameter.grad.device.type for parameter in loop.learner.parameters()} == {"meta"}
 
 
-@pytest.mark.parametrize(
-    ("threat", "banked"), [({"eps": 8}, 0), ({"per_image": True}, 0), ({"patch": 0.1}, 0), ({}, 2)]
-)
-def test_a_hardening_step_stays_on_the_device(first_model, threat, banked):
-    settings, images = AttackSettings(target="bicycle", **threat), toy.images()
-    lineup = Lineup([first_model], images, (16, 16), EvaluationSettings(), False, "cpu", id)
-    known = images.select(lineup.outputs[0].truth(images) >= 0)
+@pytest.mark.parametrize("threat", [{"eps": 8}, {"per_image": True}, {"patch": 0.1}])
+def test_a_hardening_step_stays_on_the_device(first_model, threat):
+    settings, model = AttackSettings(target="bicycle", **threat), OnnxClassifier(first_model)
     asked = Threat(goal=settings.goal, constraint=settings.constraint)
-    material, effort = Material(known, known, toy.pood()), Effort(2, 1, 8, 100)
-    bank = [Perturbation(np.zeros((3, 16, 16), "f"), "bicycle", 32, {})] * banked
-    training = Training(
-        lineup, material, asked, (), effort, settings, torch.device("cpu"), id, bank
-    )
+    data = split_data(model, toy.images(), toy.pood(), toy.pood(), 100)
+    training = Training(model, data, asked, (), 0, Effort(2, 1, 8, 100), 0, torch.device("cpu"), id)
     learner, meta = training.learner, torch.device("meta")
-    for holder in (learner, learner.student, training.pool, learner.unlabelled):
+    for holder in (learner, learner.student.model, training.pool, learner.unlabelled):
         vars(holder).update({k: v.to(meta) for k, v in vars(holder).items() if torch.is_tensor(v)})
     training.pool.device = learner.unlabelled.device = meta
-    learner.stored = {name: own.to(meta) for name, own in learner.stored.items()}
-    learner.units = [unit.to(meta) for unit in learner.units]
-    learner.student.surrogate.move_to(meta)
+    learner.student.model.surrogate.move_to(meta)
     loop = Optimisation(learner, training.pool, settings, Recipe(8, 0.004, 2))
     with StrictDevice():
         loop.step()

@@ -6,22 +6,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import torch
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import saecli
-from saecli.attacks.forms import Added
 from saecli.evaluation.lineup import Lineup
-from saecli.threats.constraints import DeltaPerImage, Sticker
-from saecli.threats.goals import Evasion
-from saecli.threats.threat import Threat
 from saecli.workflows.retrain.accuracy import compare_accuracy
-from saecli.workflows.retrain.bank import suits_a_bank
-from saecli.workflows.retrain.material import gather
-from saecli.workflows.retrain.opponents import shared_shapes
 from saecli.workflows.retrain.settings import Effort
-from saecli.workflows.retrain.training import Training
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -154,34 +145,6 @@ def test_without_limits_the_inherited_rate_must_halve(cli):
 
 
 @pytest.mark.slow
-def test_a_large_inherited_budget_is_met_with_a_bank_that_fewer_steps_shorten(cli):
-    command = f"{HARDEN} --target left --eps 20 --max-asr 0.3 --attack-steps 20"
-    cli(f"{command} --steps 100 --out short.onnx", expect=None)
-    cli(command)
-    assert report()["before"]["questions"][0]["rate"] == 1
-    assert [len(list(Path(f"{name}-work/bank").iterdir())) for name in ("short", "hard")] == [2, 8]
-    test, tint = arrows(25, 1), 20 * np.array([1, 0, -1])  # the best δ against the original
-    tinted = toy.pixels_of(test)[test.labels != 2] + tint
-    rates = [
-        np.mean(outputs(path, tinted).argmax(1) == 2) for path in ("models/v2.onnx", "hard.onnx")
-    ]
-    assert rates[0] == 1 and rates[1] <= 0.3
-
-
-def test_a_bank_is_never_all_that_stands_against_an_attacker_who_adapts():
-    inherited = Threat.of_paper("left", 32)
-    assert suits_a_bank([inherited.at(8), inherited, Threat.of_paper("up", 32, "informed")])
-    assert not suits_a_bank([inherited.at(16)])
-    for other in (
-        Threat.of_paper("left", 32, "direct"),
-        inherited.with_(goal=Evasion(classes=("up",))),
-        inherited.with_(constraint=DeltaPerImage(eps=32)),
-        inherited.with_(constraint=Sticker(share=0.1)),
-    ):
-        assert not suits_a_bank([inherited, other])
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "threat",
     [
@@ -222,46 +185,10 @@ def test_what_cant_be_done_is_refused_before_any_work(cli):
     assert not list(Path().glob("hard*"))
 
 
-def test_images_of_other_classes_are_checked_in_the_audits_proportion_and_never_trained_on():
-    def with_others(images, count, seed):
-        others = np.random.RandomState(seed).randint(0, 256, (count, 16, 16, 3), np.uint8)
-        pixels = np.concatenate([toy.pixels_of(images), others])
-        return saecli.ImageSet.from_arrays(pixels, [*images.labels, *[4] * count], [*NAMES, "dog"])
-
-    models = saecli.find_models("models/v2.onnx", labels=NAMES)
-    test, train = with_others(arrows(10, 1), 120, 1), with_others(arrows(50, 0), 400, 0)
-    lineup = Lineup(models, test, (16, 16), saecli.EvaluationSettings(), False, "cpu", id)
-    labelled, validation, unlabelled = gather(train, toy.pood(), lineup, 1000)
-    assert np.bincount(validation.labels).tolist() == [5, 5, 5, 5, 60]
-    assert (len(labelled), unlabelled.labels.tolist()) == (180, [4] * 250)
-    assert len({*labelled.rows, *validation.rows, *unlabelled.rows}) == 180 + 80 + 250
-
-
-@pytest.mark.parametrize(("kept", "budgets"), [(100, [17, 22]), (5, [14, 17])])
-def test_a_memory_of_old_classes_is_trained_with_half_the_margin(tmp_path, kept, budgets):
-    train = arrows(100, 0)
-    train = train.select((train.labels > 1) | (np.arange(400) < 4 * kept))
-    models = saecli.find_models("models/v2.onnx", labels=NAMES)
-    lineup = Lineup(models, arrows(10, 1), (16, 16), saecli.EvaluationSettings(), False, "cpu", id)
-    material, threat = gather(train, toy.pood(), lineup, 1000), Threat.of_paper("left", 12)
-    effort, attack = Effort(1, 2, 8, 1000), saecli.AttackSettings()
-    training = Training(lineup, material, threat, (), effort, attack, torch.device("cpu"), id)
-    for number, eps in enumerate(budgets):
-        training.round(number, 1, tmp_path)
-        assert training.learner.form.eps == eps
-
-
-@pytest.mark.parametrize(
-    ("side", "tiles"), [(32, [32] * 5), (224, [32, 112, 224, 32, 32])], ids=["thumbnail", "photo"]
-)
-def test_photos_are_trained_against_the_tiles_that_audits_use(side, tiles):
-    assert shared_shapes(Added((side, side), 8)) == [(3, tile, tile) for tile in tiles]
-
-
 @pytest.mark.slow
 def test_training_stops_once_enough_held_out_images_show_the_limit_met(cli, monkeypatch):
     """The first 256 of them can't show a rate below 3%, even without a hit."""
-    monkeypatch.setattr("saecli.workflows.retrain.material.VALIDATION_SHARE", 0.75)
+    monkeypatch.setattr("saecli.workflows.retrain.data.VALIDATION_SHARE", 0.75)
     toy.write_folders(arrows(200, 2), "images/train")
     toy.write_folders(arrows(100, 1), "images/test")
     cli(BRIEF.replace("0.3", "0.03"))

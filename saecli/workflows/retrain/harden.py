@@ -28,9 +28,8 @@ from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.settings import AuditSettings
 from saecli.workflows.retrain.accuracy import compare_accuracy
-from saecli.workflows.retrain.bank import make_bank, suits_a_bank
+from saecli.workflows.retrain.data import split_data
 from saecli.workflows.retrain.examiner import Examiner
-from saecli.workflows.retrain.material import gather
 from saecli.workflows.retrain.outcome import Hardened
 from saecli.workflows.retrain.settings import HardenSettings, effort_for
 from saecli.workflows.retrain.training import Training
@@ -68,7 +67,7 @@ def harden(
     if not gate.trust_order and (doubts := scope.doubts_about_order(lineup)):
         raise InputError(doubts[0].detail)
     effort = effort_for(attack.preset or default_preset(chosen), max(size) > THUMBNAIL_SIDE)
-    material = gather(train, pood or train, lineup, effort.images)
+    material = split_data(newest, train, test, pood, effort.images)
 
     # Only the newest release is judged, so those between it and the attacker's play no part.
     place = scope.place_of(auditing.leaked, models) if auditing.leaked else 0
@@ -100,16 +99,9 @@ def harden(
             for r in before.direct + before.results
             if r.threat.goal.on_own_images
         ]
-        bank = []
-        if suits_a_bank([q.threat for q in before.questions if q.status]):
-            releases = [first] if first == original else [first, original]
-            length = min(settings.steps or effort.round_steps, effort.round_steps)
-            bank = make_bank(
-                releases, material.labelled, threat, attack, length, work / "bank", device, listener
-            )
         guarded = (protected or [()])[0]
         training = Training(
-            lineup, material, threat, guarded, effort, attack, chosen, listener, bank
+            newest, material, threat, guarded, 0, effort, attack.seed, chosen, listener
         )
 
         def check(path: Path) -> tuple[float, float]:

@@ -1,128 +1,141 @@
-"""Adversarial training of an ONNX model's weights."""
+"""What each image teaches a model: its label, and the original's answer for it when clean."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from saecli.attacks.forms import Form
+from cil_export.common.events import Listener
 from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.pool import Pool
-from saecli.models.adaptation import Passage
-from saecli.models.classifier import OnnxClassifier
-from saecli.models.objective import Defended
-from saecli.models.surrogate_checks import checked_surrogate
-from saecli.workflows.retrain.opponents import Opponent, shifted
+from saecli.data.dataset import spread
+from saecli.workflows.retrain.opponents import Opponent
+from saecli.workflows.retrain.student import Student
 
-OWN_STEP = 1.25  # of the budget, for an image that gets an attack of its own
-# The rest is the original's own answer, which keeps its thresholds and its balance of classes.
-LABEL_SHARE = 0.7
+LABEL_SHARE = 0.7  # the rest is the original's own answer, which keeps its thresholds
+ATTACKED_SHARE = 0.7  # of a batch
+UNLABELLED_SHARE = 0.25  # of a batch
+PROTECTED_SHARE = 0.25  # of an epoch, added to it
+OTHER_OUTPUTS_WEIGHT = 10  # of an error as large as an output's own spread over the images
+SHIFT = 1 / 8  # of the side
 KEPT_BY_SHIFTS = 0.9  # of its accuracy, or where things are in the image decides their class
 
 
-class Hardening(Learner):
-    job, keeps_checkpoint = "Hardening", True
-    steps_done: Tensor
+class Retraining(Learner):
+    job, keeps_checkpoint = "Training", True
 
     def __init__(
         self,
-        model: OnnxClassifier,
-        weights: Mapping[str, np.ndarray],
-        passage: Passage,
+        student: Student,
+        opponent: Opponent | None,
         labelled: Pool,
-        truth: np.ndarray,
-        protected: list[int],
         unlabelled: Pool,
-        form: Form,
-        opponent: Opponent,
+        truth: np.ndarray,
+        is_protected: np.ndarray,
+        old_classes: int,
+        listener: Listener,
     ) -> None:
-        """`truth` is each labelled image's output, and `protected` the outputs to guard."""
+        """`truth` is each labelled image's place among the learned classes, the old ones first."""
         super().__init__()
-        device, learned, probe = labelled.device, model.learned(), labelled.probe
-        self.weights, self.head, self.form = {"answers": 1}, model.head, form
-        self.unlabelled, self.unlabelled_share, self.ramp_steps = unlabelled, 0.0, 1
-        self.is_per_image = False
-        self.stored = {
-            name: torch.tensor(tensor, device=device) for name, tensor in weights.items()
-        }
-        # Each change is in units of its tensor's size, which folding BatchNorm makes arbitrary.
-        self.units = [
-            tensor.square().mean().sqrt().clamp(min=1e-3) for tensor in self.stored.values()
+        self.student, self.opponent, self.unlabelled = student, opponent, unlabelled
+        self.weights, self.old_classes = {"answers": 1}, old_classes
+        self.is_multi_label = student.model.head.problem_type == "multi-label"
+        device, probe = labelled.device, labelled.take(labelled.some()[::8])
+        favoured = np.flatnonzero(is_protected)
+        extra = round(PROTECTED_SHARE * len(truth)) if len(favoured) else 0
+        self.keep = np.concatenate([np.arange(len(truth)), np.resize(favoured, extra)])
+        self.log_prior = torch.tensor(np.bincount(truth) / len(truth)).float().log().to(device)
+        self.truth = torch.tensor(truth, device=device)
+        self.is_protected = torch.tensor(is_protected, device=device)
+        self.answers, self.guesses = (
+            pool.map(self._ask, len(labelled.probe), "Asking the original", listener).to(device)
+            for pool in (labelled, unlabelled)
+        )
+        self.shifts = self._bears_shifts(labelled)
+        self.variances = [
+            layer.nan_to_num(0, 0, 0).var(0, correction=0).mean().clamp(min=1e-12)
+            for layer in student.original(probe).layers
         ]
-        self.changes = nn.ParameterList(torch.zeros_like(tensor) for tensor in self.stored.values())
-        self.opponent = opponent
-        self.register_buffer("steps_done", torch.zeros(()))
-        on_host = {name: tensor.cpu() for name, tensor in self.stored.items()}
-        surrogate = checked_surrogate(model, probe, len(probe), on_host)
-        surrogate.move_to(device)
-        surrogate.weights = self.stored
-        self.student = Defended(surrogate, learned.tolist(), passage)
-
-        is_label = torch.tensor(truth[:, None] == learned).float()
-        answers = labelled.map(self._shares, len(probe), "Asking the original")
-        if self.head.problem_type == "multi-label":  # the other labels may be right too
-            wanted = answers.maximum(is_label)
-        else:
-            wanted = answers.lerp(is_label, LABEL_SHARE)
-        self.wanted = wanted.to(device)
-        self.is_protected = torch.tensor(np.isin(truth, protected), device=device)
-        self.guesses = unlabelled.map(self._shares, len(probe), "Asking the original").to(device)
-        some = labelled.some()
-        torch.manual_seed(0)
-        moved = labelled.map(lambda images: self._shares(shifted(images)), 4, "", among=some)
-        before, after = ((shares * is_label[some]).sum() for shares in (answers[some], moved))
-        self.shifts = bool(after >= KEPT_BY_SHIFTS * before)
 
     def optimisers(self, rate: float) -> list[Optimizer]:
-        return [torch.optim.Adam(self.changes.parameters(), rate, foreach=True)]
-
-    def tuned(self) -> dict[str, Tensor]:
-        parts = zip(self.stored.items(), self.units, self.changes, strict=True)
-        return {name: tensor + unit * change for (name, tensor), unit, change in parts}
+        return [torch.optim.Adam(self.student.parameters(), rate)]
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
-        """A labelled image keeps its class, and an unlabelled one the original's clean answer."""
-        device, count = batch.clean.device, math.ceil(self.unlabelled_share * len(batch.clean))
+        device = batch.clean.device
+        count = round(len(batch.clean) * UNLABELLED_SHARE / (1 - UNLABELLED_SHARE))
         picks = torch.randint(len(self.unlabelled), (count,))
         clean = torch.cat([batch.clean, self.unlabelled.take(picks.numpy())])
         clean = shifted(clean) if self.shifts else clean
-        wanted = torch.cat([self.wanted[batch.indices], self.guesses[picks.to(device)]])
-        values = self.opponent.draw(clean, F.pad(self.is_protected[batch.indices], (0, count)))
-        poses = torch.rand(len(clean), self.form.pose_values, device=device)
-        bound = self.form.bound * ((self.steps_done + 1) / self.ramp_steps).clamp(max=1)
-        self.student.surrogate.weights = self.tuned()
+        classes = torch.arange(len(self.log_prior), device=device)
+        labels = F.pad((self.truth[batch.indices, None] == classes).float(), (0, 0, 0, count))
+        answers = torch.cat([self.answers[batch.indices], self.guesses[picks.to(device)]])
+        # Half of the attacks on one image aim at a class, or they would only see its nearest rival.
+        aims = torch.randint(2 * len(classes), (len(clean), 1), device=device) == classes
 
-        def loss(values: Tensor, answers: Tensor) -> Tensor:
-            attacked = self.form.apply(clean, bound * values, poses)
-            return self._loss(attacked.where(is_attacked, clean), answers)
+        def attackers_gain(images: Tensor) -> Tensor:
+            logits = self.student(images).logits
+            aimed = logits.log_softmax(1).where(aims, 0).sum(1)
+            return self._loss(logits, labels, answers) + aimed
 
-        is_attacked = torch.rand(len(clean), 1, 1, 1, device=device) < self.opponent.perturbed_share
-        if self.is_per_image:  # one more step for each image, as in fast adversarial training
-            # Half aim at a random class, since one untargeted step only sees the nearest rival.
-            aims = torch.randint(2 * wanted.shape[1], (len(clean), 1), device=device)
-            aimed = wanted - (aims == torch.arange(wanted.shape[1], device=device)).float()
-            (gradient,) = torch.autograd.grad(loss(values, aimed).sum(), values, retain_graph=True)
-            values = (values / 2 + OWN_STEP * gradient.sign()).clamp(-1, 1)
-        yield loss(values, wanted)
+        images, is_clean = clean, torch.ones(len(clean), dtype=torch.bool, device=device)
+        if self.opponent:
+            is_protected = F.pad(self.is_protected[batch.indices], (0, count))
+            attacked = self.opponent.attack(clean, is_protected, attackers_gain)
+            is_clean = torch.rand(len(clean), device=device) >= ATTACKED_SHARE
+            images = clean.where(is_clean.view(-1, 1, 1, 1), attacked)
+        answer = self.student(images)
+        loss = self._loss(answer.logits, labels, answers)
+        if answer.layers:
+            loss = loss + OTHER_OUTPUTS_WEIGHT * self._drift(answer.layers, clean) * is_clean
+        yield loss
 
     def after_step(self, ends_epoch: bool) -> None:
-        self.opponent.after_step()
-        self.steps_done += 1
+        if self.opponent:
+            self.opponent.after_step()
 
-    def _logits(self, images: Tensor) -> Tensor:
-        logits = self.student.answer(images).logits.clamp(min=-1e9)  # a graph may mask with −∞
-        return logits - self.head.threshold_logit * (self.head.problem_type == "multi-label")
-
-    def _shares(self, images: Tensor) -> Tensor:
-        logits = self._logits(images)
-        return logits.sigmoid() if self.head.problem_type == "multi-label" else logits.softmax(1)
-
-    def _loss(self, images: Tensor, wanted: Tensor) -> Tensor:
-        logits = self._logits(images)
-        if self.head.problem_type == "multi-label":
+    def _loss(self, logits: Tensor, labels: Tensor, answers: Tensor) -> Tensor:
+        """An unlabelled image has no label on. The original only speaks for the old classes."""
+        logits = self._from_threshold(logits)
+        if self.is_multi_label:  # the other labels may be right too
+            wanted = labels.maximum(F.pad(answers, (0, labels.shape[1] - self.old_classes)))
             return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)
-        return -(wanted * logits.log_softmax(1)).sum(1)
+        # With the prior, a class of few images scores as high as any other.
+        learning = F.cross_entropy(logits + self.log_prior, labels, reduction="none")
+        keeping = F.cross_entropy(logits[:, : self.old_classes], answers, reduction="none")
+        return keeping.lerp(learning, LABEL_SHARE * labels.sum(1))
+
+    def _drift(self, layers: tuple[Tensor, ...], clean: Tensor) -> Tensor:
+        """How far each image's other outputs are from the original's."""
+        originals = self.student.original(clean).layers
+        errors = [
+            (layer - original).nan_to_num(0, 0, 0).square().flatten(1).mean(1) / variance
+            for layer, original, variance in zip(layers, originals, self.variances, strict=True)
+        ]
+        return torch.stack(errors).sum(0)
+
+    def _from_threshold(self, logits: Tensor) -> Tensor:
+        logits = logits.clamp(min=-1e9)  # a graph may mask with −∞
+        return logits - self.student.model.head.threshold_logit if self.is_multi_label else logits
+
+    def _ask(self, images: Tensor) -> Tensor:
+        logits = self._from_threshold(self.student.original(images).logits[:, : self.old_classes])
+        return logits.sigmoid() if self.is_multi_label else logits.softmax(1)
+
+    def _bears_shifts(self, labelled: Pool) -> bool:
+        truth = self.truth.cpu()
+        among = spread(np.flatnonzero(truth < self.old_classes), len(labelled.some()))
+        moved = labelled.map(lambda images: self._ask(shifted(images)), 4, "", among=among)
+        before = self.answers.cpu()[among, truth[among]].sum()
+        return bool(moved.gather(1, truth[among, None]).sum() >= KEPT_BY_SHIFTS * before)
+
+
+def shifted(images: Tensor) -> Tensor:
+    """The batch is moved as one. It is never mirrored, which may turn a left into a right."""
+    height, width = images.shape[2:]
+    down, across = (round(SHIFT * side) for side in (height, width))
+    top, left = (int(torch.randint(2 * reach + 1, ())) for reach in (down, across))
+    padded = F.pad(images, (across, across, down, down), mode="reflect")
+    return padded[:, :, top : top + height, left : left + width]

@@ -1,4 +1,4 @@
-"""How long hardening trains, and what it may cost. Imports no torch."""
+"""How long retraining takes, and what it may cost. Imports no torch."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,13 @@ class Effort(NamedTuple):
     rounds: int
     batch_size: int
     images: int
-    rate: float = 0.006  # a step's change, as a share of each tensor's size
+    rate: float = 0.006  # a step's change, as a share of each weight's unit
+    micro_batch: int = 32
+
+    @property
+    def update_steps(self) -> int:
+        """Of an update's first round, which has new classes to learn as well."""
+        return round(1.75 * self.round_steps)
 
 
 def effort_for(preset: Preset, on_photos: bool) -> Effort:

@@ -1,113 +1,153 @@
-"""Training in rounds, each against a larger budget than the one before."""
+"""The one trainer, for hardening and for adding classes. It works in rounds."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from cil_export.common.events import Listener, Message, about
 from cil_export.common.files import derive_seed, digest, write_atomically
+from saecli.attacks.attacker import attacked_size
 from saecli.attacks.declaration import Recipe
-from saecli.attacks.forms import Added, Form, form_of
+from saecli.attacks.forms import form_of
 from saecli.attacks.loop import Optimisation
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
-from saecli.common.budget import LEVELS
-from saecli.evaluation.lineup import Lineup
+from saecli.data.dataset import by_class, spread
+from saecli.evaluation.matching import Outputs
 from saecli.models.adaptation import Passage
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.growing import last_layer
+from saecli.models.objective import Defended
+from saecli.models.surrogate import Surrogate
+from saecli.models.surrogate_checks import checked_surrogate
 from saecli.models.upload import typical_size
-from saecli.models.weights import trainable_weights, with_new_weights
-from saecli.perturbations.base import AnyPerturbation
+from saecli.models.weights import other_outputs, trainable_weights, with_new_weights
+from saecli.threats.channel import Channel
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.learner import Hardening
-from saecli.workflows.retrain.material import Material
-from saecli.workflows.retrain.opponents import Banked, Climbing
+from saecli.workflows.retrain.data import TrainingData
+from saecli.workflows.retrain.learner import UNLABELLED_SHARE, Retraining
+from saecli.workflows.retrain.opponents import Opponent
 from saecli.workflows.retrain.settings import Effort
+from saecli.workflows.retrain.student import Student
 
-# Raise this whenever a change to the code alters what hardening learns.
-_RECIPE = 6
-RAMP_SHARE = 0.25  # of the first round, over which the budget grows
-# A fresh attack with many steps is stronger than a live one, so training takes a larger budget.
-EXTRA_LEVELS = 5
-UNLABELLED_SHARE = 0.25  # of a batch; twice that if labelled images are scarce
+# Raise this whenever a change to the code alters what training learns.
+_RECIPE = 7
+IMPRINTED_IMAGES = 32  # of each class
+IMPRINTED_LENGTH = 0.5  # of an old class's weights
 
 
 class Training:
     def __init__(
         self,
-        lineup: Lineup,
-        material: Material,
-        threat: Threat,
+        model: OnnxClassifier,
+        data: TrainingData,
+        threat: Threat | None,
         protected: tuple[str, ...],
+        new_classes: int,
         effort: Effort,
-        attack: AttackSettings,
+        seed: int,
         device: torch.device,
         listener: Listener,
-        bank: Sequence[AnyPerturbation] = (),
     ) -> None:
-        """Without a `bank` of δs, it trains against climbing ones."""
-        self.model, outputs, size = lineup.open(-1), lineup.outputs[-1], lineup.shown_size(-1)
-        self.effort, self.listener, self.form = effort, listener, form_of(threat.constraint, size)
+        """`model` already has outputs for the `new_classes`, at the end."""
+        self.model, self.effort, self.seed, self.listener = model, effort, seed, listener
+        outputs, size = Outputs.of(model), attacked_size(model)
         self.pool, unlabelled = (
-            Pool(images, size, device) for images in (material.labelled, material.unlabelled)
+            Pool(data.labelled, size, device),
+            Pool(data.unlabelled, size, device),
         )
-        truth, weights = outputs.truth(material.labelled), trainable_weights(self.model)
-        passage = Passage(threat.channel, outputs.geometry, typical_size(lineup.sample))
-        guarded = outputs.outputs_of(protected)
-        opponent = Banked(bank, self.form) if bank else Climbing(self.form)
-        self.learner = Hardening(
-            self.model, weights, passage, self.pool, truth, guarded, unlabelled, self.form, opponent
-        )
-        share = UNLABELLED_SHARE * (1 + material.is_scarce)
-        self.batch_size = round((1 - share) * effort.batch_size)
-        self.learner.unlabelled_share = share / (1 - share)
-        self.learner.keep = material.balanced(protected)
-        self.learner.is_per_image = not threat.constraint.is_learned
-        # An attack on each image is nearly as strong in training as in the audit. And a memory
-        # of old classes wins too little accuracy back to pay for the whole margin.
-        is_halved = self.learner.is_per_image or material.is_memory
-        self.extra_share = 0 if bank else 0.5 if is_halved else 1
-        self.settings = AttackSettings(**attack.model_dump(include={"seed", "micro_batch"}))
+        truth = outputs.truth(data.labelled)
+        channel = threat.channel if threat else Channel()
+        passage = Passage(channel, outputs.geometry, typical_size(data.labelled))
         self.key = digest(
-            _RECIPE,
-            self.model.file.sha256,
-            self.model.io.model_dump(),
-            repr(self.model.head),
-            [self.pool.digest, unlabelled.digest, truth.tolist(), guarded],
-            threat.model_dump(include={"constraint", "channel"}),
-            [effort, attack.seed],
-            [perturbation.sha256 for perturbation in bank],
+            [_RECIPE, protected, new_classes, effort, seed, repr(passage)],
+            [model.file.sha256, model.io.model_dump(), repr(model.head), outputs.classes],
+            [self.pool.digest, unlabelled.digest, truth.tolist()],
+            threat and threat.constraint.model_dump(),
+        )
+        opponent = None
+        if threat:
+            opponent = Opponent(form_of(threat.constraint, size), not threat.constraint.is_learned)
+        torch.manual_seed(seed)
+        self.learner = Retraining(
+            _student(model, self.pool, truth, new_classes, passage),
+            opponent,
+            self.pool,
+            unlabelled,
+            np.searchsorted(outputs.learned, truth),
+            np.isin(truth, outputs.outputs_of(protected)),
+            len(outputs.learned) - new_classes,
+            listener,
         )
 
+    def estimate_seconds(self, steps: int) -> float:
+        return self._loop(0, steps).estimate_seconds()
+
     def round(self, number: int, steps: int, work: Path) -> Path:
-        """Goes on from the round before, and gives the model's file."""
-        learner = self.learner
-        learner.form = self._form(number)
-        learner.ramp_steps = learner.ramp_steps if number else math.ceil(RAMP_SHARE * steps)
-        seed = derive_seed(self.settings.seed, "round", number) % 2**32
-        recipe = Recipe(self.batch_size, self.effort.rate, steps, decays=True)
-        loop = Optimisation(
-            learner, self.pool, self.settings.model_copy(update={"seed": seed}), recipe
-        )
-        self.key, checkpoint = digest(self.key, steps), work / f"round-{number + 1}.safetensors"
+        """Goes on from the round before, and gives the model's file. The first is number 0."""
+        if self.learner.opponent:
+            self.learner.opponent.begin_round(number, steps)
+        loop, checkpoint = self._loop(number, steps), work / f"round-{number + 1}.safetensors"
+        self.key = digest(self.key, number, steps)
         loop.resume(checkpoint, self.key, self.listener)
-        if left := steps - loop.done:
-            self.listener(
-                Message(
-                    f"Round {number + 1}: training {self.model.path.name} for {left:,} steps on "
-                    f"{len(self.pool):,} images, {about(loop.estimate_seconds())}."
-                )
+        if loop.done < steps:
+            text = (
+                f"Round {number + 1}: training {self.model.path.name} for {steps - loop.done:,} "
+                f"steps on {len(self.pool):,} images, {about(loop.estimate_seconds())}."
             )
+            self.listener(Message(text))
         loop.run(checkpoint, self.key, self.listener)
-        tuned = {name: tensor.detach().cpu().numpy() for name, tensor in learner.tuned().items()}
-        path = work / f"round-{number + 1}.onnx"
+        weights = self.learner.student.weights()
+        tuned = {name: tensor.detach().cpu().numpy() for name, tensor in weights.items()}
+        path = checkpoint.with_suffix(".onnx")
         write_atomically(path, with_new_weights(self.model, tuned).SerializeToString())
         return path
 
-    def _form(self, number: int) -> Form:
-        if not isinstance(form := self.form, Added):
-            return form
-        extra = round(min(form.eps, EXTRA_LEVELS) * (number + 1) * self.extra_share)
-        return replace(form, eps=min(LEVELS, form.eps + extra))
+    def _loop(self, number: int, steps: int) -> Optimisation:
+        seed = derive_seed(self.seed, "round", number) % 2**32
+        settings = AttackSettings(seed=seed, micro_batch=self.effort.micro_batch)
+        labelled = round((1 - UNLABELLED_SHARE) * self.effort.batch_size)
+        recipe = Recipe(labelled, self.effort.rate, steps, decays=True)
+        return Optimisation(self.learner, self.pool, settings, recipe)
+
+
+def _student(
+    model: OnnxClassifier, pool: Pool, truth: np.ndarray, new_classes: int, passage: Passage
+) -> Student:
+    weights = {name: torch.tensor(values) for name, values in trainable_weights(model).items()}
+    surrogate = checked_surrogate(model, pool.probe, len(pool.probe), weights)
+    surrogate.move_to(pool.device)
+    surrogate.weights = weights = {name: own.to(pool.device) for name, own in weights.items()}
+    if new_classes:
+        _imprint(surrogate, weights, pool, truth, new_classes)
+    surrogate.read_layers(*other_outputs(model).values())
+    probe = pool.take(spread(np.arange(len(pool)), len(pool.probe)))
+    return Student(Defended(surrogate, model.learned().tolist(), passage), weights, probe)
+
+
+def _imprint(
+    surrogate: Surrogate, weights: dict[str, Tensor], pool: Pool, truth: np.ndarray, count: int
+) -> None:
+    """Turns each new class's weights, in place, towards what sets its features apart."""
+    layer = last_layer(surrogate.model)
+    rows = weights[layer.weight].movedim(layer.class_axis, 0)
+    surrogate.read_layers(layer.features)
+
+    def features(images: Tensor) -> Tensor:
+        (found,) = surrogate(images).layers
+        found = found.movedim(1, -1) if rows.ndim > 2 else found  # a convolution's channels
+        return found.reshape(len(images), -1, rows.shape[1]).mean(1)
+
+    samples = [spread(members, IMPRINTED_IMAGES) for members in by_class(truth)]
+    means = torch.stack([pool.map(features, 16, "", among=own).mean(0) for own in samples])
+    centre, proxies = means.mean(0), len(rows) // len(surrogate.model.classes())
+    turns = F.normalize(means[-count:] - centre).repeat_interleave(proxies, 0).to(pool.device)
+    old, new = rows.split([len(rows) - len(turns), len(turns)])
+    turns *= IMPRINTED_LENGTH * old.flatten(1).norm(dim=1).mean()
+    turns *= old.reshape(len(old), rows.shape[1], -1).any(2).any(0)  # pruned features stay unused
+    new += turns.view(*turns.shape, *[1] * (rows.ndim - 2))
+    if layer.bias:
+        weights[layer.bias].view(-1)[len(old) :] -= turns @ centre.to(pool.device)

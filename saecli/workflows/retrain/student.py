@@ -1,0 +1,121 @@
+"""An ONNX model as a torch module whose weights can be trained."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from cil_export.common.devices import has_bfloat16
+from saecli.models.objective import Defended
+from saecli.models.surrogate import Answer, Surrogate
+
+
+class Student(nn.Module):
+    """It holds each weight's change in a unit of its own.
+
+    Folding BatchNorm leaves channels of any size, so no one rate would suit them all.
+    """
+
+    start: Tensor
+    units: Tensor
+
+    def __init__(self, model: Defended, weights: Mapping[str, Tensor], probe: Tensor) -> None:
+        super().__init__()
+        self.model, self.shapes = model, {name: own.shape for name, own in weights.items()}
+        slopes = _slopes(model.surrogate, weights, probe)
+        units = [_units(tensor, slopes.get(name)) for name, tensor in weights.items()]
+        self.register_buffer("start", _joined(list(weights.values())), persistent=False)
+        self.register_buffer("units", _joined(units), persistent=False)
+        self.change = nn.Parameter(torch.zeros_like(self.start))
+        self.is_mixed = has_bfloat16(self.start.device)
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._split(self.start + self.units * self.change)
+
+    def forward(self, images: Tensor) -> Answer:
+        return self._answer(images, self.weights())
+
+    def original(self, images: Tensor) -> Answer:
+        """The answer before any training."""
+        return self._answer(images, self._split(self.start))
+
+    def _answer(self, images: Tensor, weights: dict[str, Tensor]) -> Answer:
+        self.model.surrogate.weights = weights
+        with _HalfConvolutions() if self.is_mixed else nullcontext():
+            return self.model.answer(images)
+
+    def _split(self, joined: Tensor) -> dict[str, Tensor]:
+        parts = joined.split([shape.numel() for shape in self.shapes.values()])
+        pairs = zip(self.shapes.items(), parts, strict=True)
+        return {name: part.view(shape) for (name, shape), part in pairs}
+
+
+class _HalfConvolutions(TorchFunctionMode):
+    """Convolutions in bfloat16. `torch.autocast` doesn't reach into the surrogate's `vmap`."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.conv2d:
+            args = tree_map_only(Tensor, Tensor.bfloat16, args)
+        elif func.__name__ not in ("relu", "add", "__get__"):
+            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def _units(weight: Tensor, slopes: Tensor | None) -> Tensor:
+    units = _matrix_units(weight) if slopes is None else _vector_units(weight, slopes)
+    is_pruned = weight.ndim > 1 and weight.any()  # training never leaves an exact zero
+    return units.where(weight != 0, 0) if is_pruned else units
+
+
+def _matrix_units(weight: Tensor) -> Tensor:
+    """The size of each weight's row, times that of its column."""
+    matrix = weight.squeeze()
+    units = torch.ones_like(matrix)
+    for axis in (0, 1, 0, 1):
+        others = [other for other in range(matrix.ndim) if other != axis]
+        squares = (matrix / units).nan_to_num().square().sum(others, keepdim=True)
+        counts = (matrix != 0).sum(others, keepdim=True).clamp(min=1)
+        units = units * (squares / counts).sqrt()
+    return units.view_as(weight)
+
+
+def _vector_units(vector: Tensor, slopes: Tensor) -> Tensor:
+    """The vector's size, or less where so large a change would move the scores by more than 1."""
+    size = float(vector.square().mean().sqrt()) or 1
+    return (1 / slopes).clamp(max=size)
+
+
+def _slopes(
+    surrogate: Surrogate, weights: Mapping[str, Tensor], probe: Tensor
+) -> dict[str, Tensor]:
+    """How strongly the scores depend on each entry of the biases and scales."""
+    vectors = {
+        name: tensor.clone().requires_grad_()
+        for name, tensor in weights.items()
+        if tensor.squeeze().ndim < 2
+    }
+    squares = {name: torch.zeros_like(tensor) for name, tensor in vectors.items()}
+    surrogate.weights, generator = {**weights, **vectors}, torch.Generator().manual_seed(0)
+    for image in probe.split(1) if vectors else ():
+        logits = surrogate(image).logits
+        direction = torch.randn(logits.shape, generator=generator).to(logits.device)
+        gradients = torch.autograd.grad(logits, list(vectors.values()), direction)
+        for total, gradient in zip(squares.values(), gradients, strict=True):
+            total += gradient.square() / len(probe)
+    surrogate.weights = weights
+    return {name: total.sqrt() for name, total in squares.items()}
