@@ -131,7 +131,11 @@ def test_strength_is_judged_on_the_first_models_own_classes(audit):
     gate = Gate(max_asr=1, trust_preprocessing=True)
     result = evaluate(find_models("models"), far, toy.delta(), gate=gate)
     assert result.advantage_interval[0] > 0 and result.strength.asr == 0
-    assert [check.name for check in result.verdict.checks] == ["attack strength", "max-asr", "max-asr"]
+    assert [check.name for check in result.verdict.checks] == [
+        "attack strength",
+        "max-asr",
+        "max-asr",
+    ]
     assert result.verdict.status == "inconclusive"
 
 

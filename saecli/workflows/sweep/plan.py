@@ -141,7 +141,7 @@ class Planner:
                 wrapper = defense if defense in WRAPPERS else None
                 axes = {"target": target, "eps": eps, "seed": seed, "preset": self.preset}
                 settings = grid.attack_settings(
-                    attack, **axes, defense=wrapper if grid.adapt else None
+                    attack, **axes, defense=wrapper if grid.adapt and wrapper else "none"
                 )
                 labels = dataset.label, method.label, split.label, train_seed, defense, attack.label
                 place = Place(*labels, short_name(target), eps, seed, memory)
