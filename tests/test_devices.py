@@ -19,6 +19,7 @@ from cil_export.planning import make_plan
 from cil_export.schedules import schedule_for
 from saecli import (
     AttackSettings,
+    EvaluationSettings,
     InputError,
     Recipe,
     TrainSettings,

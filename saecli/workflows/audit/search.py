@@ -47,7 +47,7 @@ class Search:
     def carry_out(self) -> None:
         for evidence in self.work:
             self._note(evidence)
-        self.work.sort(key=self._strength, reverse=True)
+        self.work = sorted(self.work, key=self._strength, reverse=True)
         while True:
             self._bisect()
             eps = (self.breaking_eps or LARGEST_SEARCHED + 1) - 1
