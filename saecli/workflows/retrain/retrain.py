@@ -29,6 +29,8 @@ from saecli.models.sequence import SEQUENCE_FILE, write_sequence
 from saecli.models.spec import ModelSpec
 from saecli.models.weights import trained_share, with_new_weights
 from saecli.threats.channel import Channel
+from saecli.threats.goals import WrongAnswer
+from saecli.threats.threat import Threat
 from saecli.workflows.audit.attackers import AttackImages
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.clock import Clock
@@ -223,10 +225,10 @@ class _Job:
             defense=defense_of(model, request.evaluation.defense or attack.defense),
         )
         protected = tuple(expand_targets(attack.protect, model.classes()))
-        return Training(
-            *(model, data, self.constraint if self.attacks else None, channel, protected),
-            *(len(self.added), self.effort, attack.seed, self.device, self.listener),
-        )
+        # Training moves every image away from any wrong answer, whatever the audit's goals are.
+        threat = Threat(goal=WrongAnswer(), constraint=self.constraint, channel=channel)
+        given = protected, len(self.added), self.effort, attack.seed, self.device, self.listener
+        return Training(model, data, threat if self.attacks else None, *given)
 
     def _rounds(self) -> list[int]:
         """Each one's steps. Only a threat's limit can call for more than one."""
