@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import chdir
+from pathlib import Path
 
 from tests.laws import draw
 
@@ -39,6 +40,8 @@ def main():
         seconds = time.process_time() - started
         print(f"{'FAILED' if found else 'ok'} {number} '{draw.spelled(world)}'")
         print(f"{seconds:.0f} s, {codes}", *found, sep="\n    ", flush=True)
+        if arguments.keep:
+            Path(folder, "runs.txt").write_text("\n".join(f"{r}\n{r.output}" for r in trial.runs))
     print(f"{failures} worlds failed. They had {len(pairs)} of {len(draw.all_pairs())} pairs.")
     return 1 if failures else 0
 

@@ -78,8 +78,12 @@ _CLASHING = {
 # These settle the verdict by themselves, so such a world tests only the pairs that they are in.
 MASKING = {("releases", "misnamed"), ("time", "1s"), ("limits", "accuracy")}
 # Each of these multiplies the work, so a world has two of them at most.
-COSTLY = {(name, value) for name in ("budget", "baseline") for value in OPTIONS[name][1:]}
-COSTLY |= {("goal", "every-class"), ("check", "harden"), ("check", "update")}
+COSTLY = {
+    *((name, value) for name in ("budget", "baseline") for value in OPTIONS[name][1:]),
+    *(("check", value) for value in ("larger-eps", "per-image", "informed", "harden", "update")),
+    *(("upload", "jpeg=95"), ("upload", "resize=24,jpeg=75"), ("defense", "jpeg")),
+    *(("goal", "every-class"), ("weakness", "none"), ("place", "middle")),
+}
 
 
 def pairs_in(chosen):

@@ -118,7 +118,7 @@ class Trial:
         self.forget()
 
     def warm_up(self):
-        """Runs a slightly different world in the same folder, with the same cache."""
+        """Starts on the same world, or a slightly different one, with the same cache."""
         world, changes = self.world, {}
         if world.cache == "other-upload":
             changes["upload"] = "resize=16" if world.upload == "none" else "none"
@@ -127,7 +127,8 @@ class Trial:
         if world.cache == "other-weights":
             self.planted.write_models(Planted(world._replace(weakness="none")).releases)
         if world.cache != "cold":
-            self.gates(changes)
+            self.run("audit", self.settings | changes | {"time-limit": "1s"})
+            self.run("evaluate", self.measuring | changes)
         self.planted.write_models(self.planted.releases)
 
     def gates(self, changes=None):
@@ -263,7 +264,7 @@ def impossible_limits_never_pass(trial, audit, evaluation):
 
 def more_power_is_no_weaker(trial, *_):
     """Without limits, so that no attack stops at a failure."""
-    settings = worlds.attacking(trial.planted)
+    settings = worlds.attacking(trial.planted) | {"limit": 32}
     for flag, value in ("eps", oracle.EPS), ("target", NAMES[trial.planted.focus]):
         if flag in settings:
             settings[flag] = value

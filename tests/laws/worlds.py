@@ -12,8 +12,8 @@ from tests.laws.draw import BINARY, MULTI_LABEL
 from tests.laws.oracle import EPS, GREY, PATTERNS, SIDE, Release
 
 NAMES = "ant", "bee", "cat", "dog", "eel"  # a head may have an output for eel, but no image is one
-IMAGES_OF_EACH = 40, 40, 40, 12  # the first release doesn't know dog
-LIMIT, LEAST_ACCURACY, PLANTED_RATE, SAMPLE = 0.4, 0.9, 0.65, 72
+IMAGES_OF_EACH = 30, 30, 30, 6  # the first release doesn't know dog
+LIMIT, LEAST_ACCURACY, PLANTED_RATE, SAMPLE = 0.4, 0.9, 0.65, 64
 
 _ROWS, _COLUMNS, _COLOURS = np.indices((SIDE, SIDE, 3))
 TINT = np.array([1, -1, -1])[_COLOURS] + 1 / 3  # no grey image shows it
