@@ -225,7 +225,7 @@ def test_every_file_is_used_or_counted():
     write({"notes.md": "", ".DS_Store": ""})
     assert not load(said=(said := [])).warnings
     assert said[0].text == "Read set: class folders; the test split; 9 images of 3 classes."
-    for part in "1 that are no images", "9 of other splits", "1 hidden":
+    for part in "1 that are no images", "1 hidden":
         assert part in said[1].text
     write({"test/snake/raw.dng": ""})
     assert "1 in no known image format (such as test/snake/raw.dng)" in load().warnings[0]

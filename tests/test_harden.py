@@ -195,7 +195,7 @@ def test_every_limit_in_the_audits_table_holds_for_harden_too(cli):
     brittle("models/v3.onnx")
     Path("saecli.toml").write_text("[audit]\nmax-asr = 0.3")
     outcome = cli(BRIEF, expect=1)
-    failed = [claim["release"] for claim in report()["claims"] if claim["status"] != "passed"]
+    failed = [claim["release"] for claim in report()["claims"] if claim["status"] == "failed"]
     assert failed == ["v2.onnx"] and "--judge last" in outcome.out
     assert report()["hardening"]["steps"] == 400  # more training can't mend an older release
 

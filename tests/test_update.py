@@ -148,6 +148,8 @@ def test_each_suggestion_leads_from_init_to_a_gate_that_stays_green(cli):
     def suggestion(out, words):
         return shlex.split(re.search(f"^{words}.*?: saecli (.*)$", out, re.MULTILINE)[1])
 
+    shutil.rmtree("images/train")
+    toy.write_folders(shapes([30] * 5, 0), "images/train")
     audit = suggestion(cli("init models --dataset images --pood pood").out, "Next")
     harden = suggestion(cli("", *audit, expect=1).out, "To train")
     assert (audit, harden) == (["audit"], ["harden"])

@@ -58,7 +58,7 @@ def attack_each(
             raise InputError(f"--guides has no effect with --method {settings.method}.")
         if not guides.class_names and len(goals) > 1:
             raise InputError(f"For several targets, {guides.origin} needs a folder for each.")
-    say_how_it_is_fed(attacker)
+    _say_how_it_is_fed(attacker)
     threats = [attacker.threat(goal, settings) for goal in goals]
     for threat in threats:
         run = AttackRun(attacker, threat, settings)
@@ -92,7 +92,7 @@ def _announce(run: AttackRun, threats: Sequence[Threat]) -> None:
     attacker.listener(Message(text))
 
 
-def say_how_it_is_fed(attacker: Attacker) -> None:
+def _say_how_it_is_fed(attacker: Attacker) -> None:
     model = attacker.classifier
     for text in model.sources():
         attacker.listener(Message(text))

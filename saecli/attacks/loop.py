@@ -193,7 +193,7 @@ class Optimisation:
 
         self.micro_batch = largest_batch(needed, free, min(most, self.batch_size))
 
-    def run(self, checkpoint: Path | None, key: str, listener: Listener) -> None:
+    def run(self, checkpoint: Path | None, key: str, listener: Listener, label: str = "") -> None:
         """Takes the steps that are left, and saves as it goes for `resume`."""
         due = time.monotonic() + SECONDS_BETWEEN_SAVES
         while self.done < self.steps:
@@ -206,7 +206,7 @@ class Optimisation:
                     self._save(checkpoint, key)
                 due = time.monotonic() + SECONDS_BETWEEN_SAVES
             try:
-                listener(Progress(self.learner.job, self.done, self.steps))
+                listener(Progress(self.learner.job, self.done, self.steps, label))
             except Exception:  # it stops us, as a time limit does
                 if checkpoint:
                     self._save(checkpoint, key)

@@ -25,6 +25,7 @@ from saecli.attacks.universal import Universal
 from saecli.common.cache import cache_folder
 from saecli.common.keys import key_of
 from saecli.data.dataset import spread
+from saecli.data.names import short_name
 from saecli.encoders.specs import NO_CLIP
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
@@ -144,7 +145,8 @@ class AttackRun:
                 loop.run(shared, key, listener)
         else:
             loop.resume(checkpoint, key, listener)
-            loop.run(checkpoint, key, listener)
+            aim = self.threat.goal.direction.format(classes=short_name(settings.target))
+            loop.run(checkpoint, key, listener, f"{settings.traits.title} {aim}")
         history = loop.history.cpu().numpy()
         pulls = history[:, [term not in learner.penalties for term in learner.weights], 1]
         # A start that already fools the model on every image may leave no gradient.

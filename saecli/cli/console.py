@@ -32,7 +32,7 @@ class Display:
     def __init__(self) -> None:
         self.bar: Bar | None = None
         self.job: Progress | None = None
-        self.started = self.logged = 0.0
+        self.started = self.logged = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -45,6 +45,7 @@ class Display:
             self._advance(event)
             return
         text = line(f"Warning: {event.text}", "yellow") if event.warning else line(event.text)
+        self.logged = time.monotonic()
         if self.bar:
             self.bar.console.print(text, soft_wrap=True)
         else:
@@ -54,7 +55,7 @@ class Display:
         now = time.monotonic()
         if self.job is None or self.job.job != event.job:
             self._end_job()
-            self.job, self.started, self.logged = event, now, now
+            self.job, self.started = event, now
             self.bar = _start_bar(event) if sys.stderr.isatty() else None
         remaining = ""
         if event.done > self.job.done:
@@ -67,7 +68,9 @@ class Display:
             )
         elif now - self.logged >= SECONDS_BETWEEN_LOG_LINES:
             self.logged = now
-            show(line(f"{event.job}: {event.done / event.total:.0%}, {status}"), stderr=True)
+            job = f"{event.job} ({event.detail})" if event.detail else event.job
+            parts = f"{job}: {event.done / event.total:.0%}", remaining
+            show(line(", ".join(filter(None, parts))), stderr=True)
         if event.done >= event.total:
             self._end_job()
 

@@ -35,11 +35,9 @@ def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bo
     unread = "whose names speak of splits"
     reasons = defaultdict(list)
     for name in names:
-        if name in used:
+        if name in used or name in of_any_split:
             continue
-        if name in of_any_split:
-            reason = "of other splits"
-        elif name in images:
+        if name in images:
             reason = unlisted
         elif homes and ("/" in name or "" in homes) and splitext(name)[1].lower() not in _NOTES:
             reason = unknown

@@ -13,7 +13,6 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, about
-from saecli.attacks.attack import say_how_it_is_fed
 from saecli.data.names import listing
 from saecli.evaluation.bench import Bench
 from saecli.models.contest import NoRival
@@ -81,8 +80,10 @@ class Agenda:
             sentences[1] = f"A pass takes {about(most)}, or longer near a limit."
             if about(least) != about(most):
                 sentences.append(f"A clear failure takes {about(least)}.")
-        if run.ensembles.attack.uses_clip or settings.search:
-            sentences.append("An encoder's attacks and a search come on top of that.")
+        if any(member.settings.uses_clip for each in work for member in each.members):
+            sentences.append("The encoder's attacks come on top of that; --clip none saves them.")
+        if settings.search:
+            sentences.append("The search comes on top of that.")
         if run.clock.left < most:
             sentences.append(f"The time limit stops it after {about(run.clock.left)}.")
         run.clock(Message(" ".join(sentences)))
@@ -113,7 +114,6 @@ class Agenda:
         for member in evidence.members:
             case = Case(evidence.threat, member)
             attacker, settings = self.run.attackers.of(case), member.settings.under(case.threat)
-            say_how_it_is_fed(attacker)
             pool = attacker.pool(case.threat.goal, settings)
             if settings.uses_clip:
                 attacker.encoder(pool, settings)
@@ -203,12 +203,12 @@ class Agenda:
             threat = evidence.threat
             if not evidence.obstacle:
                 groups.setdefault((threat.is_direct, threat.goal.kind), {})[threat.goal] = evidence
+        is_quick = self.settings.quick_search
         for group in groups.values():
             work = list(group.values())
             is_asked = self.only_measures or any(evidence.claims for evidence in work)
             work = [evidence for evidence in work if evidence.claims] or work
-            self.searches.append(
-                Search(self.run, work, is_asked and not self.settings.quick_search)
-            )
+            if is_asked or not is_quick:
+                self.searches.append(Search(self.run, work, is_asked and not is_quick))
         for search in self.searches:
             search.carry_out()

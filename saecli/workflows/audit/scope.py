@@ -118,6 +118,11 @@ def _rise_claims(
         # Beside its limits, that audit gave this figure one short attack, which asks nothing.
         is_aside = old and old.lower_bound and not old.verdict and baseline.had_limits
         if is_aside and not is_limited and baseline_release(releases, baseline) is None:
+            text = (
+                f"The {threat.knowledge.attacker} attack has no limit here or in the baseline, whose "
+                "release is gone. So it isn't compared."
+            )
+            releases.listener(Message(text, warning=True))
             continue
         compared.append(threat)
     return [

@@ -39,23 +39,27 @@ def conclusion(
     gap = gap_in(evidence)
     facts = {"threat": threat, "lower_bound": gap is not None, "support": _support(evidence)}
     results = [row.result.model_copy(update=facts) for row in rows]
-    # Whatever spoils one of the attacks may hide a stronger δ.
-    is_confirmed = all(row.result.facts.is_confirmed for row in evidence.rows)
-    results[0] = results[0].model_copy(
-        update={"attack": results[0].attack | {"is_confirmed": is_confirmed}}
-    )
+    results[0] = results[0].model_copy(update=_about_gradients(evidence, results[0]))
     return judged(Evidence(results, gap), claims, run.gate, more)
+
+
+def _about_gradients(evidence: ThreatEvidence, strongest: Result) -> dict[str, object]:
+    """What spoils any of the threat's own attacks may hide a stronger δ, whichever δ leads."""
+    own = [row.result for row in evidence.rows if row.case.threat == evidence.threat]
+    widest = max(own, key=lambda result: result.images, default=strongest)
+    is_confirmed = all(result.facts.is_confirmed for result in own)
+    return {
+        "attack": strongest.attack | {"is_confirmed": is_confirmed},
+        "has_gradients": widest.has_gradients,
+        "broken_by": widest.broken_by,
+    }
 
 
 def unattacked(
     blank: Audit, threats: list[Threat], claims: list[Claim], clean: Result, blockers: list[Finding]
 ) -> Audit:
-    checks = [
-        judge(
-            claim, Evidence(gap=NOT_ATTACKED) if claim.threat else Evidence([clean], None), blockers
-        )
-        for claim in claims
-    ]
+    nothing, of_clean = Evidence(gap=NOT_ATTACKED), Evidence([clean], None)
+    checks = [judge(claim, nothing if claim.threat else of_clean, blockers) for claim in claims]
     return replace(
         blank,
         claims=worst_first(checks),
@@ -116,9 +120,8 @@ def _severity(result: Result) -> int:
 
 def _strength(evidence: ThreatEvidence, row: Row) -> tuple[int, float]:
     status = worst(claim.status(row.result) for claim in evidence.claims)
-    return severity(status), row.result.sasr if evidence.judged[1:] else evidence.highest(
-        row.result
-    )
+    rate = row.result.sasr if evidence.judged[1:] else evidence.highest(row.result)
+    return severity(status), rate
 
 
 def _support(evidence: ThreatEvidence) -> Support:

@@ -31,11 +31,15 @@ class Accuracy(NamedTuple):
     all_classes: float | None = None
     has_learned: bool = True  # the new classes, clearly beyond chance
 
+    @property
+    def adds_classes(self) -> bool:
+        return self.new_classes is not None or not self.has_learned
+
     def claims(self, max_drop: float) -> list[Check]:
         before, after = self.overall
         is_lost = before - after > max_drop + 1e-9
         detail = (
-            f"On {self.images:,} clean images of the old classes, accuracy was {before:.1%} and is "
+            f"On {self.images:,} clean images of its classes, accuracy was {before:.1%} and is "
             f"now {after:.1%}. It is allowed to lose {100 * max_drop:.3g} points."
         )
         claims = [
@@ -43,13 +47,14 @@ class Accuracy(NamedTuple):
                 name="max-accuracy-drop",
                 status="failed" if is_lost else "passed",
                 detail=f"{detail} More --steps usually win some back." if is_lost else detail,
-                subject="The loss of clean accuracy on the old classes",
+                subject="The loss of clean accuracy"
+                + (" on the old classes" if self.adds_classes else ""),
                 figure=before - after,
                 limit=round(max_drop, 3),
                 is_change=True,
             )
         ]
-        if self.new_classes is not None or not self.has_learned:
+        if self.adds_classes:
             subject = "Accuracy on the new classes is clearly above chance"
             detail = "No test image shows whether the new classes were learned."
             status = "inconclusive"

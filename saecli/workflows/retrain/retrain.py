@@ -27,7 +27,7 @@ from saecli.models.growing import with_more_classes
 from saecli.models.pipeline import defense_of
 from saecli.models.sequence import SEQUENCE_FILE, write_sequence
 from saecli.models.spec import ModelSpec
-from saecli.models.weights import trained_share, with_new_weights
+from saecli.models.weights import trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
 from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
@@ -160,6 +160,7 @@ class _Job:
         )
         self.models, self.train, self.out, self.work = models, train, out, work_folder(out)
         self.newest = OnnxClassifier(models[-1])
+        trainable_weights(self.newest)  # refuses a quantised model
         self.size, self.share = attacked_size(self.newest), trained_share(self.newest)
         self.added = () if add is None else classes_to_add(self.newest, train, add)
         self.grown = with_more_classes(self.newest, self.added) if self.added else None

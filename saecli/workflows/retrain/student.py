@@ -38,13 +38,13 @@ class Student(nn.Module):
         return self._split(self.start + self.units * self.change)
 
     def forward(self, images: Tensor) -> Answer:
-        return self._answer(images, self.weights())
+        return self.answer(images, self.weights())
 
     def original(self, images: Tensor) -> Answer:
         """The answer before any training."""
-        return self._answer(images, self._split(self.start))
+        return self.answer(images, self._split(self.start))
 
-    def _answer(self, images: Tensor, weights: dict[str, Tensor]) -> Answer:
+    def answer(self, images: Tensor, weights: dict[str, Tensor]) -> Answer:
         self.model.surrogate.weights = weights
         with _HalfConvolutions() if self.is_mixed else nullcontext():
             return self.model.answer(images)

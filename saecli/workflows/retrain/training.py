@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, about
 from cil_export.common.files import derive_seed, write_atomically
 from saecli.attacks.attacker import attacked_size
@@ -35,6 +36,7 @@ from saecli.workflows.retrain.student import Student
 
 # Raise this whenever a change to the code alters what training learns.
 _RECIPE = 7
+LEVEL_QUANTILE = 0.8
 IMPRINTED_IMAGES = 32  # of each class
 IMPRINTED_LENGTH = 0.5  # of an old class's weights
 
@@ -100,11 +102,35 @@ class Training:
             )
             self.listener(Message(text))
         loop.run(checkpoint, self.key, self.listener)
-        weights = self.learner.student.weights()
+        weights = self._levelled()
         tuned = {name: tensor.detach().cpu().numpy() for name, tensor in weights.items()}
         path = checkpoint.with_suffix(".onnx")
         write_atomically(path, with_new_weights(self.model, tuned).SerializeToString())
         return path
+
+    @torch.no_grad()
+    def _levelled(self) -> dict[str, Tensor]:
+        """The weights, with the wrong classes' scores back at the level that the original gave.
+
+        A softmax leaves that level free. If it drifted below zero, the scores would come to look
+        like a multi-label head's, and an audit would have to ask which they are.
+        """
+        student, weights = self.learner.student, self.learner.student.weights()
+        try:
+            bias = last_layer(self.model).bias
+        except InputError:
+            return weights
+        if bias is None or not self.model.head.is_assumed or self.model.head.squashed_by:
+            return weights
+        places = self.pool.some()
+        images, truth = self.pool.take(places), self.learner.truth[torch.from_numpy(places)]
+        old, new = student.original(images).logits, student(images).logits
+        is_wrong = torch.arange(new.shape[1], device=new.device) != truth[:, None]
+        shift = old[is_wrong].quantile(LEVEL_QUANTILE) - new[is_wrong].quantile(LEVEL_QUANTILE)
+        shifted = weights | {bias: weights[bias] + shift}
+        moves = student.answer(images, shifted).logits - new
+        is_even = (moves - shift).abs().max() <= 0.01 * (1 + shift.abs())  # no scale follows it
+        return shifted if is_even else weights
 
     def _loop(self, number: int, steps: int) -> Optimisation:
         seed = derive_seed(self.seed, "round", number) % 2**32
