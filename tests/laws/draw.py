@@ -59,6 +59,8 @@ CLASHES = [
     ("releases", ["one"], "geometry", ["growing"]),
     ("releases", ["one"], "baseline", OPTIONS["baseline"][1:]),
     ("limits", ["sasr"], "goal", ["evasion", "untargeted"]),
+    ("limits", ["sasr"], "knowledge", ["direct"]),
+    ("limits", ["sasr"], "place", ["newer-class"]),
     ("limits", ["sasr"], "judge", ["last"]),
     ("limits", ["none"], "baseline", ["none"]),
     ("limits", ["none"], "releases", ["one"]),
@@ -83,6 +85,7 @@ COSTLY = {
     *(("check", value) for value in ("larger-eps", "per-image", "informed", "harden", "update")),
     *(("upload", "jpeg=95"), ("upload", "resize=24,jpeg=75"), ("defense", "jpeg")),
     *(("goal", "every-class"), ("weakness", "none"), ("place", "middle")),
+    ("defense", "smoothing"),
 }
 
 
