@@ -64,12 +64,12 @@ class Trial:
 
     def __init__(self, world, knows_dog=True):
         self.world, self.planted, self.runs = world, Planted(world, knows_dog), []
-        self.settings = worlds.gating(self.planted)
+        self.settings = worlds.gating(self.world)
         self.planted.write_images()
         self.planted.write_models(self.planted.releases)
-        self.measuring = worlds.reading(self.planted) | EVALUATING
+        self.measuring = worlds.reading(self.world) | EVALUATING
         self.measuring.setdefault("target", NAMES[self.planted.focus])
-        self.evaluation_gate = worlds.limits(self.planted, has_direct=False)
+        self.evaluation_gate = worlds.limits(self.world, has_direct=False)
         self.forget()
         if world.baseline != "none":
             self._store_baselines()
@@ -102,10 +102,10 @@ class Trial:
 
     def _store_baselines(self):
         """Of the releases before the newest. If none is stored, the gate goes without."""
-        planted, settings = self.planted, worlds.attacking(self.planted)
+        planted, settings = self.planted, worlds.attacking(self.world)
         planted.write_models(planted.releases[:-1])
         if self.world.baseline == "with-limits":
-            settings |= worlds.limits(planted)
+            settings |= worlds.limits(self.world)
         if self.world.baseline == "cut-short":
             settings["time-limit"] = "1s"
         if self.run("audit", settings).results:
@@ -222,6 +222,8 @@ def settings_take_effect(trial, *runs):
     world, planted = trial.world, trial.planted
     is_exact = "limit" not in world.sample and world.defense != "smoothing"
     releases = {release.name: release for release in planted.releases}
+    if world.head == "undeclared":  # its figures are those of the top score, and say so
+        return
     for run in runs:
         for result in run.results:
             threat, path = result["threat"], Path(result["perturbation"])
@@ -264,7 +266,7 @@ def impossible_limits_never_pass(trial, audit, evaluation):
 
 def more_power_is_no_weaker(trial, *_):
     """Without limits, so that no attack stops at a failure."""
-    settings = worlds.attacking(trial.planted) | {"limit": 32}
+    settings = worlds.attacking(trial.world) | {"limit": 32}
     for flag, value in ("eps", oracle.EPS), ("target", NAMES[trial.planted.focus]):
         if flag in settings:
             settings[flag] = value

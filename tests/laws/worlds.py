@@ -21,13 +21,18 @@ TEXTURES = (-1) ** (_ROWS + _COLUMNS), (-1) ** _COLUMNS, (-1) ** (_COLUMNS // 2)
 MARK = PATTERNS[6]  # on the images that a release with lost recall gets wrong
 
 
+def focus_of(world):
+    """The number of the class to get, or to evade."""
+    return 3 if world.place == "newer-class" else 1
+
+
 class Planted:
     """`witness` is the attack that shows the weakness. It is within the budget."""
 
     def __init__(self, world, knows_dog=True):
         self.world = world
         self.goal = "target" if world.goal == "every-class" else world.goal
-        self.focus = 3 if world.place == "newer-class" else 1  # the class to get, or to evade
+        self.focus = focus_of(world)
         self.attacker = {"direct": -1, "leaked": 1}.get(world.knowledge, 0)
         if self.goal == "untargeted":
             self.attacker = -1
@@ -235,13 +240,14 @@ def _head(world, outputs):
     return np.eye(outputs) / 6, np.zeros(outputs)
 
 
-def reading(planted):
+def reading(world):
     """The settings that say how the releases are fed, read and measured."""
-    world = planted.world
     settings = {"dataset": "images", "labels": "labels.txt", "device": "cpu"}
     settings |= {"seed": int(world.seed), "judge": world.judge}
     if world.head in (*BINARY, "multi-label", "joined"):
         settings["problem-type"] = "binary" if world.head in BINARY else "multi-label"
+    if (world.head, world.weakness, world.releases) == ("undeclared", "lost-recall", "one"):
+        settings["problem-type"] = "multi-label"  # no release's clean scores would show it
     if world.head == "sigmoid":
         settings["problem-type"] = "single-label"
     if world.threshold != "none":
@@ -263,15 +269,16 @@ def reading(planted):
         settings["limit"] = SAMPLE
     if "seen" in world.sample:
         settings["images"] = "seen"
-    goal = {"evasion": "protect"}.get(planted.goal, planted.goal)
-    settings[goal] = True if goal == "untargeted" else NAMES[planted.focus]
+    if world.goal == "untargeted":
+        settings["untargeted"] = True
+    else:
+        settings["protect" if world.goal == "evasion" else "target"] = NAMES[focus_of(world)]
     return settings
 
 
-def attacking(planted):
+def attacking(world):
     """Those, and the threat. The steps are the fewest that support a pass."""
-    world = planted.world
-    settings = reading(planted) | {"clip": "none", "pood": "public", "steps": 100}
+    settings = reading(world) | {"clip": "none", "pood": "public", "steps": 100}
     if world.goal == "every-class":
         settings["target"] = "all"
     if world.constraint == "patch":
@@ -281,20 +288,19 @@ def attacking(planted):
     if world.constraint == "per-image":
         settings |= {"per-image": True, "steps": 20}
     if world.knowledge == "leaked":
-        settings["leaked"] = f"models/{planted.releases[1].name}.onnx"
+        settings["leaked"] = "production" if world.releases == "misnamed" else "model_2"
     if world.knowledge == "informed":
         settings["informed"] = "informed"
     return settings
 
 
-def limits(planted, has_direct=True):
-    world, chosen = planted.world, {}
-    rate = "evasion" if planted.goal == "evasion" else "asr"
+def limits(world, has_direct=True):
+    chosen, rate = {}, "evasion" if world.goal == "evasion" else "asr"
     if "accuracy" in world.limits:
         chosen["min-clean-accuracy"] = LEAST_ACCURACY
     if world.limits == "sasr":
         chosen |= {"max-sasr": LIMIT, "max-asr": 0.99}
-    elif world.limits not in ("accuracy", "none") and planted.goal == "untargeted":
+    elif world.limits not in ("accuracy", "none") and world.goal == "untargeted":
         chosen["min-robust-accuracy"] = 1 - LIMIT
     elif world.limits not in ("accuracy", "none"):
         is_direct = has_direct and world.knowledge == "direct"
@@ -305,9 +311,9 @@ def limits(planted, has_direct=True):
     return chosen
 
 
-def gating(planted):
+def gating(world):
     """All the settings of the world's gate."""
-    world, settings = planted.world, attacking(planted) | limits(planted)
+    settings = attacking(world) | limits(world)
     if world.goal == "every-class" and settings.keys() & {"max-asr", "max-direct-asr"}:
         del settings["target"]
     if world.baseline != "none":

@@ -1,0 +1,59 @@
+"""A sample of the worlds. `python -m tests.laws` tests every pair of values."""
+
+import pytest
+from typer.main import get_command
+
+from saecli.cli.main import app
+from tests.laws import draw, laws, worlds
+
+_WAIVER = "The user takes a check off the list with it. tests/test_sanity.py has each."
+_ENCODER = "It needs an encoder, whose attack only joins the others, so no figure can fall."
+_PUBLIC = "It picks from the public images, as another --pood would."
+_SPEED = "It only changes how the same work is batched or compiled."
+HARMLESS = {
+    **dict.fromkeys(["help-all", "html", "junit", "markdown"], "It only shows something."),
+    **dict.fromkeys(["allow-weak-attack", "trust-preprocessing"], _WAIVER),
+    **dict.fromkeys(["trust-target", "trust-order"], _WAIVER),
+    **dict.fromkeys(["clip-size", "trust-clip"], _ENCODER),
+    **dict.fromkeys(["pood-images", "pood-keep", "pood-drop"], _PUBLIC),
+    **dict.fromkeys(["micro-batch", "batch-size", "compile"], _SPEED),
+    "run": "It only says where the models and the images are, if no other flag does.",
+    "config": "It only says where the file of given=file is.",
+    "cache": "--no-cache is the cold cache, which law 3 compares with a warm one.",
+    "preset": "It gives the usual steps, and --steps is at the least share of them that can pass.",
+    "features": "Only SAE's filter reads that tensor, and it is none of the audit's attacks.",
+    "unlabelled": "Without labels no claim can hold, which tests/test_sanity.py shows.",
+}
+
+
+def drawn_flags():
+    """Those that the laws really pass to a command, in one world or another."""
+    flags = {"json", "attack-steps", "add", *laws.RETRAINING, *laws.EVALUATING}
+    flags.update(*laws.IMPOSSIBLE.values())
+    for name, values in draw.OPTIONS.items():
+        for value in values:
+            flags.update(worlds.gating(draw.World(**{name: value})))
+    return flags
+
+
+def test_every_flag_is_drawn_or_declared_harmless():
+    commands, flags = get_command(app).commands, set()
+    for name in "audit", "evaluate", "harden", "update":
+        flags.update(parameter.opts[0] for parameter in commands[name].params)
+    flags = {flag.removeprefix("--") for flag in flags if flag.startswith("--")}
+    assert flags - drawn_flags() == set(HARMLESS), "Add it to draw.OPTIONS, or say why it is harmless."
+
+
+def test_the_long_run_has_every_pair():
+    chosen = [list(world._asdict().items()) for world in draw.covering()]
+    assert set().union(*map(draw.tested_by, chosen)) == draw.all_pairs()
+
+
+SAMPLE = []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world", SAMPLE)
+def test_the_laws_hold(world):
+    found, _ = laws.breaches(draw.parsed(world))
+    assert not found, "\n".join(found)
