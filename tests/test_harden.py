@@ -154,7 +154,7 @@ def test_a_multi_label_model_in_constant_nodes_keeps_its_thresholds(cli):
     ],
 )
 def test_it_trains_against_the_threat_that_was_asked(cli, threat):
-    audit_again(cli, cli(f"{HARDEN} {threat}"))
+    audit_again(cli, cli(f"{HARDEN} {threat} --problem-type single-label"))
     assert report()["before"]["status"] == "failed"
 
 

@@ -177,7 +177,9 @@ def test_any_name_can_become_a_file():
 
 def test_weights_that_are_cut_short_are_named(measure):
     toy.model("models/v10.onnx", external=True)
-    (weights,) = (path for path in Path("models").iterdir() if path.suffix not in (".onnx", ".txt"))
+    (weights,) = (
+        path for path in Path("models").iterdir() if path.suffix not in (".onnx", ".txt", ".json")
+    )
     weights.write_bytes(weights.read_bytes()[:-8])
     assert "cut short" in measure(expect=2)
 

@@ -44,7 +44,7 @@ def measured(rate, hits=None):
 
 def unmeasured(threat=THREAT, steps=None, on_photos=False):
     ensembles = Ensembles(
-        AttackSettings(method="sae-plus", clip="none", steps=steps), "quick", on_photos
+        AttackSettings(method="sae-plus", clip="none", steps=steps), "quick", on_photos, 10
     )
     claim = Claim(threat.limits[0], 0.3, threat, -1, "new.onnx")
     return ThreatEvidence(threat, ensembles.of(threat, [None], False), [claim], [-1])

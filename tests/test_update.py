@@ -148,8 +148,12 @@ def test_each_suggestion_leads_from_init_to_a_gate_that_stays_green(cli):
     def suggestion(out, words):
         return shlex.split(re.search(f"^{words}.*?: saecli (.*)$", out, re.MULTILINE)[1])
 
-    shutil.rmtree("images/train")
-    toy.write_folders(shapes([30] * 5, 0), "images/train")
+    def collect(classes):
+        shutil.rmtree("images")
+        toy.write_folders(shapes([30] * classes, 0), "images/train")
+        toy.write_folders(shapes([30] * classes, 1), "images/test")
+
+    collect(3)
     audit = suggestion(cli("init models --dataset images --pood pood").out, "Next")
     harden = suggestion(cli("", *audit, expect=1).out, "To train")
     assert (audit, harden) == (["audit"], ["harden"])
@@ -157,4 +161,5 @@ def test_each_suggestion_leads_from_init_to_a_gate_that_stays_green(cli):
     assert "It belongs in the place of models/model_1.onnx" in out
     shutil.move("hardened/model_1.onnx", "models/model_1.onnx")
     cli("", *suggestion(out, "Once it is there"))
+    collect(5)
     assert "Passed: all 5 claims hold" in cli("", *suggestion(cli("update").out, "To audit")).out

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any, Literal
 
 from cil_export.common.settings import Frozen, Preset
-from saecli.perturbations.provenance import Kind
+from saecli.perturbations.kinds import Kind
 
 # What `build` may ask for, by the names of its parameters.
 RESOURCES = (

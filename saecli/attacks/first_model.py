@@ -60,6 +60,15 @@ class FirstModel(Differentiable):
         return self.learned.index(target)
 
     @cached_property
+    def commonest_answers(self) -> list[str]:
+        """Its classes, from the one that it gives most often for the pool's images."""
+        batch, some = self.surrogate.batch, self.pool.some()
+        logits = self.pool.map(lambda images: self.answer(images).logits, batch, "", among=some)
+        counts = logits.argmax(1).bincount(minlength=len(self.learned))
+        order = counts.argsort(descending=True, stable=True).tolist()
+        return [self.classifier.classes()[self.learned[place]] for place in order]
+
+    @cached_property
     def logit_spread(self) -> float:
         """How far f_1's logits typically move from one POOD image to another."""
         sample, batch = self.pool.some(), self.surrogate.batch

@@ -11,7 +11,7 @@ from saecli.attacks.catalogue import ATTACKS, OPTIONS
 from saecli.attacks.declaration import Attack
 from saecli.common.budget import Fraction, flag_of, parse_eps
 from saecli.encoders.specs import DEFAULT_CLIP, NO_CLIP
-from saecli.perturbations.provenance import PER_IMAGE, Loss
+from saecli.perturbations.kinds import PER_IMAGE, Loss
 from saecli.threats.channel import NO_UPLOAD, Upload
 from saecli.threats.constraints import (
     MAX_PATCH_SHARE,

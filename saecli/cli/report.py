@@ -17,7 +17,9 @@ DEFAULT_PAGE = Path("saecli-report.html")
 
 def report(
     results: Annotated[list[Path], Argument(help="Files written by evaluate --json.")],
-    name: Annotated[list[str] | None, option("Once per result: its name in the legend.")] = None,
+    name: Annotated[
+        list[str] | None, option("Once per result: its name in the legend.", metavar="NAME")
+    ] = None,
     html: options.Html = None,
     figure: Annotated[
         list[Path] | None,

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from cil_export.common.images import Size
 from cil_export.common.settings import Frozen, Wrapper
 from saecli.models.spec import ModelIO
-from saecli.perturbations.provenance import Loss
+from saecli.perturbations.kinds import Loss
 from saecli.threats.channel import NO_UPLOAD, Upload
 from saecli.threats.goals import Evasion, Goal, Target
 

@@ -23,7 +23,7 @@ from saecli.data.names import match_classes
 from saecli.models.runtime import CPU, open_session
 from saecli.perturbations.base import AnyPerturbation, add_levels, to_metadata
 from saecli.perturbations.iteration import Iteration
-from saecli.perturbations.provenance import PER_IMAGE
+from saecli.perturbations.kinds import PER_IMAGE
 
 if TYPE_CHECKING:
     from saecli.perturbations.victim import Victim

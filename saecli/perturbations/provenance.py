@@ -1,21 +1,17 @@
 """How a perturbation was made. Every fact is optional, since other people's files have none."""
 
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from cil_export.common.images import Geometry
+from saecli.perturbations.kinds import Kind
 from saecli.threats.goals import Goal
 from saecli.threats.threat import AttackerName, Threat
 
 # An attack that fools its own surrogate less often than this is reported as weak.
 WEAK_SUCCESS = 0.5
-
-# One δ; a sticker; one mask and pattern; a network, or an optimisation, run on each image.
-Kind = Literal["additive", "patch", "blended", "generator", "iterative"]
-PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
-Loss = Literal["cross-entropy", "margin"]
 
 
 class Breaker(IntEnum):

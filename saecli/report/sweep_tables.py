@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from saecli.perturbations.provenance import PER_IMAGE
+from saecli.perturbations.kinds import PER_IMAGE
 from saecli.report.text import printable, spreadsheet_text
 from saecli.report.wording import kind_mark
 from saecli.workflows.sweep.plan import Place

@@ -10,7 +10,8 @@ from saecli.common.intervals import Interval
 from saecli.data.names import listing, short_name
 from saecli.encoders.specs import NO_CLIP
 from saecli.evaluation.result import ModelResult, Result
-from saecli.perturbations.provenance import PER_IMAGE, Provenance
+from saecli.perturbations.kinds import PER_IMAGE
+from saecli.perturbations.provenance import Provenance
 from saecli.threats.threat import Threat
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."

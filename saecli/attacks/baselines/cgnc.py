@@ -28,7 +28,7 @@ class Cgnc(Learner):
     ) -> None:
         super().__init__()
         self.model, self.target, self.weights = model, target, dict.fromkeys(VIEWS, 1)
-        self.learned = model.columns
+        self.learned = torch.tensor(model.learned, device=pool.device)
         texts = encoder.embed_classes(model.classifier.classes(), [_prompt])
         # At unit length, the text would be a whisper beside the image's channels.
         self.texts = texts.to(pool.device) * texts.shape[1] ** 0.5

@@ -12,6 +12,7 @@ from saecli.data.dataset import ImageSet, image_hashes
 from saecli.evaluation.releases import Releases
 from saecli.models.pipeline import typical_size
 from saecli.perturbations.base import AnyPerturbation
+from saecli.threats.goals import Target
 from saecli.threats.threat import Knowledge
 from saecli.workflows.audit.evidence import Case
 
@@ -71,7 +72,11 @@ class Attackers:
             knowledge=Knowledge(release=threat.knowledge.release, is_informed=member.is_informed),
             channel=threat.channel.behind(member.defense),
         )
-        return AttackRun(self.of(case), attacked, settings, start)
+        attacker = self.of(case)
+        if member.aim is not None:
+            names = attacker.model(attacked, settings.under(attacked)).commonest_answers
+            attacked = attacked.with_(goal=Target(classes=(names[member.aim % len(names)],)))
+        return AttackRun(attacker, attacked, settings, start)
 
     def make(
         self, case: Case, start: AnyPerturbation | None = None, purpose: str = "perturbations"

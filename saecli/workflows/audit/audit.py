@@ -179,9 +179,10 @@ class _Auditor(ExitStack):
             models, self.images, size, self.evaluation, is_gated, request.device, self.clock
         )
         preset = self.attack.preset or default_preset(choose_device(request.device))
+        classes = len(releases.outputs[-1].classes)
         return Run(
             Attackers(releases, self.attack_images, request.out),
-            Ensembles(self.attack, preset, max(size) > THUMBNAIL_SIDE),
+            Ensembles(self.attack, preset, max(size) > THUMBNAIL_SIDE, classes),
             open_benches(releases, self.attack.constraint.is_universal, self),
             gate,
             self.clock,

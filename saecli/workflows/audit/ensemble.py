@@ -13,6 +13,8 @@ FIRST_STAGE = 1 / 8  # of an attack's usual steps. Each stage has twice the step
 LAST_STAGE = 8
 TRUSTED_SHARE = 1 / 6  # of the usual steps. If --steps allows fewer, no figure supports a pass
 PLAIN_STEPS = 400
+MOST_AIMS = 10  # classes, for a goal that names none
+AIMED_SHARE = 1 / 4
 # Whole photos are costly, and more steps on fewer of them go further.
 _PLAIN_ON_PHOTOS = {"steps": 800, "batch_size": 4}
 _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep", "pood_drop"}
@@ -53,6 +55,7 @@ class Member(NamedTuple):
     full_steps: int = 0  # that it gets if it is the strongest
     is_informed: bool = False
     defense: Wrapper | None = None
+    aim: int | None = None  # the class that it targets instead, by how often that is answered
 
     @property
     def is_trusted(self) -> bool:
@@ -70,11 +73,13 @@ class Ensembles(NamedTuple):
     attack: AttackSettings
     preset: Preset
     on_photos: bool
+    classes: int  # of the newest release
 
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
         if threat.constraint.is_universal:
             members = self._universal("direct" if threat.is_direct and not is_lone else "inherited")
+            members += [] if threat.goal.classes else self._aimed()
         else:
             members = self._per_image(threat)
         if threat.knowledge.is_informed:  # who still has the public images
@@ -103,6 +108,19 @@ class Ensembles(NamedTuple):
     def _universal(self, attacker: str) -> list[Member]:
         shares = _FEWEST[attacker, "photos" if self.on_photos else "thumbnails"] | _RESTARTS
         return [self._staged(name, share) for name, share in shares.items()]
+
+    def _aimed(self) -> list[Member]:
+        """One δ does most harm by turning everything into one class. A loss that pushes each image
+        from its own class can miss that, since that class's images pull the other way."""
+        plain, members = self._staged("cross-entropy, flat start", AIMED_SHARE), []
+        for rank in range(min(MOST_AIMS, self.classes)):
+            # With a seed of its own, its files are never those of a target's attack.
+            seed = (plain.settings.seed + 1 + rank) % 2**32
+            settings = plain.settings.model_copy(update={"seed": seed})
+            members.append(
+                plain._replace(name=f"one class, {rank + 1}", settings=settings, aim=rank)
+            )
+        return members
 
     def _per_image(self, threat: Threat) -> list[Member]:
         attacks: dict[str, dict[str, Any]] = {"APGD and Square": {"method": "ensemble"}}

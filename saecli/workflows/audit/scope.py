@@ -119,8 +119,8 @@ def _rise_claims(
         is_aside = old and old.lower_bound and not old.verdict and baseline.had_limits
         if is_aside and not is_limited and baseline_release(releases, baseline) is None:
             text = (
-                f"The {threat.knowledge.attacker} attack has no limit here or in the baseline, whose "
-                "release is gone. So it isn't compared."
+                f"The {threat.knowledge.attacker} attack has no limit here or in the baseline, "
+                "whose release is gone. So it isn't compared."
             )
             releases.listener(Message(text, warning=True))
             continue

@@ -16,7 +16,9 @@ from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, wor
 from saecli.workflows.audit.run import Run, has_strong_attack
 from saecli.workflows.audit.stopping import progress_of
 
-CUT_SHORT = "The audit stopped before its attacks were done. Repeat the command to go on."
+CUT_SHORT = (
+    "The audit stopped before these attacks were done. If its time ran out, repeat the command."
+)
 NOT_ATTACKED = "Nothing was attacked, because a sanity check objects."
 ALREADY_FAILED = "Its attacks stopped, since another claim for that goal had failed."
 

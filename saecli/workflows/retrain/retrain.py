@@ -197,15 +197,7 @@ class _Job:
                 self.request if is_last else self.request.with_(fail_fast=True, needs_pass=True)
             )
             retrained = self._examine(trained, sum(rounds[: number + 1]), before, request)
-            if not self._may_gain(retrained):
-                break
-            limit = self._breaking_eps(retrained)
-            if limit is not None and 2 * limit <= self.constraint.eps:
-                self.listener(
-                    Message(
-                        f"It still breaks at ε {limit}, so ε {self.constraint.eps} is out of reach."
-                    )
-                )
+            if not self._may_gain(retrained) or self._is_out_of_reach(retrained, number):
                 break
         if retrained.status != "passed" and not is_last and not self._may_gain(retrained):
             retrained = self._examine(trained, retrained.steps, before, self.request)
@@ -303,6 +295,17 @@ class _Job:
         """More rounds bring more robustness, and no more accuracy."""
         is_sound = all(check.status != "failed" for check in retrained.checks)
         return is_sound and bool(self._open_claims(retrained))
+
+    def _is_out_of_reach(self, retrained: Retrained, earlier_rounds: int) -> bool:
+        """At a budget that training usually holds, a poor first round may be a slow start."""
+        eps = self.constraint.eps
+        if not earlier_rounds and eps <= LARGEST_TRAINED_EPS:
+            return False
+        breaking = self._breaking_eps(retrained)
+        if breaking is None or 2 * breaking > eps:
+            return False
+        self.listener(Message(f"It still breaks at ε {breaking}, so ε {eps} is out of reach."))
+        return True
 
     def _breaking_eps(self, retrained: Retrained) -> int | None:
         """Of the goal that failed worst, by a search."""
