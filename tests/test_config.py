@@ -74,7 +74,7 @@ def test_help_leads_with_what_a_first_audit_needs(cli):
 
 
 def suggested(out):
-    return [shlex.split(text) for text in re.findall(r"^To .*?: saecli (.*)$", out, re.MULTILINE)]
+    return [shlex.split(text) for text in re.findall(r"^.*?: saecli (.*)$", out, re.MULTILINE)]
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ def audit_again(cli, outcome):
 @pytest.mark.slow
 def test_limits_that_cant_be_met_give_the_largest_budget_at_which_they_are(cli):
     Path("hard.onnx").write_bytes(b"an earlier, good one")
-    out = cli(f"{BRIEF} --steps 1", expect=1).out
+    out = cli(f"{BRIEF} --steps 1 --problem-type single-label", expect=1).out
     assert Path("hard.onnx").read_bytes() == b"an earlier, good one" and "Don't ship" in out
     eps = report()["hardening"]["largest_passing_eps"]
     assert best_asr("hard-work/hard.onnx", eps) <= 0.3 < best_asr("hard-work/hard.onnx", eps + 2)
