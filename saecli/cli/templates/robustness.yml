@@ -18,7 +18,7 @@ jobs:
     env:
       SAECLI_CACHE: ${{ github.workspace }}/.saecli-cache
     steps:
-      - uses: actions/checkout@v6
+      - uses: actions/checkout@v7
         with:
           lfs: true # otherwise a model that is kept in Git LFS is only a pointer
       - uses: actions/setup-python@v6
@@ -28,7 +28,7 @@ jobs:
 
       - name: Keep the installation
         id: installation
-        uses: actions/cache/restore@v5
+        uses: actions/cache/restore@v6
         with:
           path: .venv
           key: venv-${{ steps.python.outputs.python-version }}-${{ vars.SAECLI_SOURCE }}
@@ -42,7 +42,7 @@ jobs:
         env:
           SOURCE: ${{ vars.SAECLI_SOURCE }}
       # Saved at once, since actions/cache saves nothing when the gate fails.
-      - uses: actions/cache/save@v5
+      - uses: actions/cache/save@v6
         if: steps.installation.outputs.cache-hit != 'true'
         with:
           path: .venv
@@ -51,7 +51,7 @@ jobs:
 
       - name: Keep the attacks, and the predictions of unchanged models
         id: work
-        uses: actions/cache/restore@v5
+        uses: actions/cache/restore@v6
         with:
           path: |
             .saecli-cache
@@ -66,7 +66,7 @@ jobs:
           saecli audit --fail-fast --time-limit 90m
           --markdown audit.md --junit audit.xml --html audit.html
 
-      - uses: actions/cache/save@v5
+      - uses: actions/cache/save@v6
         if: always() && steps.work.outcome == 'success'
         with:
           path: |
@@ -78,7 +78,7 @@ jobs:
         if: always()
         run: test ! -e audit.md || cat audit.md >> "$GITHUB_STEP_SUMMARY"
 
-      - uses: actions/upload-artifact@v6
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: robustness
