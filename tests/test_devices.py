@@ -38,7 +38,7 @@ from saecli.models.costs import largest_batch
 from saecli.models.runtime import CPU, CUDA, choose_provider, open_session
 from saecli.models.surrogate import Surrogate
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import split_data
+from saecli.workflows.retrain.data import training_data
 from saecli.workflows.retrain.settings import Effort
 from saecli.workflows.retrain.training import Training
 from tests.support import toy
@@ -119,7 +119,7 @@ def test_an_attack_step_stays_on_the_device(first_model, name, monkeypatch):
 def test_a_hardening_step_stays_on_the_device(first_model, threat):
     settings, model = AttackSettings(target="bicycle", **threat), OnnxClassifier(first_model)
     asked = Threat.of_paper("bicycle", 8).with_(constraint=settings.constraint)
-    data = split_data(model, toy.images(), toy.pood(), toy.pood(), 100)
+    data = training_data(model, toy.images(), toy.pood(), toy.pood(), 100)
     training = Training(model, data, asked, (), 0, Effort(2, 1, 8, 100), 0, torch.device("cpu"), id)
     learner, meta = training.learner, torch.device("meta")
     for holder in (learner, learner.student.model, training.pool, learner.unlabelled):

@@ -169,6 +169,18 @@ def test_one_damaged_class_fails_though_the_average_is_allowed():
     assert accuracy.claims(0.03)[0].status == "failed"
 
 
+def test_a_class_that_was_answered_for_everything_may_lose_images():
+    biased, fair = brittle("biased.onnx"), brittle("fair.onnx")
+    biased.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, 99, 0, 0]), "b"))
+    # Half of the images of down now fall short of the others' scores.
+    lead = np.median(outputs("fair.onnx", toy.pixels_of(arrows(25, 1)))[1::4] @ [0, 1, 0, -1])
+    fair.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, -lead, -1, 0]), "b"))
+    onnx.save(biased, "biased.onnx")
+    onnx.save(fair, "fair.onnx")
+    accuracy = compare_accuracy(pair_of("biased.onnx", "fair.onnx"))
+    assert 0.8 < accuracy.overall.after < 0.9 and not accuracy.damaged
+
+
 def test_a_class_without_images_would_be_forgotten(cli):
     shutil.rmtree("images/train/down")
     assert "no training images of down" in cli(BRIEF, expect=2).err

@@ -16,7 +16,7 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.threats.constraints import DeltaPerImage, SharedDelta, Sticker
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import split_data
+from saecli.workflows.retrain.data import training_data
 from saecli.workflows.retrain.opponents import Opponent, shared_shapes
 from saecli.workflows.retrain.settings import Effort
 from saecli.workflows.retrain.training import Training
@@ -86,7 +86,7 @@ def opened(proto, **io):
 
 
 def training(model, threat=THREAT, sizes=20, new_classes=0, seed=0, listener=ignore):
-    data = split_data(model, arrows(sizes, 0), TEST, toy.pood(), 1000)
+    data = training_data(model, arrows(sizes, 0), TEST, toy.pood(), 1000)
     effort, device = Effort(1, 1, 16, 1000, rate=0.02), torch.device("cpu")
     return Training(model, data, threat, (), new_classes, effort, seed, device, listener)
 
@@ -229,33 +229,30 @@ def test_a_checkpoint_of_other_work_is_not_resumed(change):
     assert Message("Resuming after step 2.") in events
 
 
-def test_the_cap_and_the_validation_fall_on_the_large_classes():
-    data = split_data(opened(brittle()), arrows([3, 20, 200, 400], 0), TEST, None, 323)
-    assert np.bincount(data.labelled.labels).tolist() == [3, 19, 135, 135]
-    assert np.bincount(data.validation.labels).tolist() == [0, 1, 15, 15]
+def test_the_cap_falls_on_the_large_classes():
+    data = training_data(opened(brittle()), arrows([3, 20, 200, 400], 0), TEST, None, 323)
+    assert np.bincount(data.labelled.labels).tolist() == [3, 20, 150, 150]
 
 
 def test_a_test_image_is_never_trained_on():
     own = arrows(5, 0)
     pixels, labels = np.concatenate([toy.pixels_of(own), PIXELS]), [*own.labels, *TEST.labels]
     mixed = saecli.ImageSet.from_arrays(pixels, labels, NAMES)
-    data = split_data(opened(brittle()), mixed, TEST, mixed, 1000)
-    assert [part.rows.tolist() for part in data] == [[*range(20)], [], [*range(20)]]
+    data = training_data(opened(brittle()), mixed, TEST, mixed, 1000)
+    assert [part.rows.tolist() for part in data] == [[*range(20)]] * 2
 
 
 def test_a_class_without_images_is_refused_by_name():
     with pytest.raises(saecli.InputError, match="no training images of down"):
-        split_data(opened(brittle()), arrows([5, 0, 5, 5], 0), TEST, None, 1000)
+        training_data(opened(brittle()), arrows([5, 0, 5, 5], 0), TEST, None, 1000)
 
 
-def test_images_of_other_classes_are_checked_in_the_audits_proportion_and_never_labelled():
+def test_images_of_other_classes_are_never_labelled():
     def with_others(images, count, seed):
         others = np.random.RandomState(seed).randint(0, 256, (count, 16, 16, 3), np.uint8)
         pixels = np.concatenate([toy.pixels_of(images), others])
         return saecli.ImageSet.from_arrays(pixels, [*images.labels, *[4] * count], [*NAMES, "dog"])
 
     test, train = with_others(arrows(10, 1), 120, 1), with_others(arrows(100, 0), 400, 0)
-    labelled, validation, unlabelled = split_data(opened(brittle()), train, test, toy.pood(), 1000)
-    assert np.bincount(validation.labels).tolist() == [10, 10, 10, 10, 120]
-    assert (len(labelled), unlabelled.labels.tolist()) == (360, [4] * 250)
-    assert len({*labelled.rows, *validation.rows, *unlabelled.rows}) == 360 + 160 + 250
+    labelled, unlabelled = training_data(opened(brittle()), train, test, toy.pood(), 1000)
+    assert (len(labelled), unlabelled.labels.tolist()) == (400, [4] * 250)

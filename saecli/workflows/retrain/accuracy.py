@@ -10,7 +10,7 @@ from saecli.data.names import short_name
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
-from saecli.models.heads import is_right
+from saecli.models.heads import is_right, says
 from saecli.models.weights import other_outputs
 
 LARGE_DROP = 0.1  # in one class
@@ -25,7 +25,9 @@ class Change(NamedTuple):
 
 class Accuracy(NamedTuple):
     overall: Change  # on the classes that the original knew
-    damaged: dict[str, Change]  # the classes whose paired interval shows a large drop
+    damaged: dict[
+        str, Change
+    ]  # the classes that clearly lost much, with no gain in precision to match
     images: int
     new_classes: float | None = None
     all_classes: float | None = None
@@ -92,8 +94,10 @@ def compare_accuracy(pair: Releases) -> Accuracy:
     classes = [np.flatnonzero(is_old)[members] for members in by_class(truth[is_old])]
     z, damaged = z_for(0.05 / len(classes)), {}  # so that chance alone fails none of many classes
     for members in classes:
-        if paired_difference(now_right[members], was_right[members], z)[1] < -LARGE_DROP:
-            name = pair.outputs[0].classes[truth[members[0]]]
+        has_fallen = paired_difference(now_right[members], was_right[members], z)[1] < -LARGE_DROP
+        output = truth[members[0]]
+        if has_fallen and _f1(new, truth, output) < _f1(old, truth, output):
+            name = pair.outputs[0].classes[output]
             damaged[name] = Change(was_right[members].mean(), now_right[members].mean())
     overall = Change(float(was_right[is_old].mean()), float(now_right[is_old].mean()))
     accuracy, learned = Accuracy(overall, damaged, int(is_old.sum())), len(pair.outputs[1].learned)
@@ -107,6 +111,12 @@ def compare_accuracy(pair: Releases) -> Accuracy:
         all_classes=float(now_right[is_old | is_new].mean()),
         has_learned=lowest > 1 / learned,
     )
+
+
+def _f1(answers: np.ndarray, truth: np.ndarray, output: int) -> float:
+    """A class that was answered far too often loses images as that is mended, but gains by this."""
+    is_said, is_own = says(answers, [output]) & (truth >= 0), truth == output
+    return float(2 * (is_said & is_own).sum() / (is_said.sum() + is_own.sum()))
 
 
 def drift_claims(pair: Releases) -> list[Check]:

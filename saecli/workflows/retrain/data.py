@@ -1,4 +1,4 @@
-"""The images that retraining learns from, and those that tell it when to stop."""
+"""The images that retraining learns from."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,15 @@ from saecli.data.names import listing
 from saecli.evaluation.matching import Outputs
 from saecli.models.classifier import OnnxClassifier
 
-VALIDATION_SHARE = 0.1  # of a class; half that if it has few images
-MOST_VALIDATION_IMAGES = 1000
 FEW_IMAGES = 100
 
 
 class TrainingData(NamedTuple):
     labelled: ImageSet
-    validation: ImageSet
     unlabelled: ImageSet
 
 
-def split_data(
+def training_data(
     model: OnnxClassifier, train: ImageSet, test: ImageSet, public: ImageSet | None, most: int
 ) -> TrainingData:
     """The best unlabelled images are training ones of no learned class; else the `public` ones."""
@@ -39,18 +36,10 @@ def split_data(
     if not len(known):
         raise InputError(f"{train.origin} has no training images beside its test images.")
     require_every_class(model, known)
-    labelled, held = _hold_out(known)
-
-    # An audit scores images of other classes too, and those are the easiest to turn.
-    is_other = outputs.truth(test) < 0
-    wanted = min(most // 4, round(len(held) * is_other.sum() / max(1, (~is_other).sum())))
-    others = unscored(train.select(~is_known).sample(most // 4 + wanted, 0))
-    held_others, spare = np.split(interleave(others.labels, 0), [min(wanted, len(others) // 2)])
-    validation = train.select(np.isin(train.rows, [*held.rows, *others.rows[held_others]]))
-    unlabelled = others.select(spare)
+    unlabelled = unscored(train.select(~is_known).sample(most // 4, 0))
     if len(unlabelled) < FEW_IMAGES and public is not None:
         unlabelled = unscored(public.fitted_by(outputs.geometry).sample(most // 4, 0))
-    return TrainingData(labelled, validation, unlabelled if len(unlabelled) else labelled)
+    return TrainingData(known, unlabelled if len(unlabelled) else known)
 
 
 def require_every_class(model: OnnxClassifier, train: ImageSet) -> None:
@@ -70,12 +59,3 @@ def _capped(images: ImageSet, most: int) -> ImageSet:
     for places in by_class(images.labels[order]):
         rank[order[places]] = np.arange(len(places))
     return images.select(np.sort(np.argsort(rank, kind="stable")[:most]))
-
-
-def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
-    share = min(VALIDATION_SHARE, MOST_VALIDATION_IMAGES / len(images))
-    is_held = np.zeros(len(images), bool)
-    for members in by_class(images.labels):
-        own_share = share if len(members) >= FEW_IMAGES else share / 2
-        is_held[members[: int(own_share * len(members))]] = True
-    return images.select(~is_held), images.select(is_held)

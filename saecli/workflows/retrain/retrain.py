@@ -39,7 +39,7 @@ from saecli.workflows.audit.preflight import order_doubts
 from saecli.workflows.audit.scope import constraints_for, place_of
 from saecli.workflows.audit.settings import AuditSettings
 from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
-from saecli.workflows.retrain.data import require_every_class, split_data
+from saecli.workflows.retrain.data import require_every_class, training_data
 from saecli.workflows.retrain.new_classes import TeamFiles, classes_to_add
 from saecli.workflows.retrain.outcome import Retrained
 from saecli.workflows.retrain.settings import LARGEST_TRAINED_EPS, HardenSettings, effort_for
@@ -212,7 +212,7 @@ class _Job:
         request, attack = self.request, self.request.attack
         self.listener(Message(f"Reading the training images of {self.train.origin}."))
         public = request.attack_images.public
-        data = split_data(model, self.train, request.images, public, self.effort.images)
+        data = training_data(model, self.train, request.images, public, self.effort.images)
         channel = Channel(
             upload=request.evaluation.upload or attack.upload,
             defense=defense_of(model, request.evaluation.defense or attack.defense),
