@@ -27,7 +27,7 @@ class Accuracy(NamedTuple):
     overall: Change  # on the classes that the original knew
     damaged: dict[
         str, Change
-    ]  # the classes that clearly lost much, with no gain in precision to match
+    ]  # the classes that clearly lost much, and whose F1 fell
     images: int
     new_classes: float | None = None
     all_classes: float | None = None
