@@ -76,7 +76,7 @@ def world(monkeypatch):
     toy.write_folders(arrows(25, 1), "images/test")
     toy.write_folders(toy.pood(), "pood")
     monkeypatch.setattr(
-        "saecli.workflows.retrain.retrain.effort_for", lambda *_: Effort(400, 3, 16, 1000)
+        "saecli.workflows.retrain.rounds.effort_for", lambda *_: Effort(400, 3, 16, 1000)
     )
 
 

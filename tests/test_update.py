@@ -62,7 +62,7 @@ def world(monkeypatch):
     toy.write_folders(shapes([20] * 5, 1), "images/test")
     toy.write_folders(toy.pood(), "pood")
     monkeypatch.setattr(
-        "saecli.workflows.retrain.retrain.effort_for", lambda *_: Effort(300, 3, 16, 1000)
+        "saecli.workflows.retrain.rounds.effort_for", lambda *_: Effort(300, 3, 16, 1000)
     )
 
 

@@ -64,7 +64,8 @@ def audit(context: Context, flags: Flags) -> None:
         needs_examples = flags.protect and not (informed or flags.per_image)
         train = training_images(source, known, display, classes) if needs_examples else None
 
-        from saecli.report.audit import audit_report, defenses_report
+        from saecli.report.audit import audit_report
+        from saecli.report.defenses import defenses_report
         from saecli.workflows.audit.audit import audit
         from saecli.workflows.audit.outcome import defenses_json, overall_status
 

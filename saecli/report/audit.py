@@ -1,15 +1,22 @@
-"""The report on an audit, and on several that compare defenses."""
+"""The report on an audit."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import PurePath
 
 from saecli.common.budget import flag_of
 from saecli.data.names import listing, short_name
-from saecli.evaluation.result import Check, Result, release_names
+from saecli.evaluation.result import Check, Result
 from saecli.judge.sanity import overrides
 from saecli.report import wording
+from saecli.report.audit_wording import (
+    at_least,
+    breaking_sentence,
+    findings,
+    headline_case,
+    opening,
+    warnings,
+)
 from saecli.report.blocks import (
     Banner,
     Block,
@@ -20,18 +27,15 @@ from saecli.report.blocks import (
     Paragraph,
     Photo,
     Photos,
-    Reason,
     Report,
     Table,
 )
-from saecli.report.claims import claim_blocks, figure_of, tally, worst_of_each
+from saecli.report.claims import claim_blocks, tally, worst_of_each
 from saecli.report.result import photo_blocks
 from saecli.report.wording import percent
 from saecli.report.writing import charts
 from saecli.threats.goals import GOALS
-from saecli.threats.threat import Threat
-from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, overall_status
-from saecli.workflows.audit.settings import LARGEST_SEARCHED
+from saecli.workflows.audit.outcome import Audit, WorstCase
 
 MOST_BARS = 20
 MOST_LINES = 10
@@ -59,83 +63,6 @@ def _title(audit: Audit) -> str:
     return f"Measured {listing(list(goals), 3)}"
 
 
-def opening(audit: Audit) -> str:
-    """What an attacker could do to which release, how often, and whether that is allowed."""
-    if not audit.claims:
-        return " ".join(_story_of(audit, case) for case in audit.worst_cases[:1])
-    claim = audit.claims[0]
-    if not (claim.caps_a_rate and claim.threat and claim.limit is not None) or claim.figure is None:
-        return claim.detail
-    relation = {
-        "passed": "is within",
-        "failed": "is above",
-        "inconclusive": "isn't shown to be within",
-    }
-    story = _story(audit, claim.threat, claim.release or "", figure_of(claim))
-    return f"{story} That {relation[claim.status]} the limit of {100 * claim.limit:g}%."
-
-
-def _story_of(audit: Audit, case: WorstCase) -> str:
-    rate = _rate(case.release.asr, case.is_bound)
-    return _story(audit, case.threat, case.result.name_of(case.release), rate)
-
-
-def _story(audit: Audit, threat: Threat, release: str, rate: str) -> str:
-    has = release_names(tuple(model.path for model in audit.models))[-1 if threat.is_direct else 0]
-    victim = "it" if has == release else release
-    has = has if has == release else f"only {has}"
-    if threat.knowledge.is_informed:
-        has += " and images like yours"
-    feat = wording.feat(threat, victim, rate.replace("≥", "at least "))
-    how = " ".join(filter(None, [threat.constraint.means, threat.channel.title]))
-    return f"An attacker who has {has} could {feat}, by adding {how}."
-
-
-def _rate(rate: float | None, is_bound: bool) -> str:
-    return f"≥{percent(rate)}" if is_bound and rate not in (None, 1) else percent(rate)
-
-
-def _headline(audit: Audit) -> WorstCase | None:
-    """The case of the worst claim that has one."""
-    kinds = [claim.threat.kind for claim in audit.claims if claim.threat]
-    cases = {case.threat.kind: case for case in audit.worst_cases}
-    return next((cases[kind] for kind in [*kinds, *cases] if kind in cases), None)
-
-
-def findings(audit: Audit) -> list[Block]:
-    """What there is to say beside the claims."""
-    lines, case = [_breaking(search) for search in audit.searches], _headline(audit)
-    if case:
-        release, name = case.release, case.result.name_of(case.release)
-        lines.append(
-            f"Under the strongest attack, the accuracy of {name} goes from "
-            f"{percent(release.clean_accuracy)} to {percent(release.attacked_accuracy)}."
-        )
-        if case.threat.goal.counts_clean_hits:
-            lines[-1] += (
-                f" {release.needed_no_attack:,} of {release.images:,} images needed no attack."
-            )
-    for other in audit.worst_cases if len(audit.models) > 1 else ():
-        if other is not case and not other.claims:
-            lines.append(f"Not limited: {_story_of(audit, other)}")
-    if audit.claims and audit.uncovered and audit.covered:
-        lines.append(f"It covered {listing(audit.covered)}, but not {listing(audit.uncovered)}.")
-    if overrides(audit.gate):
-        lines.append(f"Sanity checks were overridden by {', '.join(overrides(audit.gate))}.")
-    return [*map(Paragraph, dict.fromkeys(lines))]
-
-
-def _breaking(search: BreakingBudget) -> str:
-    mark = "50%" if search.limit is None else f"{100 * search.limit:g}%"
-    subject = f"the {search.attacker} attack beyond {mark}"
-    if search.eps is None and search.is_whole:
-        return f"Breaking budget: none up to ε {LARGEST_SEARCHED} takes {subject}."
-    if search.eps is None:
-        return f"Breaking budget: no ε that was tried takes {subject}, but the search wasn't whole."
-    cut = "" if search.is_whole else " A smaller one may do."
-    return f"Breaking budget: ε {search.eps} takes {subject}.{cut}"
-
-
 def details(audit: Audit, command: str, earlier: Sequence[tuple[str, Check]] = ()) -> list[Block]:
     """`earlier` are figures to chart beside the audit's own."""
     blocks: list[Block] = []
@@ -143,7 +70,7 @@ def details(audit: Audit, command: str, earlier: Sequence[tuple[str, Check]] = (
     if rates:
         bars = [*earlier, *((claim.subject or "", claim) for claim in rates[:MOST_BARS])]
         blocks.append(Chart(lambda: charts().against_limits(bars), "Each figure beside its limit"))
-    case = _headline(audit)
+    case = headline_case(audit)
     if case:
         blocks += photo_blocks(case.result, case.result.models.index(case.release))
         blocks += _damage(case)
@@ -158,14 +85,14 @@ def details(audit: Audit, command: str, earlier: Sequence[tuple[str, Check]] = (
         ]
         draw = partial(charts().over_budgets, points, search.limit)
         blocks += [
-            Heading(_breaking(search)),
+            Heading(breaking_sentence(search)),
             Chart(draw, "The highest rate at each budget"),
             Photos(photos),
         ]
     if case:
         blocks += [Heading("What wasn't tested"), _untested(audit)]
     blocks += [Paragraph(text, "warning") for text in warnings(audit)]
-    return [*blocks, Heading("Provenance"), _provenance(audit, command)]
+    return [*blocks, Heading("Provenance"), provenance(audit, command)]
 
 
 def _damage(case: WorstCase) -> list[Block]:
@@ -216,10 +143,10 @@ def _goals(audit: Audit) -> Table:
         if inherited and inherited.support and audit.models[1:]:
             highest = inherited.support.highest_asr
             carried = [
-                _rate(rate, inherited.lower_bound)
+                at_least(rate, inherited.lower_bound)
                 for rate in (max(highest[1:]), highest[-1], inherited.sasr)
             ]
-        direct_rate = _rate(direct.sasr, direct.lower_bound) if direct else "–"
+        direct_rate = at_least(direct.sasr, direct.lower_bound) if direct else "–"
         rows.append(
             (
                 wording.title(either),
@@ -268,30 +195,7 @@ def _untested(audit: Audit) -> Table:
     return Table(("Not tested", "Tested by"), rows)
 
 
-def warnings(audit: Audit) -> list[str]:
-    """Each once, with the goals that it holds for. Those that block a claim are said there."""
-    results = [
-        result for result in (*audit.results, *audit.direct) if result.verdict or not audit.claims
-    ]
-    said, affected = " ".join(check.detail for check in audit.blockers), dict[str, list[Result]]()
-    for result in results:
-        for warning in result.warnings:
-            if warning not in said:
-                affected.setdefault(warning, []).append(result)
-    lines = []
-    for warning, own in affected.items():
-        # A doubt about one goal's low rate no longer matters once that goal has failed.
-        in_doubt = [
-            wording.title(r) for r in own if not (r.verdict and r.verdict.status == "failed")
-        ]
-        if len(own) == len(results):
-            lines.append(warning)
-        elif in_doubt:
-            lines.append(f"{'; '.join(dict.fromkeys(in_doubt))}: {warning}")
-    return lines
-
-
-def _provenance(audit: Audit, command: str) -> Facts:
+def provenance(audit: Audit, command: str) -> Facts:
     rows, results = wording.release_facts(audit.models), (*audit.results, *audit.direct)
     if results:
         first, counts = results[0], sorted({result.images for result in results})
@@ -319,55 +223,3 @@ def _provenance(audit: Audit, command: str) -> Facts:
         ]
     rows += [("Settings in force", command)] if command else []
     return Facts([*rows, ("Overrides", ", ".join(overrides(audit.gate)) or "none")])
-
-
-def defenses_report(audits: Mapping[str, Audit], command: str = "") -> Report:
-    figures = {name: _defense_figures(audit) for name, audit in audits.items()}
-    rows = [
-        (
-            name,
-            *(percent(None if math.isnan(rate) else rate) for rate in figures[name]),
-            audit.status or "no gate",
-        )
-        for name, audit in audits.items()
-    ]
-    legend = (
-        "Clean accuracy is the newest release's. The rates are those of the worst goal, for an "
-        "attacker who has the first release, and for one who has the newest."
-    )
-    summary: list[Block] = [
-        Banner("Defenses compared", "Each attack adapts to the defense.", overall_status(audits)),
-        Table(("Defense", "Clean accuracy", "Inherited", "Direct", "Verdict"), rows, legend),
-    ]
-    checks: list[Check] = []
-    for name, audit in audits.items():
-        named = [
-            c.model_copy(update={"name": f"{name}, {c.name}"})
-            for c in (*audit.blockers, *audit.claims)
-        ]
-        summary += [Reason(named[0])] if audit.status == "inconclusive" else []
-        checks += named
-    more: list[Block] = [
-        Chart(lambda: charts().defenses(figures), "Each defense's accuracy against its worst rate")
-    ]
-    for name, audit in audits.items():
-        more += [Heading(name), Paragraph(opening(audit))]
-        more += [Paragraph(text, "warning") for text in warnings(audit)]
-    more += [Heading("Provenance"), _provenance(next(iter(audits.values())), command)]
-    return Report("defenses compared", summary, more, checks)
-
-
-def _defense_figures(audit: Audit) -> tuple[float, float, float]:
-    """Clean accuracy, and the worst inherited and direct rates. NaN where none was measured."""
-    results = *audit.results, *audit.direct
-    newest = (
-        max(results, key=lambda result: result.images).models[-1] if results else audit.models[-1]
-    )
-    inherited, direct = (
-        max(
-            (case.release.asr for case in audit.worst_cases if case.threat.is_direct == is_direct),
-            default=math.nan,
-        )
-        for is_direct in (False, True)
-    )
-    return math.nan if newest.clean_accuracy is None else newest.clean_accuracy, inherited, direct

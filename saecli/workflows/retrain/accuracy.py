@@ -25,9 +25,7 @@ class Change(NamedTuple):
 
 class Accuracy(NamedTuple):
     overall: Change  # on the classes that the original knew
-    damaged: dict[
-        str, Change
-    ]  # the classes that clearly lost much, and whose F1 fell
+    damaged: dict[str, Change]  # the classes that clearly lost much, and whose F1 fell
     images: int
     new_classes: float | None = None
     all_classes: float | None = None
