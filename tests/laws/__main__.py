@@ -1,6 +1,6 @@
 """The long run: `python -m tests.laws` tests worlds that between them have every pair of values.
 
-A failure is printed with its world, which `python -m tests.laws "goal=evasion head=joined"` repeats.
+A failure is printed with its world. `python -m tests.laws "goal=evasion head=joined"` repeats one.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 import random
 from collections import namedtuple
-from itertools import combinations
+from itertools import combinations, islice
 
 # The first value of each is the plainest.
 OPTIONS = {
@@ -87,6 +87,8 @@ COSTLY = {
     *(("goal", "every-class"), ("weakness", "none"), ("place", "middle")),
     ("defense", "smoothing"),
 }
+CHEAP = {name: [v for v in OPTIONS[name] if (name, v) not in COSTLY] for name in OPTIONS}
+CHEAP["limits"].remove("none")  # it needs a baseline
 
 
 def pairs_in(chosen):
@@ -108,8 +110,8 @@ def covering(seed=0, options=OPTIONS):
     rng, unseen, worlds = random.Random(seed), all_pairs(options), []
     while unseen:
         start = rng.choice(sorted(map(sorted, unseen)))
-        tries = filter(None, (_completed(start, unseen, options, rng) for _ in range(8)))
-        best = max(tries, key=lambda chosen: len(tested_by(chosen) & unseen))
+        tries = filter(None, (_completed(start, unseen, options, rng) for _ in range(200)))
+        best = max(islice(tries, 8), key=lambda chosen: len(tested_by(chosen) & unseen))
         unseen -= tested_by(best)
         worlds.append(World(**dict(best)))
     return worlds

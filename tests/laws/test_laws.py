@@ -41,7 +41,9 @@ def test_every_flag_is_drawn_or_declared_harmless():
     for name in "audit", "evaluate", "harden", "update":
         flags.update(parameter.opts[0] for parameter in commands[name].params)
     flags = {flag.removeprefix("--") for flag in flags if flag.startswith("--")}
-    assert flags - drawn_flags() == set(HARMLESS), "Add it to draw.OPTIONS, or say why it is harmless."
+    assert flags - drawn_flags() == set(HARMLESS), (
+        "Add it to draw.OPTIONS, or say why it is harmless."
+    )
 
 
 def test_the_long_run_has_every_pair():
@@ -49,7 +51,18 @@ def test_the_long_run_has_every_pair():
     assert set().union(*map(draw.tested_by, chosen)) == draw.all_pairs()
 
 
-SAMPLE = []
+# The draw's first worlds have the most pairs. The others bring in the values that cost more.
+SAMPLE = [
+    *map(draw.spelled, draw.covering(options=draw.CHEAP)[:10]),
+    "goal=untargeted releases=one check=api",
+    "goal=every-class knowledge=direct weakness=dormant place=newer-class",
+    "knowledge=direct upload=jpeg=95 geometry=wide",
+    "constraint=per-image knowledge=direct weakness=rounded limits=none baseline=plain",
+    "goal=evasion constraint=per-image weakness=none limits=rate+accuracy baseline=with-limits",
+    "goal=evasion weakness=dormant releases=one check=larger-eps",
+    "constraint=per-image releases=one limits=sasr given=file check=harden",
+    "knowledge=direct weakness=none check=update",
+]
 
 
 @pytest.mark.slow
