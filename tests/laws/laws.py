@@ -194,11 +194,13 @@ def verdicts_are_true(trial, audit, evaluation):
             if run.code == PASSED and low > limit + 0.05:
                 yield f"{subject}: {low:.0%} is within reach, but {run}"
     is_robust = all(high <= limit - 0.2 for *_, high, limit in claims)
-    # The attacker's own release may be weak, but must then still be right on clean images.
+    settings = trial.settings
+    asks_older_releases = settings.keys() & {"max-asr", "max-evasion", "baseline"}
+    # A pass also needs time, a known order, answerable questions, and gradients.
     has_excuse = (
         world.time == "1s"
         or world.releases == "misnamed"
-        or (world.place == "newer-class" and world.goal in ("target", "evasion"))
+        or (world.place == "newer-class" and asks_older_releases and "untargeted" not in settings)
         or any(planted.rate(release, goal="untargeted") for release in planted.releases)
         or (world.weakness in ("rounded", "hidden") and planted.releases[0].is_weak)
     )

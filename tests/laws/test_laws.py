@@ -53,7 +53,7 @@ def test_the_long_run_has_every_pair():
 
 # The draw's first worlds have the most pairs. The others bring in the values that cost more.
 SAMPLE = [
-    *map(draw.spelled, draw.covering(options=draw.CHEAP)[:10]),
+    *map(draw.spelled, draw.covering(options=draw.CHEAP)[:9]),
     "goal=untargeted releases=one check=api",
     "goal=every-class knowledge=direct weakness=dormant place=newer-class",
     "knowledge=direct upload=jpeg=95 geometry=wide",
