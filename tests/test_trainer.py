@@ -256,3 +256,12 @@ def test_images_of_other_classes_are_never_labelled():
     test, train = with_others(arrows(10, 1), 120, 1), with_others(arrows(100, 0), 400, 0)
     labelled, unlabelled = training_data(opened(brittle()), train, test, toy.pood(), 1000)
     assert (len(labelled), unlabelled.labels.tolist()) == (400, [4] * 250)
+
+
+def test_a_step_takes_as_many_images_at_once_as_the_memory_holds(monkeypatch):
+    model, sizes = opened(brittle()), []
+    for free in (2**16, 2**30):
+        monkeypatch.setattr("saecli.workflows.retrain.training.free_memory", lambda _, f=free: f)
+        sizes.append(training(model)._loop(0, 2).micro_batch)
+        assert training(model).round(0, 2, Path(str(free))).exists()
+    assert sizes[0] < sizes[1] == 12

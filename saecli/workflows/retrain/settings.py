@@ -23,7 +23,6 @@ class Effort(NamedTuple):
     batch_size: int
     images: int
     rate: float = 0.006  # a step's change, as a share of each weight's unit
-    micro_batch: int = 32
 
     @property
     def update_steps(self) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cil_export.common.devices import free_memory
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, about
 from cil_export.common.files import derive_seed, write_atomically
@@ -134,10 +135,13 @@ class Training:
 
     def _loop(self, number: int, steps: int) -> Optimisation:
         seed = derive_seed(self.seed, "round", number) % 2**32
-        settings = AttackSettings(seed=seed, micro_batch=self.effort.micro_batch)
         labelled = round((1 - UNLABELLED_SHARE) * self.effort.batch_size)
         recipe = Recipe(labelled, self.effort.rate, steps, decays=True)
-        return Optimisation(self.learner, self.pool, settings, recipe)
+        loop = Optimisation(self.learner, self.pool, AttackSettings(seed=seed), recipe)
+        free = free_memory(self.pool.device)
+        if free:
+            loop.fit_memory(free, loop.batch_size)
+        return loop
 
 
 def _student(pipeline: Pipeline, pool: Pool, truth: np.ndarray, new_classes: int) -> Student:
