@@ -26,6 +26,7 @@ from saecli.cli.console import show
 from saecli.cli.options import spreading_flags
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.cli.streams import forgiving_streams
+from saecli.common.version import VERSION
 from saecli.report.terminal import line
 
 app = typer.Typer(
@@ -53,9 +54,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        show(line(f"saecli {version('saecli')}"))
+        show(line(f"saecli {VERSION}"))
         raise typer.Exit
 
 

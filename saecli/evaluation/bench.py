@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
-from importlib.metadata import version
 
 import numpy as np
 import onnxruntime
@@ -13,6 +12,7 @@ from cil_export.common.events import Progress
 from cil_export.common.images import Size
 from cil_export.common.settings import Wrapper
 from saecli.common.intervals import Z
+from saecli.common.version import VERSION
 from saecli.evaluation.attacked import Attacked, Stage
 from saecli.evaluation.gallery import Gallery, View
 from saecli.evaluation.lineup import Lineup
@@ -117,7 +117,7 @@ class Bench(ExitStack):
                 per_image=first.per_image,
                 attack=perturbation.provenance,
                 provider=lineup.provider,
-                versions={"saecli": version("saecli"), "onnxruntime": onnxruntime.__version__},
+                versions={"saecli": VERSION, "onnxruntime": onnxruntime.__version__},
                 pictures=Pictures(
                     perturbation.picture, self._samples(trials, views[0], first, is_tried)
                 ),

@@ -14,6 +14,7 @@ from cil_export.common.files import digest, file_digest
 from cil_export.common.images import Size
 from saecli.common.cache import cached
 from saecli.common.inputs import read_text
+from saecli.common.version import VERSION
 from saecli.data.label_files import names_in, parse_labels
 from saecli.data.names import imagenet_table, name_key, tell_apart
 from saecli.models.onnx_file import OnnxFile
@@ -108,7 +109,7 @@ def _of_transformers(model: Path) -> Published | None:
             io, size = measure_processor(path)
         return np.array([io.model_dump_json(), *map(str, size)])
 
-    key = digest(_RECIPE, config_digests(model), version("transformers"), version("saecli"))
+    key = digest(_RECIPE, config_digests(model), version("transformers"), VERSION)
     io, height, width = map(str, cached("processors", key, measure))
     return Published(str(path), ModelIO.model_validate_json(io), (int(height), int(width)))
 

@@ -1,0 +1,3 @@
+"""Not read from the installed package, since a bare checkout has none."""
+
+VERSION = "0.1.0"
