@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cil_export.common.devices import send
+from cil_export.common.devices import free_memory, send
 from cil_export.common.events import Listener, Progress, ignore
 from cil_export.common.files import digest
 from cil_export.common.images import THUMBNAIL_SIDE, Size
 from cil_export.common.pixels import to_images
 from saecli.data.dataset import ImageSet, image_hashes, spread
 
-RESIDENT_BYTES = 2**30
+RESIDENT_BYTES = 2**30  # on any device
+GPU_SHARE = 0.25  # of its free memory, which a larger pool may take
+COPIED_AT_ONCE = 1024  # images
 PROBE_IMAGES = 16
 
 
@@ -23,12 +25,25 @@ class Pool:
     def __init__(self, images: ImageSet, size: Size, device: torch.device) -> None:
         self.images, self.size, self.device = images, size, device
         self.resident: Tensor | None = None
-        if len(images) * 3 * size[0] * size[1] <= RESIDENT_BYTES:
+        needed = len(images) * 3 * size[0] * size[1]
+        if needed <= RESIDENT_BYTES:
             pixels = images.read(np.arange(len(images)), size)
             self.resident = torch.from_numpy(pixels).to(device)
             self.digest = digest(size, hashlib.sha256(pixels.data).hexdigest())
         else:
+            # Resident or not, so that free memory never renames an attack.
             self.digest = digest(size, images.fingerprint, repr(images.geometry))
+            if needed <= GPU_SHARE * (free_memory(device) or 0):
+                self.resident = self._copy_in_parts()
+
+    def _copy_in_parts(self) -> Tensor:
+        """The host may have less memory than the GPU."""
+        pixels = torch.empty(len(self), *self.size, 3, dtype=torch.uint8, device=self.device)
+        for start in range(0, len(self), COPIED_AT_ONCE):
+            stop = min(start + COPIED_AT_ONCE, len(self))
+            part = self.images.read(np.arange(start, stop), self.size)
+            pixels[start:stop] = torch.from_numpy(part)
+        return pixels
 
     def __len__(self) -> int:
         return len(self.images)
@@ -37,7 +52,7 @@ class Pool:
         """As `image_hashes` gives them."""
         if self.resident is None:
             return image_hashes(self.images, self.size)
-        return [hashlib.sha256(image.data).digest() for image in self.resident.cpu().numpy()]
+        return [hashlib.sha256(image.cpu().numpy().data).digest() for image in self.resident]
 
     @cached_property
     def probe(self) -> np.ndarray:
