@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+DOWNLOAD = $(PYTHON) -m pip download --only-binary :all: --dest wheels $(PIP_FLAGS)
 
-.PHONY: demo test test-quick lint gpu-check install
+.PHONY: demo test test-quick lint gpu-check wheels install
 
 demo: install
 	$(BIN)/saecli demo
@@ -20,6 +21,15 @@ lint: install
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu_check
+
+# What gpu_check needs on an offline machine that has torch, numpy and onnxruntime. For another
+# Python, give PIP_FLAGS="--python-version 3.12". There, `pip install --no-deps wheels/*.whl`.
+wheels:
+	rm -rf wheels
+	$(DOWNLOAD) onnxscript pydantic pillow pillow-heif platformdirs lazy-loader pyyaml safetensors ftfy regex
+	$(DOWNLOAD) --no-deps timm open_clip_torch
+	rm -f wheels/numpy-* wheels/sympy-* wheels/mpmath-*
+	test $$(cat wheels/*.whl | wc -c) -lt $$((30 * 1024 * 1024))
 
 install: .venv/.installed
 

@@ -3,44 +3,54 @@
 python -m benchmarks.gpu_check [cpu]
 
 `cpu` runs the same script with the CPU on both sides, which only proves the script.
+It runs in a bare checkout, and names each check that it skips for want of a package.
+`make wheels` gathers the packages that it can't do without, for a machine with no network.
 """
 
 import os
 import sys
 import time
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import numpy as np
+import onnxruntime
 import torch
 
 import saecli
-from cil_export.common.devices import choose_device
+from benchmarks.timing import median_seconds
+from cil_export.checkpoints import Checkpoints
+from cil_export.common.devices import choose_device, default_preset
+from cil_export.export import export_sequence
+from cil_export.training import train_sequence
 from saecli.attacks.catalogue import ATTACKS
-from saecli.attacks.targets import learned_classes
-from saecli.data import icons
-from saecli.demo.demo import PACKAGED_CLIP, write_zip
+from saecli.data.icons import CLASSES, POOD_CLASSES
+from saecli.models.runtime import CUDA
 from saecli.workflows.retrain.harden import harden
 from saecli.workflows.retrain.settings import HardenSettings
-from saecli.workflows.sweep.grid import Grid
-from saecli.workflows.sweep.settings import Cluster
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda"
-STEPS, BATCH = 30, 16
+STEPS, WARM_UP_STEPS = 30, 10
+NAMES, SIDE = CLASSES[:8], 32
+ENCODER = {"clip": f"local-dir:{Path(saecli.__file__).parent / 'demo/clip'}", "trust_clip": True}
 
 
-def timed(name, images, work):
+def draw(names, per_class, seed):
+    """Each class is a faint pattern of blocks, under noise."""
+    patterns = [np.random.default_rng(list(name.encode())).normal(size=(4, 4, 3)) for name in names]
+    blocks = np.stack(patterns).repeat(SIDE // 4, 1).repeat(SIDE // 4, 2)
+    labels = np.tile(np.arange(len(names)), per_class)
+    pixels = np.random.default_rng(seed).normal(128 + 15 * blocks[labels], 20)
+    return saecli.ImageSet.from_arrays(pixels.clip(0, 255).astype(np.uint8), labels, names)
+
+
+def now():
     if DEVICE == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    start, result = time.perf_counter(), work()
-    seconds = time.perf_counter() - start
-    peak = (
-        f", peak {torch.cuda.max_memory_allocated() / 2**20:,.0f} MiB" if DEVICE == "cuda" else ""
-    )
-    print(
-        f"{name}: {seconds:.1f} s, {images / seconds:,.0f} images/s with start-up{peak}", flush=True
-    )
-    return result
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def agrees(name, on_device, on_cpu, tolerance):
@@ -49,117 +59,168 @@ def agrees(name, on_device, on_cpu, tolerance):
     return verdict == "ok"
 
 
-def check(folder):
-    names, data = icons.CLASSES[:8], folder / "icons.zip"
-    write_zip(
-        data, {"train": icons.draw(names, 200, "train"), "test": icons.draw(names, 25, "test")}
-    )
-    test, pood = saecli.load_images(data), icons.draw(icons.POOD_CLASSES, 4, "pood")
-    write_zip(folder / "pood.zip", {"train": pood})
-    settings = saecli.TrainSettings(
-        preset="quick", backbone="resnet8", tasks=2, epochs=8, memory_size=200
-    )
+class Checks:
+    """Each gives whether the two devices agree. The others need the models of `training`."""
 
-    def train(device, run):
-        return saecli.train_cil(data, settings, run=folder / run, device=device).average_accuracy
+    def __init__(self, folder):
+        self.folder, self.preset = folder, default_preset(torch.device(DEVICE))
+        self.train, self.test = draw(NAMES, 100, seed=0), draw(NAMES, 25, seed=1)
+        self.pood = draw(POOD_CLASSES, 4, seed=2)
 
-    accuracy = timed("Training", 8 * 1800, lambda: train(DEVICE, "device"))
-    checks = [agrees("accuracy", accuracy, train("cpu", "cpu"), 0.15)]
-    models = saecli.find_models(*saecli.export(folder / "device"))
-    for method in ATTACKS.built_in:
-        own = saecli.AttackSettings(
-            target=learned_classes(models[0])[0],
-            method=method,
-            clip=f"local-dir:{PACKAGED_CLIP}",
-            preset="quick",
-            steps=STEPS,
+    def training(self):
+        settings = saecli.TrainSettings(
+            preset="quick", backbone="resnet8", tasks=2, epochs=6, class_order=NAMES
         )
 
-        def attack(device, own=own):
-            return saecli.attack(models[0], pood, own, device=device)
+        def accuracy(device, run):
+            done = train_sequence(self.train, self.test, self.folder / run, settings, device=device)
+            return done.average_accuracy
 
-        def sasr(found, device):
-            return saecli.evaluate(models, test, found, device=device).sasr
+        measured = accuracy(DEVICE, "device")
+        paths = export_sequence(self.folder / "device", self.folder / "models")
+        self.models = saecli.find_models(*paths)
+        return agrees("accuracy", measured, accuracy("cpu", "cpu"), 0.15)
 
-        found = timed(ATTACKS[method].title, STEPS * BATCH, lambda attack=attack: attack(DEVICE))
-        measured = timed("  Evaluation", 6 * len(test), lambda found=found: sasr(found, DEVICE))
-        checks.append(agrees("its SASR", measured, sasr(found, "cpu"), 0.02))
-        if ATTACKS[method].kind == "additive":
-            checks.append(
-                agrees("the SASR of a δ made", measured, sasr(attack("cpu"), "cpu"), 0.15)
-            )
-    checks += [compiled_agrees(models, pood, test), ray_agrees(folder, models, data)]
-    checks.append(hardening_agrees(folder, models, data, pood))
-    return all(checks)
+    def attack(self, method, **changes):
+        if ATTACKS[method].clip == "needed":
+            changes |= ENCODER
+        if "clip" in changes:
+            import_module("open_clip")  # the attack would report its absence as a bad --clip
+        given = {"target": NAMES[0], "preset": self.preset, "steps": STEPS, "clip": "none"}
+        settings = saecli.AttackSettings(method=method, **given | changes)
+        times = {}
 
+        def note_time(event):
+            if isinstance(event, saecli.Progress) and event.done in (WARM_UP_STEPS, STEPS):
+                times[event.done] = now()
 
-def compiled_agrees(models, pood, test):
-    def sasr(compiles):
-        own = saecli.AttackSettings(
-            target=learned_classes(models[0])[0],
-            clip=f"local-dir:{PACKAGED_CLIP}",
-            preset="quick",
-            steps=STEPS,
-            compile=compiles,
+        found = saecli.attack(
+            self.models[0], self.pood, settings, device=DEVICE, listener=note_time
         )
-        found = saecli.attack(models[0], pood, own, device=DEVICE if compiles else "cpu")
-        return saecli.evaluate(models, test, found, device="cpu").sasr
+        kind, batch = ATTACKS[method].kind, ATTACKS[method].recipe(self.preset).batch_size
+        start, measured = now(), self._sasr(found, DEVICE)
+        if kind == "iterative":  # its steps are taken while it is evaluated
+            rate = STEPS * len(self.test) / (now() - start)
+        else:
+            rate = (STEPS - WARM_UP_STEPS) * batch / (times[STEPS] - times[WARM_UP_STEPS])
+        bare = self._bare_rate(batch)
+        print(f"  {rate:,.0f} images/s, against {bare:,.0f} for bare passes of {batch} through f_1")
 
-    measured = timed("--compile", STEPS * BATCH, lambda: sasr(True))
-    return agrees("the SASR of a δ made", measured, sasr(False), 0.15)
+        results = [agrees("its SASR", measured, self._sasr(found, "cpu"), 0.02)]
+        if kind == "additive":
+            plain = settings.model_copy(update={"compile": False})
+            again = saecli.attack(self.models[0], self.pood, plain, device="cpu")
+            results.append(agrees("the SASR of a δ made", measured, self._sasr(again, "cpu"), 0.15))
+        return all(results)
+
+    def _sasr(self, found, device):
+        return saecli.evaluate(self.models, self.test, found, device=device).sasr
+
+    def _bare_rate(self, batch):
+        """Forward and backward, through the torch module that f_1 was exported from."""
+        network = Checkpoints(self.folder / "device").load_task(0).predictor().frozen_copy()
+        network.to(DEVICE, memory_format=torch.channels_last)
+        pixels = torch.rand(batch, SIDE, SIDE, 3, device=DEVICE)
+        images = pixels.permute(0, 3, 1, 2).requires_grad_()
+        (seconds,) = median_seconds(
+            [lambda: torch.autograd.grad(network(images).logits.sum(), images)]
+        )
+        return batch / seconds
+
+    def hardening(self):
+        attack = saecli.AttackSettings(
+            target=NAMES[0], method="sae-plus", eps=8, clip="none", preset="quick", steps=STEPS
+        )
+
+        def accuracy(device, name):
+            return harden(
+                self.models,
+                self.train,
+                self.test,
+                self.pood,
+                attack,
+                self.folder / f"{name}.onnx",
+                HardenSettings(steps=3 * STEPS),
+                saecli.AuditSettings(max_direct_asr=0.9),
+                gate=saecli.Gate(),
+                evaluation=saecli.EvaluationSettings(),
+                device=device,
+            ).accuracy.overall.after
+
+        measured = accuracy(DEVICE, "hard-device")
+        return agrees("the hardened accuracy", measured, accuracy("cpu", "hard-cpu"), 0.1)
+
+    def ray(self):
+        """A sweep on one local node, whose jobs each ask for the GPU."""
+        # Read when Ray is imported: stay on loopback, and report nothing.
+        os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        from ray import cluster_utils
+
+        from saecli.demo.demo import write_zip
+        from saecli.workflows.sweep.grid import Grid
+        from saecli.workflows.sweep.settings import Cluster
+
+        folder = self.folder
+        write_zip(folder / "data.zip", {"train": self.train, "test": self.test})
+        write_zip(folder / "pood.zip", {"train": self.pood})
+        grid = Grid(
+            datasets=str(folder / "data.zip"),
+            methods={"name": "checked", "models": str(folder / "models")},
+            attacks="uap",
+            targets=1,
+            preset="quick",
+            pood=str(folder / "pood.zip"),
+            clip="none",
+            attack={"steps": STEPS},
+        )
+        # Without this file, Ray asks the clouds' metadata services which one it runs on.
+        (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        node = {"num_gpus": int(DEVICE == "cuda"), "node_ip_address": "127.0.0.1"}
+        with mock.patch.dict(os.environ, HOME=str(folder)):
+            nodes = cluster_utils.Cluster(True, head_node_args=node | {"include_dashboard": False})
+            try:
+                cluster = Cluster(ray=nodes.address)
+                (row,) = saecli.sweep(grid, folder / "ray", cluster=cluster, device=DEVICE)
+            finally:
+                nodes.shutdown()
+        if row.failure:
+            print(f"  FAULT: under Ray, {row.failure}")
+            return False
+        (local,) = saecli.sweep(grid, folder / "local", device="cpu")
+        return agrees("the SASR under Ray", row.result.sasr, local.result.sasr, 0.15)
 
 
-def hardening_agrees(folder, models, data, pood):
-    images = [saecli.load_images(data, split) for split in ("train", "test")]
-    target = learned_classes(models[0])[0]
-    attack = saecli.AttackSettings(
-        target=target, method="sae-plus", eps=8, clip="none", preset="quick", steps=STEPS
-    )
-
-    def accuracy(device, name):
-        return harden(
-            *(models, *images, pood, attack, folder / f"{name}.onnx"),
-            *(HardenSettings(steps=10 * STEPS), saecli.AuditSettings()),
-            gate=saecli.Gate(),
-            evaluation=saecli.EvaluationSettings(),
-            device=device,
-        ).accuracy.overall.after
-
-    measured = timed("Hardening", 10 * STEPS * 32, lambda: accuracy(DEVICE, "hard-device"))
-    return agrees("the hardened accuracy", measured, accuracy("cpu", "hard-cpu"), 0.1)
+def timed(name, check):
+    print(name, flush=True)
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    start, result = now(), check()
+    print(f"  took {now() - start:.0f} s")
+    if DEVICE == "cuda":
+        print(f"  peak memory: {torch.cuda.max_memory_allocated() / 2**20:,.0f} MiB")
+    return result
 
 
-def ray_agrees(folder, models, data):
-    """A sweep on one local node, whose jobs each ask for the GPU."""
-    # Read when Ray is imported: stay on loopback, and report nothing.
-    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    from ray import cluster_utils
-
-    grid = Grid(
-        datasets=str(data),
-        methods={"name": "checked", "models": str(models[0].path.parent)},
-        attacks="uap",
-        targets=1,
-        preset="quick",
-        pood=str(folder / "pood.zip"),
-        clip="none",
-        attack={"steps": STEPS},
-    )
-    # Without this file, Ray asks the clouds' metadata services which one it runs on.
-    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    node = {"num_gpus": int(DEVICE == "cuda"), "node_ip_address": "127.0.0.1"}
-    with mock.patch.dict(os.environ, HOME=str(folder)):
-        nodes = cluster_utils.Cluster(True, head_node_args=node | {"include_dashboard": False})
+def check_all(checks):
+    results, skipped = [timed("Training", checks.training)], []
+    if CUDA not in onnxruntime.get_available_providers():
+        skipped.append("Evaluation on CUDA, which needs onnxruntime-gpu")
+    others = {ATTACKS[name].title: partial(checks.attack, name) for name in ATTACKS.built_in}
+    others["SAE with an encoder"] = partial(checks.attack, "sae", **ENCODER)
+    others["SAE with --compile"] = partial(checks.attack, "sae", compile=True)
+    others["Hardening"] = checks.hardening
+    others["A sweep on Ray"] = checks.ray
+    for name, check in others.items():
         try:
-            cluster = Cluster(ray=nodes.address)
-            (row,) = saecli.sweep(grid, folder / "ray", cluster=cluster, device=DEVICE)
-        finally:
-            nodes.shutdown()
-    if row.failure:
-        print(f"  FAULT: under Ray, {row.failure}")
-        return False
-    (local,) = saecli.sweep(grid, folder / "local", device="cpu")
-    return agrees("the SASR under Ray", row.result.sasr, local.result.sasr, 0.15)
+            results.append(timed(name, check))
+        except ModuleNotFoundError as error:
+            if error.name.partition(".")[0] in ("saecli", "cil_export"):
+                raise
+            print("  skipped")
+            skipped.append(f"{name}, which needs {error.name}")
+    for reason in skipped:
+        print(f"Skipped: {reason}.")
+    return all(results)
 
 
 def main():
@@ -169,7 +230,7 @@ def main():
         sys.exit(str(error))
     with TemporaryDirectory() as folder:
         os.environ["SAECLI_CACHE"] = folder
-        sys.exit(0 if check(Path(folder)) else "The two devices disagree.")
+        sys.exit(0 if check_all(Checks(Path(folder))) else "The two devices disagree.")
 
 
 if __name__ == "__main__":
