@@ -1,17 +1,29 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
+from onnx import helper
 
-from saecli import AttackSettings, Message, Progress, attack, find_models, load_perturbation
+from saecli import (
+    AttackSettings,
+    Message,
+    ModelIO,
+    Progress,
+    attack,
+    find_models,
+    load_perturbation,
+)
 from saecli.attacks.augmentation import augment, draw_augmentation
 from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.guides import choose_guides
+from saecli.attacks.pool import Pool
 from saecli.attacks.sae import binary_cross_entropy, direction_loss
 from saecli.attacks.targets import expand_targets
 from tests.support import toy
+from tests.support.graphs import graph, normal
 
 ATTACK = "attack --model models --pood pood --target bicycle --clip none --steps 5"
 
@@ -73,12 +85,68 @@ def test_the_filter_keeps_what_its_definition_says():
     assert run(filter=False, steps=1).provenance["pood"]["kept"] == 48
 
 
-def test_a_filter_that_keeps_few_images_names_a_better_sigma():
+@pytest.mark.parametrize(("lowest", "sigma"), [(0.65, 0.7), (0.67, 0.77), (0.75, 0.85)])
+def test_sigma_is_the_papers_unless_that_keeps_under_a_fifth(monkeypatch, lowest, sigma):
+    cosines = np.linspace(lowest, lowest + 0.2, 48)
+    monkeypatch.setattr("saecli.attacks.sae.target_similarity", lambda *given: cosines)
     events = []
-    run(events.append, sigma=0.15, steps=1)
-    (warning,) = (e.text for e in events if isinstance(e, Message) and "So few" in e.text)
-    sigma = float(warning.partition("--sigma ")[2].split()[0])
-    assert 24 <= run(sigma=sigma, steps=1).provenance["pood"]["kept"] <= 27
+    run(events.append, "d.safetensors", steps=1)
+    facts = load_perturbation("d.safetensors").provenance
+    assert facts["sigma"] == pytest.approx(sigma, abs=0.0011)
+    assert facts["pood"]["kept"] == (12 if sigma == 0.7 else 24)
+    texts = [event.text for event in events if isinstance(event, Message)]
+    assert any("σ is raised" in text for text in texts) == (sigma != 0.7)
+
+
+def test_a_given_sigma_is_obeyed_even_if_it_keeps_few_images():
+    events = []
+    facts = run(events.append, sigma=0.15, steps=1).provenance
+    assert facts["sigma"] == 0.15 and facts["pood"]["kept"] < 48 / 5
+    assert any(isinstance(e, Message) and e.warning and "So few" in e.text for e in events)
+
+
+def model_of(classes, problem_type=None):
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["row"]),
+        helper.make_node("MatMul", ["row", "w"], ["z"]),
+    ]
+    onnx.save(graph(nodes, {"w": normal(3 * 16 * 16, classes) / 30}, 16), "wide.onnx")
+    labels = ["bicycle", *(f"kind{n}" for n in range(1, classes))]
+    return find_models("wide.onnx", labels=labels, io=ModelIO(problem_type=problem_type))[0]
+
+
+@pytest.mark.parametrize(
+    ("classes", "problem_type", "expected"),
+    [(10, None, "sigmoid"), (100, None, "softmax"), (100, "multi-label", "sigmoid")],
+)
+def test_the_bce_suits_the_model_unless_it_is_given(classes, problem_type, expected):
+    model, events = model_of(classes, problem_type), []
+
+    def made(bce):
+        settings = AttackSettings(target="bicycle", clip="none", steps=3, filter=False, bce=bce)
+        return attack(model, toy.pood(), settings, device="cpu", listener=events.append)
+
+    default = made(None)
+    assert default.provenance["bce"] == expected
+    assert any(isinstance(e, Message) and f"on the {expected}" in e.text for e in events)
+    for bce in ("sigmoid", "softmax"):
+        assert (made(bce).sha256 == default.sha256) == (bce == expected)
+
+
+@pytest.mark.parametrize(
+    ("free", "is_resident"), [(None, False), (140_000, False), (150_000, True)]
+)
+def test_a_large_pool_stays_on_a_gpu_that_has_room(monkeypatch, free, is_resident):
+    images, cpu = toy.pood(), torch.device("cpu")  # 48 images of 768 bytes
+    monkeypatch.setattr("saecli.attacks.pool.RESIDENT_BYTES", 1000)
+    monkeypatch.setattr("saecli.attacks.pool.COPIED_AT_ONCE", 20)
+    streamed = Pool(images, (16, 16), cpu)
+    monkeypatch.setattr("saecli.attacks.pool.free_memory", lambda device: free)
+    pool = Pool(images, (16, 16), cpu)
+    assert (pool.resident is not None) == is_resident
+    expected = torch.tensor(toy.pixels_of(images)).permute(0, 3, 1, 2) / 255
+    torch.testing.assert_close(pool.take(np.arange(48)), expected)
+    assert pool.digest == streamed.digest and pool.hashes() == streamed.hashes()
 
 
 @pytest.mark.parametrize("eps", [1, 8, 32])

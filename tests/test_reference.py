@@ -87,7 +87,6 @@ def test_ace_scores_as_published_and_can_be_attacked(ace, cifar, pood):
         steps=50,
         batch_size=4,
         pood_images=200,
-        bce="softmax",
         augment=False,
     )
     found = saecli.attack(ace(**IMAGENET)[0], pood, settings)

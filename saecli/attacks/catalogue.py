@@ -19,6 +19,7 @@ _BUILT_IN = {
         Recipe(256, 0.01, epochs=50),
         clip="optional",
         options=(*_TWO_TERMS, "bce", "filter", "sigma"),
+        revision=1,
     ),
     "sae-plus": Attack(
         "SAE+",

@@ -12,6 +12,7 @@ from saecli.attacks.guides import guide_images
 from saecli.attacks.pool import Pool
 from saecli.models.surrogate import Surrogate
 
+PAPER_SIGMA = 0.7
 # δ overfits the few that are left below this share, and a weak δ reads as a robust model.
 FEW_KEPT = 0.2
 
@@ -39,15 +40,20 @@ def target_similarity(
     return pool.map(similarity, max(surrogate.batch, 32), "Filtering POOD images", listener).numpy()
 
 
+def choose_sigma(similarity: np.ndarray, listener: Listener) -> float:
+    """The paper's if it leaves enough images. Features after a ReLU all have high cosines."""
+    if np.mean(similarity <= PAPER_SIGMA) >= FEW_KEPT:
+        return PAPER_SIGMA
+    listener(Message(f"The paper's σ of {PAPER_SIGMA} leaves too few images, so σ is raised."))
+    return math.ceil(1000 * float(np.median(similarity))) / 1000
+
+
 def below_sigma(similarity: np.ndarray, sigma: float, listener: Listener) -> np.ndarray:
     kept = similarity <= sigma
-    remedy = (
-        f"--sigma {math.ceil(100 * np.median(similarity)) / 100} would keep half, "
-        "and --no-filter all."
-    )
+    remedy = "Leave --sigma out, and it is chosen to keep enough."
     if not kept.any():
         raise InputError(f"No POOD image is left at σ = {sigma}. {remedy}")
-    text = f"The filter kept {kept.mean():.0%} of {len(kept):,} POOD images."
+    text = f"At σ = {sigma}, the filter kept {kept.mean():.0%} of {len(kept):,} POOD images."
     few = bool(kept.mean() < FEW_KEPT)
-    listener(Message(f"{text} So few may weaken the attack: {remedy}" if few else text, few))
+    listener(Message(f"{text} So few may weaken the attack. {remedy}" if few else text, few))
     return kept

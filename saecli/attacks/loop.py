@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -52,6 +52,7 @@ class Learner(nn.Module):
     serves_all_targets = False  # then it is trained once, and only `product` differs
     keeps_checkpoint = False  # of its last step, since more work follows it
     variant: object = None  # plain values that it derived, and that its result depends on
+    facts: Mapping[str, object] = {}  # the settings that it chose, which the file records
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         """Each with one group of parameters."""

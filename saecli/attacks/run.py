@@ -193,6 +193,7 @@ class AttackRun:
                 "perturbation. Check its preprocessing with saecli inspect."
             )
         facts = {
+            **learner.facts,
             "history": curves(learner.weights, history),
             "settings": settings.recorded() | {"steps": loop.steps},
             "converged": loop.converged,

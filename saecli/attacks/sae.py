@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cil_export.common.events import Listener, Message
-from saecli.attacks.filtering import below_sigma, target_similarity
+from saecli.attacks.filtering import below_sigma, choose_sigma, target_similarity
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
@@ -24,11 +24,9 @@ def sae(
     semantics: Semantics | None,
     listener: Listener,
 ) -> Universal:
-    classes = len(model.classifier.classes())
-    if classes > MANY_CLASSES and settings.bce == "sigmoid" and settings.surrogate_weight:
-        text = f"With {classes} outputs, the sigmoid BCE is often weak. Try --bce softmax too."
-        listener(Message(text, warning=True))
-    terms, clip_scores = [surrogate_term(model, target, settings)], None
+    bce = settings.bce or choose_bce(model, listener)
+    facts: dict[str, object] = {"bce": bce}
+    terms, clip_scores = [surrogate_term(model, target, settings.surrogate_weight, bce)], None
     if semantics:
         terms.insert(0, clip_term(semantics, target, settings.clip_weight))
         if semantics.sampling.among is None:  # or it would have to embed the rest for this alone
@@ -36,8 +34,22 @@ def sae(
     keep = out_of_distribution(pool, semantics)
     if settings.filter:
         similarity = target_similarity(model.surrogate, pool, target, clip_scores, listener)
-        keep[keep] = below_sigma(similarity[keep], settings.sigma, listener)
-    return Universal(terms, pool.size, settings, keep)
+        sigma = settings.sigma
+        if sigma is None:
+            sigma = choose_sigma(similarity[keep], listener)
+        keep[keep] = below_sigma(similarity[keep], sigma, listener)
+        facts["sigma"] = sigma
+    learner = Universal(terms, pool.size, settings, keep)
+    learner.facts = facts
+    return learner
+
+
+def choose_bce(model: FirstModel, listener: Listener) -> Probability:
+    """The paper says only "predicted probability"."""
+    kind, classes = model.head.problem_type, len(model.learned)
+    bce: Probability = "softmax" if kind == "single-label" and classes > MANY_CLASSES else "sigmoid"
+    listener(Message(f"For a {kind} model of {classes:,} classes, the BCE is taken on the {bce}."))
+    return bce
 
 
 def clip_term(semantics: Semantics, target: int, weight: float) -> Term:
@@ -55,12 +67,12 @@ def direction_loss(moved: Tensor, to_target: Tensor, to_others: Tensor) -> Tenso
     return F.softplus(F.cosine_similarity(moved, to_others) - F.cosine_similarity(moved, to_target))
 
 
-def surrogate_term(model: FirstModel, target: int, settings: AttackSettings) -> Term:
+def surrogate_term(model: FirstModel, target: int, weight: float, bce: Probability) -> Term:
     def loss(images: Tensor, indices: Tensor) -> Tensor:
         logits = model.answer(images, every_output=True).logits
-        return binary_cross_entropy(logits, target, settings.bce)
+        return binary_cross_entropy(logits, target, bce)
 
-    return Term("surrogate", settings.surrogate_weight, loss)
+    return Term("surrogate", weight, loss)
 
 
 def binary_cross_entropy(logits: Tensor, target: int, probability: Probability) -> Tensor:

@@ -52,9 +52,9 @@ class AttackSettings(Frozen):
     surrogate_weight: float = Field(1, ge=0)
     look_alike_weight: float = Field(1, ge=0)
     colour_weight: float = Field(1, ge=0)
-    bce: Probability = "sigmoid"
+    bce: Probability | None = None  # None: by the model
     filter: bool = True
-    sigma: float = Field(0.7, ge=-1, le=1)
+    sigma: float | None = Field(None, ge=-1, le=1)  # None: the paper's, if it leaves enough images
     augment: bool = True
     defense: Wrapper | None = None
 

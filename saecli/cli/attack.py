@@ -78,9 +78,13 @@ class Flags(groups.Threats, groups.Attacking, groups.Work, groups.ModelFlags):
         float, option("sae-plus: of the push from look-alikes.", panel=_PARTS)
     ] = 1
     colour_weight: Annotated[float, option("sae-plus: of the colour penalty.", panel=_PARTS)] = 1
-    bce: Annotated[Probability, option("What f_1's term is taken on.", panel=_PARTS)] = "sigmoid"
+    bce: Annotated[
+        Probability | None, option("What f_1's term is taken on. By default, by f_1.", panel=_PARTS)
+    ] = None
     filter: Annotated[bool, option("Drop images close to the target.", panel=_PARTS)] = True
-    sigma: Annotated[float, option("The filter's highest cosine.", panel=_PARTS)] = 0.7
+    sigma: Annotated[
+        float | None, option("The filter's highest cosine. By default 0.7 or more.", panel=_PARTS)
+    ] = None
     augment: Annotated[bool, option("Rotate, scale, shift, flip and patch.", panel=_PARTS)] = True
     width: Annotated[
         float | None, option("Of the trained networks; 1 is as published.", panel=_BASELINES)
