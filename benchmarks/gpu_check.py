@@ -29,8 +29,6 @@ from cil_export.training import train_sequence
 from saecli.attacks.catalogue import ATTACKS
 from saecli.data.icons import CLASSES, POOD_CLASSES
 from saecli.models.runtime import CUDA
-from saecli.workflows.retrain.harden import harden
-from saecli.workflows.retrain.settings import HardenSettings
 
 DEVICE = sys.argv[1] if sys.argv[1:] else "cuda"
 STEPS, WARM_UP_STEPS = 30, 10
@@ -133,17 +131,15 @@ class Checks:
         )
 
         def accuracy(device, name):
-            return harden(
+            return saecli.harden(
                 self.models,
                 self.train,
                 self.test,
                 self.pood,
                 attack,
                 self.folder / f"{name}.onnx",
-                HardenSettings(steps=3 * STEPS),
+                saecli.HardenSettings(steps=3 * STEPS),
                 saecli.AuditSettings(max_direct_asr=0.9),
-                gate=saecli.Gate(),
-                evaluation=saecli.EvaluationSettings(),
                 device=device,
             ).accuracy.overall.after
 

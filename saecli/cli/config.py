@@ -4,7 +4,6 @@ import difflib
 import inspect
 import tomllib
 from collections.abc import Callable, Mapping
-from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -12,7 +11,7 @@ from typer import Context
 
 from cil_export.common.errors import InputError, reading
 from saecli.cli.console import show
-from saecli.cli.options import WORK, option, with_parameters
+from saecli.cli.options import WORK, option, with_hidden_option
 from saecli.common.inputs import read_text
 from saecli.encoders.specs import portable_clip
 from saecli.report.terminal import line
@@ -20,17 +19,13 @@ from saecli.report.terminal import line
 DEFAULT_FILE = Path("saecli.toml")
 # Each means something else in another command.
 TABLE_ONLY = {"out", "steps", "method", "batch-size", "baseline", "defense", "option"}
-# What harden doesn't take from [audit], and what it calls otherwise.
+# What harden and update don't take from [audit], and what they call otherwise.
 _AUDITS_OWN = {"out", "json", "html", "junit", "markdown"}
-_IN_HARDEN = {"steps": "attack-steps"}
+_IN_RETRAINING = {"steps": "attack-steps"}
 
 
 def reading_config(command: Callable[..., None]) -> Callable[..., None]:
     """The command, with --config."""
-
-    @wraps(command)
-    def configured(config: Path | None, **values: Any) -> None:
-        command(**values)
 
     parameters = inspect.signature(command).parameters
     paths = {name for name, parameter in parameters.items() if _holds_paths(parameter.annotation)}
@@ -42,13 +37,7 @@ def reading_config(command: Callable[..., None]) -> Callable[..., None]:
 
     about = f"A file of settings. By default ./{DEFAULT_FILE}."
     flag = option(about, metavar="FILE", panel=WORK, is_eager=True, callback=take_defaults)
-    added = inspect.Parameter(
-        "config",
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[Path | None, flag],
-    )
-    return with_parameters(configured, [*parameters.values(), added])
+    return with_hidden_option(command, "config", Annotated[Path | None, flag], None)
 
 
 def _holds_paths(annotation: Any) -> bool:
@@ -62,7 +51,7 @@ def parameters_by_key(context: Context) -> dict[str, dict[str, Any]]:
             flag.lstrip("-").replace("_", "-"): parameter
             for parameter in command.params
             for flag in parameter.opts
-            if parameter.name != "config"
+            if parameter.name not in ("config", "help_all")
         }
         for name, command in context.find_root().command.commands.items()  # type: ignore[attr-defined]
     }
@@ -86,21 +75,22 @@ def _defaults(context: Context, path: Path, paths: set[str]) -> dict[str, Any]:
     )
     for command, table in tables.items():
         _require_known(table, commands[command], path, f"a setting of {command}")
-    if misplaced := sorted(TABLE_ONLY.intersection(shared)):
+    misplaced = sorted(TABLE_ONLY.intersection(shared))
+    if misplaced:
         raise InputError(
             f"{path}: {misplaced[0]} means something else in each command. Put it in a table, "
             "such as [audit]."
         )
-    if name == "harden":
+    if "attack-steps" in commands[name]:  # it retrains a release, and is judged by the audit
         audit = tables.get("audit", {})
-        shared |= {_IN_HARDEN.get(key, key): audit[key] for key in audit.keys() - _AUDITS_OWN}
+        shared |= {_IN_RETRAINING.get(key, key): audit[key] for key in audit.keys() - _AUDITS_OWN}
     values = {
         key: value
         for key, value in (shared | tables.get(name, {})).items()
         if key in commands[name]
     }
     if values:
-        show(line(f"From {path}: {', '.join(values)}."), stderr=True)
+        show(line(f"Using the settings in {path}."), stderr=True)
     given = {commands[name][key]: value for key, value in values.items()}
     return {
         parameter.name: _as_typed(value, parameter, path, parameter.name in paths)

@@ -10,18 +10,18 @@ from saecli.cli import groups
 from saecli.cli.console import Display
 from saecli.cli.locations import locate, remembered, require_dataset
 from saecli.cli.options import IMAGES, WORK, is_typed, option, settings_from, several
-from saecli.cli.results import EXIT_CODES, show_result, write_report
+from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
-from saecli.evaluation.settings import EvaluationSettings, Gate
+from saecli.evaluation.settings import EvaluationSettings
+from saecli.judge.gate import Gate, limits_in
 from saecli.workflows.run_folder import images_to_test
 
 
 @dataclass(kw_only=True)
 class Flags(
-    groups.Releases,
+    groups.Subjects,
     groups.ForeignDelta,
     groups.Limits,
-    groups.SequenceLimits,
     groups.Reports,
     groups.Uploading,
     groups.Measuring,
@@ -35,6 +35,10 @@ class Flags(
         list[str] | None,
         several("Measure evasion of this class, whatever δ was for.", "CLASS", groups.THREATS),
     ] = None
+    untargeted: Annotated[
+        bool,
+        option("Count any wrong answer, whatever δ was for.", "--untargeted", panel=groups.THREATS),
+    ] = False
     defense: Annotated[
         Literal["jpeg", "bit-depth", "median", "smoothing", "none"] | None,
         option(
@@ -51,11 +55,12 @@ class Flags(
 
 def evaluate(context: Context, flags: Flags) -> None:
     """Measure a perturbation's success on every model of a sequence, and optionally gate on it."""
-    from saecli.evaluation.evaluate import evaluate
-    from saecli.evaluation.gate import worst
+    from saecli.evaluation.result import worst
     from saecli.models.sequence import find_models, model_classes, natural_order
     from saecli.models.spec import ModelIO
     from saecli.perturbations.files import load_perturbation
+    from saecli.report.result import result_report
+    from saecli.workflows.evaluate import evaluate
 
     settings, gate = settings_from(EvaluationSettings, context), settings_from(Gate, context)
     if is_typed(context, "tolerance") and flags.baseline is None:
@@ -72,11 +77,16 @@ def evaluate(context: Context, flags: Flags) -> None:
         if len(files) > 1 and (flags.target or flags.eps or flags.baseline):
             raise InputError(f"The run has {len(files)} perturbations. Choose one with --delta.")
         source = require_dataset(flags.dataset, known)
+        rate_limits = limits_in(gate).keys() - {"min_clean_accuracy"}
+        asks_only_accuracy = rate_limits == {"min_robust_accuracy"} and not (
+            flags.target or flags.protect or flags.baseline
+        )
         perturbations = [
             load_perturbation(
                 file,
                 target=flags.target,
                 protect=flags.protect or (),
+                untargeted=flags.untargeted or asks_only_accuracy,
                 eps=flags.eps,
                 pixel_range=flags.delta_range,
             )
@@ -102,9 +112,10 @@ def evaluate(context: Context, flags: Flags) -> None:
             ).model_copy(update={"note": known.note})
             if folder and not flags.models:
                 folder.keep(result)
-            for kind, path in reports.items():
-                named = path.with_stem(f"{path.stem}-{file.stem}") if files[1:] else path
-                write_report(result, kind, named)
-            show_result(result)
+            named = {
+                kind: path.with_stem(f"{path.stem}-{file.stem}") if files[1:] else path
+                for kind, path in reports.items()
+            }
+            publish(result_report(result), named, result.to_json)
             statuses += [result.verdict.status] if result.verdict else []
     raise Exit(EXIT_CODES[worst(statuses)])

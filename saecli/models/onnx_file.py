@@ -2,27 +2,27 @@
 
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 import onnx
+from onnx import TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import digest, file_digest
 from cil_export.common.metadata import ModelMetadata, is_as_exported
 from saecli.common.inputs import MIB, require_file
-from saecli.models.graph_search import from_image, sort_nodes
-from saecli.models.plain_input import complete_input
-from saecli.models.plain_outputs import unwrap_outputs
+from saecli.models.graph_search import BYTES, bodies_of, sort_nodes, stored_tensors
+from saecli.models.unwrapping import Wrapping, unwrap
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
 _MAX_OUTLINE_VALUES = 1024  # in one tensor: shapes and scales stay, and weights don't
 # File systems round their times, so a file any younger could change again and look the same.
 _SETTLED_SECONDS = 2
 _REMEDY = "Check that it is one, and was copied whole."
+_QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
 _Stamps = dict[Path, tuple[int, ...] | None]
 
 # An audit opens each model many times.
@@ -36,13 +36,14 @@ class OnnxFile:
     sha256: str
     metadata: ModelMetadata | None
     is_as_exported: bool
-    is_rewritten: bool = False  # its input or outputs were made plain, so it differs from the file
-    output_labels: tuple[str, ...] | None = None  # the class names that the wrapping held
+    wrapping: Wrapping | None  # if any was taken off, the graph differs from the file's
+    is_huge: bool  # with its weights, too large for one protobuf message
 
     @classmethod
     def read(cls, path: Path, unwraps: bool = True) -> "OnnxFile":
         require_file(path, "an ONNX model", MAX_GRAPH_BYTES)
-        stamps, known = _opened.get(key := (path.absolute(), unwraps), ({}, None))
+        key = path.absolute(), unwraps
+        stamps, known = _opened.get(key, ({}, None))
         if known and all(_stamp(file) == stamp for file, stamp in stamps.items()):
             return replace(known, path=path)
         stamps = {path.absolute(): _stamp(path)}
@@ -52,11 +53,12 @@ class OnnxFile:
             stamps |= {file.absolute(): _stamp(file) for file in beside}
             hashes = [file_digest(file) for file in (path, *beside)]
             is_intact = is_as_exported(proto)
-            unwrapped = _make_plain(proto.graph) if unwraps else (False, None)
+            wrapping = unwrap(proto.graph) if unwraps else None
         properties = {entry.key: entry.value for entry in proto.metadata_props}
         metadata = ModelMetadata.from_properties(properties, path)
         sha256 = digest(hashes) if beside else hashes[0]
-        file = cls(path, _outline(proto), sha256, metadata, is_intact, *unwrapped)
+        is_huge = sum(part.stat().st_size for part in (path, *beside)) >= MAX_GRAPH_BYTES
+        file = cls(path, _outline(proto), sha256, metadata, is_intact, wrapping, is_huge)
         if all(stamps.values()):
             _opened[key] = stamps, replace(file)  # a copy, which never holds `proto`
         return file
@@ -69,36 +71,57 @@ class OnnxFile:
     def _read_again(self) -> onnx.ModelProto:
         with reading(self.path, "an ONNX model", _REMEDY):
             proto = _parse(self.path)
-        if self.is_rewritten:
-            _make_plain(proto.graph)
+        if self.wrapping:
+            unwrap(proto.graph)
         return proto
 
     def operators(self) -> set[str]:
         return {node.op_type for node in _nodes(self.outline)}
 
-    def training_operators(self) -> set[str]:
-        """Those that normalise by the statistics of whatever batch they are given."""
-        graph, nodes = self.outline.graph, _nodes(self.outline)
-        if not any(map(_uses_batch_statistics, nodes)):
-            return set()
-        fed = {value.name for value in graph.input} - {value.name for value in graph.initializer}
-        varying = from_image(graph, *fed)
-        # BiT and NFNet standardise their weights by such a node, which never sees an image.
-        on_images = [node for node in graph.node if varying.intersection(node.input)]
-        suspects = *on_images, *nodes[len(graph.node) :]
-        return {node.op_type for node in suspects if _uses_batch_statistics(node)}
+    @property
+    def is_quantised(self) -> bool:
+        """By its operators, or by a matrix of bytes that the graph scales by itself."""
+        tensors = stored_tensors(self.outline).values()
+        matrices = [tensor for tensor in tensors if sum(size > 1 for size in tensor.dims) > 1]
+        has_bytes = any(tensor.data_type in BYTES for tensor in matrices)
+        return has_bytes or any(word in name for name in self.operators() for word in _QUANTISED)
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether it rounds more coarsely than float32 does."""
+        attributes = [attribute for node in _nodes(self.outline) for attribute in node.attribute]
+        kinds = {tensor.data_type for tensor in stored_tensors(self.outline).values()}
+        kinds |= {attribute.i for attribute in attributes if attribute.name == "to"}
+        kinds |= {value.type.tensor_type.elem_type for value in self.outline.graph.input}
+        return self.is_quantised or bool(kinds & {TensorProto.FLOAT16, TensorProto.BFLOAT16})
 
     def with_weights(self) -> onnx.ModelProto:
-        """A self-contained copy. onnx's own loader refuses the links that model caches use."""
+        """A copy that holds all its weights, but for those of `left_outside`."""
         proto = self._read_again()
+        outside = {tensor.name for tensor in self.left_outside()}
         for tensor in _external(proto):
-            info = ExternalDataInfo(tensor)
-            with _weights_file(self.path, info.location).open("rb") as file:
-                file.seek(info.offset or 0)
-                tensor.raw_data = file.read(info.length or -1)
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+            if tensor.name not in outside:
+                tensor.CopyFrom(self.loaded(tensor))
         return proto
+
+    def left_outside(self) -> list[TensorProto]:
+        """The large weights of a model that one protobuf message can't hold."""
+        tensors = self.outline.graph.initializer if self.is_huge else []
+        return [tensor for tensor in tensors if uses_external_data(tensor) and _is_large(tensor)]
+
+    def loaded(self, tensor: TensorProto) -> TensorProto:
+        """onnx's own loader refuses the links that model caches use."""
+        info = ExternalDataInfo(tensor)
+        with _weights_file(self.path, info.location).open("rb") as file:
+            file.seek(info.offset or 0)
+            content = file.read(info.length or -1)
+        return TensorProto(
+            name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=content
+        )
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) > _MAX_OUTLINE_VALUES
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
@@ -122,24 +145,13 @@ def _parse(path: Path) -> onnx.ModelProto:
     return proto
 
 
-def _make_plain(graph: onnx.GraphProto) -> tuple[bool, tuple[str, ...] | None]:
-    is_unwrapped, labels = unwrap_outputs(graph)
-    return complete_input(graph) or is_unwrapped, labels
-
-
 def _outline(model: onnx.ModelProto) -> onnx.ModelProto:
     """Empties `model`, whose memory is only given back once nothing refers to it."""
-    for tensor in _tensors(model):
-        if math.prod(tensor.dims) > _MAX_OUTLINE_VALUES:
+    for tensor in stored_tensors(model).values():
+        if _is_large(tensor):
             for field in ("raw_data", "float_data", "int32_data", "int64_data", "double_data"):
                 tensor.ClearField(field)
     return onnx.ModelProto.FromString(model.SerializeToString())
-
-
-def _uses_batch_statistics(node: onnx.NodeProto) -> bool:
-    return node.op_type == "BatchNormalization" and (
-        any(node.output[1:]) or any(a.name == "training_mode" and a.i for a in node.attribute)
-    )
 
 
 def _weights_files(path: Path, model: onnx.ModelProto) -> list[Path]:
@@ -166,27 +178,14 @@ def _weights_file(model: Path, location: str) -> Path:
         raise InputError(f"{model} looks for weights outside its folder, at {location!r}.")
     if not path.is_file():
         raise InputError(f"{model} keeps its weights in {path}, which is missing. Copy it too.")
+    require_file(path, f"the weights of {model.name}")
     return path
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
 
 
 def _nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The main graph's come first."""
-    nodes = [node for graph in _graphs(model.graph) for node in graph.node]
-    return nodes + [node for function in model.functions for node in function.node]
-
-
-def _tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    tensors = [tensor for graph in _graphs(model.graph) for tensor in graph.initializer]
-    return tensors + [a.t for node in _nodes(model) for a in node.attribute if a.HasField("t")]
+    return [node for body in bodies_of(model) for node in body.node]
 
 
 def _external(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    return [tensor for tensor in _tensors(model) if uses_external_data(tensor)]
+    return [tensor for tensor in stored_tensors(model).values() if uses_external_data(tensor)]

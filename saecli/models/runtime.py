@@ -28,13 +28,11 @@ def choose_provider(device: DeviceChoice, listener: Listener = ignore) -> str:
     if choose_device(device, listener).type == "cpu":
         return CPU
     if CUDA not in onnxruntime.get_available_providers():
-        cause = (
-            "This onnxruntime has no CUDA provider. Uninstall onnxruntime and onnxruntime-gpu, "
-            "then install onnxruntime-gpu alone; or use --device cpu."
+        text = (
+            "This onnxruntime has no CUDA provider, so torch attacks on the GPU and the models are "
+            "measured on the CPU. To measure on the GPU, install onnxruntime-gpu in its place."
         )
-        if device == "cuda":
-            raise InputError(cause)
-        listener(Message(f"Models are evaluated on the CPU. {cause}", warning=True))
+        listener(Message(text, warning=True))
         return CPU
     onnxruntime.preload_dlls()
     return CUDA
@@ -51,12 +49,14 @@ def session_options() -> onnxruntime.SessionOptions:
 def open_session(
     path: Path | str, provider: str, graph: bytes | None = None
 ) -> onnxruntime.InferenceSession:
-    """Given `graph`, the path only names it."""
+    """Given `graph`, the path names it and says where its weights are."""
     # TF32 would make predictions depend on the GPU's generation.
     providers = [(CUDA, {"use_tf32": "0"}), CPU] if provider == CUDA else [CPU]
+    options, folder = session_options(), str(Path(path).parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     with reading(path, "a model that onnxruntime can run", "Export it with standard operators."):
         session = onnxruntime.InferenceSession(
-            graph or str(path), session_options(), providers=providers, enable_fallback=0
+            graph or str(path), options, providers=providers, enable_fallback=0
         )
     session.disable_fallback()
     if session.get_providers()[0] != provider:

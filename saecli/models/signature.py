@@ -7,7 +7,7 @@ import onnx
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import MAX_SIDE, Size
-from saecli.models.graph_search import dimensions
+from saecli.models.graph_search import dimensions, fed_inputs
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.spec import Layout, ModelIO
 
@@ -39,8 +39,7 @@ class Signature:
 def read_signature(file: OnnxFile, io: ModelIO, usual: Size | None = None) -> Signature:
     """`usual` is its owner's size, for a graph that leaves the size open."""
     graph, path = file.outline.graph, file.path
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
+    inputs = fed_inputs(graph)
     if len(inputs) != 1:
         names = [value.name for value in inputs]
         raise InputError(f"{path} has the inputs {names}. Export it with one input: the images.")
@@ -68,10 +67,10 @@ def read_signature(file: OnnxFile, io: ModelIO, usual: Size | None = None) -> Si
 
     layout = possible[0]
     height, width = dims[2:] if layout == "nchw" else dims[1:3]
-    if io.size and {height, width} - {None, io.size}:
+    given = io.sides or usual or (None, None)
+    height, width = height or given[0], width or given[1]
+    if io.sides not in (None, (height, width)):
         raise InputError(f"{path} only takes {height}×{width} images. Leave --size out.")
-    usual_height, usual_width = usual or (None, None)
-    height, width = height or io.size or usual_height, width or io.size or usual_width
     side = max(height or 0, width or 0)
     if side > MAX_SIDE or (dims[0] or 1) * (height or 224) * (width or 224) > MAX_BATCH_PIXELS:
         raise InputError(
@@ -96,7 +95,9 @@ def _dtype(value: onnx.ValueInfoProto) -> str:
 
 def _choose_output(file: OnnxFile, wanted: str | None) -> str:
     """Neither position nor rank tells logits from features or partial scores; a name may."""
-    outputs = file.outline.graph.output
+    outputs = list(file.outline.graph.output)
+    if file.wrapping and file.wrapping.scores:  # the class names belong to that one
+        outputs = [value for value in outputs if value.name == file.wrapping.scores]
     names = [value.name for value in outputs]
     if wanted is not None:
         candidates = [name for name in names if name == wanted]

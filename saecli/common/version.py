@@ -1,3 +1,0 @@
-"""Not read from the installed package, since a bare checkout has none."""
-
-VERSION = "0.1.0"
