@@ -117,7 +117,7 @@ def model_of(classes, problem_type=None):
 
 @pytest.mark.parametrize(
     ("classes", "problem_type", "expected"),
-    [(10, None, "sigmoid"), (100, None, "softmax"), (100, "multi-label", "sigmoid")],
+    [(10, None, "softmax"), (100, None, "softmax"), (100, "multi-label", "sigmoid")],
 )
 def test_the_bce_suits_the_model_unless_it_is_given(classes, problem_type, expected):
     model, events = model_of(classes, problem_type), []
@@ -161,7 +161,7 @@ def test_micro_batches_only_change_the_memory():
 
 
 def test_each_switch_changes_delta_and_nothing_else_does():
-    switches = [{}, {"augment": False}, {"filter": False}, {"bce": "softmax"}, {"seed": 1}]
+    switches = [{}, {"augment": False}, {"filter": False}, {"bce": "sigmoid"}, {"seed": 1}]
     assert len({run(**switch).sha256 for switch in switches}) == len(switches)
     assert run().sha256 == run().sha256
 

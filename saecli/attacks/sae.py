@@ -12,9 +12,6 @@ from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings, Probability
 from saecli.attacks.universal import Term, Universal
 
-# Beyond this many outputs, the sigmoid BCE spends itself on pushing the other classes down.
-MANY_CLASSES = 20
-
 
 def sae(
     settings: AttackSettings,
@@ -24,7 +21,9 @@ def sae(
     semantics: Semantics | None,
     listener: Listener,
 ) -> Universal:
-    bce = settings.bce or choose_bce(model, listener)
+    # Where classes compete, the sigmoid spends itself on pushing the others down.
+    bce = settings.bce or ("sigmoid" if model.head.problem_type == "multi-label" else "softmax")
+    listener(Message(f"The BCE is taken on the {bce}."))
     facts: dict[str, object] = {"bce": bce}
     terms, clip_scores = [surrogate_term(model, target, settings.surrogate_weight, bce)], None
     if semantics:
@@ -42,14 +41,6 @@ def sae(
     learner = Universal(terms, pool.size, settings, keep)
     learner.facts = facts
     return learner
-
-
-def choose_bce(model: FirstModel, listener: Listener) -> Probability:
-    """The paper says only "predicted probability"."""
-    kind, classes = model.head.problem_type, len(model.learned)
-    bce: Probability = "softmax" if kind == "single-label" and classes > MANY_CLASSES else "sigmoid"
-    listener(Message(f"For a {kind} model of {classes:,} classes, the BCE is taken on the {bce}."))
-    return bce
 
 
 def clip_term(semantics: Semantics, target: int, weight: float) -> Term:
