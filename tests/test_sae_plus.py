@@ -1,26 +1,28 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import helper
 from scipy.ndimage import uniform_filter
 from scipy.special import logsumexp
 
-from saecli import AttackSettings, ImageSet, InputError, attack, find_models
+from saecli import AttackSettings, ImageSet, InputError, Progress, attack, find_models
 from saecli.attacks.augmentation import crop, draw_aligned_crops
-from saecli.attacks.sae_plus import fine_colour, lead_loss, look_alikes
+from saecli.attacks.sae_plus import SaePlus, fine_colour, lead_loss, look_alikes
 from saecli.attacks.soft_gradients import SoftGradients
 from saecli.models.contest import Contest
 from tests.support import toy
 from tests.support.graphs import graph, normal
 
 
-def run(model="m.onnx", pood=None, **settings):
+def run(model="m.onnx", pood=None, out=None, listener=lambda event: None, **settings):
     if model == "m.onnx":
         toy.model(model)
     given = {"target": "bicycle", "method": "sae-plus", "clip": "none", "steps": 20} | settings
     first = find_models(model, labels=toy.NAMES)[0]
-    return attack(first, pood or toy.pood(), AttackSettings(**given), device="cpu")
+    pood, settings = pood or toy.pood(), AttackSettings(**given)
+    return attack(first, pood, settings, device="cpu", out=out, listener=listener)
 
 
 def test_the_lead_loss_follows_its_formula_and_never_saturates():
@@ -93,6 +95,18 @@ def test_an_aligned_crop_meets_a_repeated_tile_in_phase(whole):
     torch.testing.assert_close(crop(images, drawn, size), tile.tile(8, 1, 3, 5), atol=1e-4, rtol=0)
 
 
+def photo_model(takes_any_size=True):
+    pooling = ("GlobalAveragePool", 4) if takes_any_size else ("Identity", 4 * 10 * 10)
+    nodes = [
+        helper.make_node("Conv", ["x", "k"], ["maps"], strides=[16, 16]),
+        helper.make_node("Relu", ["maps"], ["active"]),
+        helper.make_node(pooling[0], ["active"], ["pooled"]),
+        helper.make_node("Flatten", ["pooled"], ["row"]),
+        helper.make_node("MatMul", ["row", "w"], ["z"]),
+    ]
+    onnx.save(graph(nodes, {"k": normal(4, 3, 5, 5), "w": normal(pooling[1], 6)}, 160), "p.onnx")
+
+
 @pytest.mark.parametrize(
     ("takes_any_size", "augment", "tile", "crops"),
     [
@@ -105,15 +119,7 @@ def test_an_aligned_crop_meets_a_repeated_tile_in_phase(whole):
 def test_on_photos_delta_is_a_repeated_tile_learned_on_crops(
     takes_any_size, augment, tile, crops, monkeypatch
 ):
-    pooling = ("GlobalAveragePool", 4) if takes_any_size else ("Identity", 4 * 10 * 10)
-    nodes = [
-        helper.make_node("Conv", ["x", "k"], ["maps"], strides=[16, 16]),
-        helper.make_node("Relu", ["maps"], ["active"]),
-        helper.make_node(pooling[0], ["active"], ["pooled"]),
-        helper.make_node("Flatten", ["pooled"], ["row"]),
-        helper.make_node("MatMul", ["row", "w"], ["z"]),
-    ]
-    onnx.save(graph(nodes, {"k": normal(4, 3, 5, 5), "w": normal(pooling[1], 6)}, 160), "p.onnx")
+    photo_model(takes_any_size)
     sizes = set()
     monkeypatch.setattr(
         "saecli.attacks.sae_plus.crop", lambda *given: sizes.add(given[2]) or crop(*given)
@@ -121,3 +127,60 @@ def test_on_photos_delta_is_a_repeated_tile_learned_on_crops(
     delta = run("p.onnx", steps=3, augment=augment).delta
     assert delta.shape == (3, 160, 160) and sizes == {(side, side) for side in crops}
     assert np.array_equal(delta, np.tile(delta[:, :tile, :tile], (160 // tile,) * 2))
+
+
+@pytest.mark.parametrize(
+    ("needed", "given", "tile"),
+    [(1e6, {}, 32), (-1e6, {}, 80), (1e6, {"augment": True}, 80), (1e6, {"steps": 3}, 80)],
+)
+def test_a_weak_trial_turns_to_the_small_tile_unless_told_not_to(monkeypatch, needed, given, tile):
+    monkeypatch.setattr("saecli.attacks.sae_plus.TRIAL_STEPS", 2)
+    monkeypatch.setattr("saecli.attacks.sae_plus.LASTING_LEAD", needed)
+    photo_model()
+    events = []
+    found = run("p.onnx", listener=events.append, **{"steps": 4} | given)
+    periods = [n for n in (32, 80) if np.array_equal(found.delta[..., n:], found.delta[..., :-n])]
+    assert periods == [tile] and found.provenance["augment"] == (tile == 80)
+    assert any("goes on without" in getattr(e, "text", "") for e in events) == (tile == 32)
+
+
+def test_the_trial_judges_the_lead_that_onnxruntime_sees(monkeypatch):
+    photo_model()
+    leads, lead = [], SaePlus._lead
+
+    def note(learner):
+        clean = learner.model.pool.take(learner.model.pool.some()).numpy()
+        attacked = (clean + np.tile(learner.delta.detach().numpy(), (2, 2))).clip(0, 1)
+        session = onnxruntime.InferenceSession("p.onnx", providers=["CPUExecutionProvider"])
+        before, after = (
+            np.concatenate([session.run(None, {"x": image[None]})[0] for image in images])
+            for images in (clean, attacked)
+        )
+        unit = np.sqrt((before - before.mean(1, keepdims=True)).var(0).mean())
+        after = (after - after.mean(1, keepdims=True)) / unit
+        runner_up = 0.67 * logsumexp(np.delete(after, toy.TARGET, 1) / 0.67, 1)
+        leads.append((lead(learner), np.mean(after[:, toy.TARGET] - 0.2 * runner_up)))
+        return leads[-1][0]
+
+    monkeypatch.setattr("saecli.attacks.sae_plus.TRIAL_STEPS", 2)
+    monkeypatch.setattr(SaePlus, "_lead", note)
+    run("p.onnx", steps=4)
+    ((ours, expected),) = leads
+    assert ours == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_an_attack_resumes_on_either_side_of_its_trial(monkeypatch, stop):
+    def interrupt(event):
+        if event == Progress("Attacking", stop, 5):
+            raise TimeoutError
+
+    monkeypatch.setattr("saecli.attacks.sae_plus.TRIAL_STEPS", 2)
+    monkeypatch.setattr("saecli.attacks.sae_plus.LASTING_LEAD", 1e6)
+    photo_model()
+    with pytest.raises(TimeoutError):
+        run("p.onnx", out="d.safetensors", listener=interrupt, steps=5)
+    events = []
+    resumed = run("p.onnx", out="d.safetensors", listener=events.append, steps=5)
+    assert Progress("Attacking", 1, 5) not in events
+    assert resumed.sha256 == run("p.onnx", steps=5).sha256

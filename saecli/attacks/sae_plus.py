@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from cil_export.common.events import Listener, Message
 from cil_export.common.images import THUMBNAIL_SIDE, Size
 from saecli.attacks.augmentation import crop, draw_aligned_crops, draw_augmentation
 from saecli.attacks.first_model import FirstModel
@@ -35,12 +36,15 @@ COLOUR_WINDOW = 5
 CLIP_WEIGHT = 5
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
+TRIAL_STEPS = 200
+LASTING_LEAD = 4  # on whole photos, after the trial
 
 
 class SaePlus(Universal):
     """On photos it learns a repeating tile on crops, which costs less and carries further.
 
     Without augmentation the tile is one stride wide, so every cell of f_1 sees the same pattern.
+    Unless it was told which to use, it turns to that tile when the augmented one stays weak.
     """
 
     penalties = ("colour",)
@@ -52,53 +56,88 @@ class SaePlus(Universal):
         pool: Pool,
         model: FirstModel,
         semantics: Semantics | None,
+        listener: Listener,
     ) -> None:
-        form, view_size = form_of(settings.constraint, pool.size), pool.size
-        is_photo = max(pool.size) > THUMBNAIL_SIDE
-        if isinstance(form, Added) and (tiles := tiles_for(form)):
+        form, is_photo = form_of(settings.constraint, pool.size), max(pool.size) > THUMBNAIL_SIDE
+        tiles = tiles_for(form)
+        if tiles and isinstance(form, Added):
             form = replace(form, tile=tiles.half if settings.augment else tiles.stride)
-            wanted = tiles.half if settings.augment else _in_whole_strides(tiles.half)
-            # An encoder and an upload path both need the whole image.
-            if not (semantics or model.pipeline.simulated_size) and (cropped := model.at(wanted)):
-                objective, view_size = replace(objective, model=cropped), wanted
-        is_soft, unit = is_photo and settings.augment, model.logit_spread
-
-        def loss(images: Tensor, indices: Tensor) -> Tensor:
-            with SoftGradients() if is_soft else nullcontext():
-                return lead_loss(objective(images, indices), unit)
-
+        terms = [Term("surrogate", settings.surrogate_weight, self._lead_loss)]
         # Fine colour is what a thumbnail's δ loses first in an update.
-        has_penalty = isinstance(form, Added) and not is_photo
-        colour_weight = settings.colour_weight * COLOUR_WEIGHT * has_penalty
-        terms = [
-            Term("surrogate", settings.surrogate_weight, loss),
-            Term("colour", colour_weight, lambda images, _: self._colour().expand(len(images))),
-        ]
+        if isinstance(form, Added) and not is_photo:
+            terms.append(Term("colour", settings.colour_weight * COLOUR_WEIGHT, self._colour))
         if semantics:
-            rivals = look_alikes(semantics.labels, target := objective.outputs[0], model.learned)
+            target = objective.outputs[0]
+            rivals = look_alikes(semantics.labels, target, model.learned)
             terms.insert(0, _clip_term(semantics, target, rivals, settings))
         super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics), form)
-        self.crop_size = view_size if is_photo else None
-        self.augments = settings.augment or view_size != pool.size
-        self.variant = (form.shape, view_size) if is_photo else None
+        self.model, self.objective, self.listener = model, objective, listener
+        self.unit = model.logit_spread
+        self.is_photo, self.tiles, self.steps_taken = is_photo, tiles, 0
+        # An encoder and an upload path both need the whole image.
+        self.may_crop = not (semantics or model.pipeline.simulated_size)
+        self._arrange(settings.augment)
+        is_long = (settings.steps or 0) >= 2 * TRIAL_STEPS
+        is_free = "augment" not in settings.model_fields_set and objective.goal.has_target
+        self.has_trial = bool(tiles and is_long and is_free and settings.surrogate_weight)
+        self.variant = (self.form.shape, self.view_size)
+
+    def _arrange(self, is_augmented: bool) -> None:
+        self.is_augmented, self.facts = is_augmented, {"augment": is_augmented}
+        self.view_size, self.objective_of_view = self.form.size, self.objective
+        if self.tiles and isinstance(self.form, Added):
+            half = self.tiles.half
+            self.form = replace(self.form, tile=half if is_augmented else self.tiles.stride)
+            wanted = half if is_augmented else _in_whole_strides(half)
+            cropped = self.may_crop and self.model.at(wanted)
+            if cropped:
+                self.view_size = wanted
+                self.objective_of_view = replace(self.objective, model=cropped)
+        self.augments = is_augmented or self.view_size != self.form.size
+
+    def after_step(self, ends_epoch: bool) -> None:
+        super().after_step(ends_epoch)
+        self.steps_taken += 1
+        if self.has_trial and self.steps_taken == TRIAL_STEPS and self._lead() < LASTING_LEAD:
+            self.listener(Message("Augmented, δ stays too weak to last, so SAE+ goes on without."))
+            self._arrange(False)
+
+    def _lead(self) -> float:
+        def loss(clean: Tensor) -> Tensor:
+            images = self.form.apply(clean, self.delta, poses=torch.empty(0))
+            return lead_loss(self.objective(images), self.unit)
+
+        pool = self.model.pool
+        return -pool.map(loss, self.model.surrogate.batch, "", among=pool.some()).mean().item()
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.steps_taken, self.is_augmented])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.steps_taken, is_augmented = state.tolist()
+        self._arrange(bool(is_augmented))
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         return [torch.optim.Adam([self.delta], self.rate_for_budget(rate), BETAS)]
 
     def draw_views(self, count: int, generator: torch.Generator) -> Tensor:
-        if self.crop_size and not self.settings.augment:
-            return draw_aligned_crops(count, generator, self.form.size, self.crop_size, STRIDE)
-        if self.crop_size:
+        if not self.is_photo:
+            return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
+        if self.is_augmented:
             return torch.rand(count, 3, generator=generator)
-        return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
+        return draw_aligned_crops(count, generator, self.form.size, self.view_size, STRIDE)
 
     def view(self, images: Tensor, drawn: Tensor) -> Tensor:
-        return (
-            crop(images, drawn, self.crop_size) if self.crop_size else super().view(images, drawn)
-        )
+        return crop(images, drawn, self.view_size) if self.is_photo else super().view(images, drawn)
 
-    def _colour(self) -> Tensor:
-        return fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
+    def _lead_loss(self, images: Tensor, indices: Tensor) -> Tensor:
+        with SoftGradients() if self.is_photo and self.is_augmented else nullcontext():
+            contest = self.objective_of_view(images, indices)
+        return lead_loss(contest, self.unit)
+
+    def _colour(self, images: Tensor, indices: Tensor) -> Tensor:
+        penalty = fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)
+        return penalty.expand(len(images))
 
 
 def _in_whole_strides(size: Size) -> Size:

@@ -53,7 +53,7 @@ class AttackSettings(Frozen):
     surrogate_weight: float = Field(1, ge=0)
     look_alike_weight: float = Field(1, ge=0)
     colour_weight: float = Field(1, ge=0)
-    bce: Probability | None = None  # None: by the model
+    bce: Probability | None = None  # None: softmax, unless the model is multi-label
     filter: bool = True
     sigma: float | None = Field(None, ge=-1, le=1)  # None: the paper's, if it leaves enough images
     augment: bool = True
@@ -111,6 +111,8 @@ class AttackSettings(Frozen):
         foreign = OPTIONS.difference(self.traits.options)
         kept = self.model_dump(mode="json", exclude={"clip", "compile", *foreign})
         kept["options"] = self._resolved_options()
+        if "augment" in kept:  # left to itself, SAE+ may drop it
+            kept["augment_is_given"] = "augment" in self.model_fields_set
         if self.method not in ATTACKS.built_in:
             kept["source"] = source_digest(self.traits.builder)
         return kept | {"revision": self.traits.revision}

@@ -68,9 +68,14 @@ class Universal(Learner):
     def view(self, images: Tensor, drawn: Tensor) -> Tensor:
         return augment(images, drawn)
 
+    def values(self) -> Tensor:
+        """If the form has shrunk on the way, only a corner of `delta` is still in use."""
+        _, height, width = self.form.shape
+        return self.delta[:, :height, :width]
+
     def perturb(self, batch: Batch) -> Tensor:
         views, poses = batch.drawn.tensor_split([batch.drawn.shape[1] - self.form.pose_values], 1)
-        images = self.form.apply(batch.clean, self.delta, poses)
+        images = self.form.apply(batch.clean, self.values(), poses)
         return self.view(images, views) if self.augments else images
 
     def losses(self, batch: Batch) -> Iterator[Tensor]:
@@ -91,7 +96,7 @@ class Universal(Learner):
         self.delta.clamp_(-self.bound, self.bound)
 
     def product(self) -> Tensor:
-        return self.delta.detach()
+        return self.values().detach()
 
 
 def _narrowness(sampling: Sampling) -> tuple[int, bool]:

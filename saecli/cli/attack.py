@@ -77,13 +77,15 @@ class Flags(groups.Threats, groups.Attacking, groups.Work, groups.ModelFlags):
     ] = 1
     colour_weight: Annotated[float, option("sae-plus: of the colour penalty.", panel=_PARTS)] = 1
     bce: Annotated[
-        Probability | None, option("What f_1's term is taken on. By default, by f_1.", panel=_PARTS)
+        Probability | None, option("What f_1's term is taken on. Usually softmax.", panel=_PARTS)
     ] = None
     filter: Annotated[bool, option("Drop images close to the target.", panel=_PARTS)] = True
     sigma: Annotated[
         float | None, option("The filter's highest cosine. By default 0.7 or more.", panel=_PARTS)
     ] = None
-    augment: Annotated[bool, option("Rotate, scale, shift, flip and patch.", panel=_PARTS)] = True
+    augment: Annotated[
+        bool | None, option("Rotate, scale, shift, flip and patch.", panel=_PARTS)
+    ] = None
     width: Annotated[
         float | None, option("Of the trained networks; 1 is as published.", panel=_BASELINES)
     ] = None

@@ -146,6 +146,7 @@ class Ensembles(NamedTuple):
     def _settings(self, changes: dict[str, Any]) -> tuple[AttackSettings, int]:
         """With its usual steps."""
         shared = self.attack.model_dump(include=_SHARED, exclude_unset=True)
+        shared["augment"] = True  # SAE+ must keep to it, since another member goes without
         settings = AttackSettings(clip=NO_CLIP, **shared | changes)
         usual = settings.steps or settings.traits.recipe(self.preset, self.on_photos).steps or 0
         return settings, usual
