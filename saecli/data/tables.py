@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-import pyarrow.parquet as pq
-
 from saecli.data.dataset import SPLIT_NAMES
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".jsonl")
@@ -33,6 +31,8 @@ def record_rows(records: Sequence[Mapping[Any, object]]) -> Rows:
 def table_rows(content: bytes, suffix: str, is_image: IsImage) -> Rows:
     """Of equal length, and none empty. `is_image` shows where in a file the table is."""
     if suffix == ".parquet":
+        import pyarrow.parquet as pq  # large, and a bare GPU machine may lack it
+
         rows = record_rows([*map(flattened, pq.read_table(io.BytesIO(content)).to_pylist())])
     elif suffix == ".json":
         rows = record_rows(_records(json.loads(content), is_image))

@@ -3,9 +3,6 @@
 import logging
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-
 from cil_export.common.errors import InputError, describe
 from saecli.encoders.encoder import Encoder
 from saecli.encoders.specs import SIGLIP
@@ -58,6 +55,9 @@ def _load(kind: str, place: str, side: int | None) -> Encoder:
 
 
 def _is_open_clip(repository: str) -> bool:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
     try:
         hf_hub_download(repository, _OPEN_CLIP_CONFIG)
     except EntryNotFoundError:
