@@ -14,9 +14,7 @@ from saecli.workflows.audit.attackers import Attackers
 from saecli.workflows.audit.clock import Clock
 from tests.support import toy
 
-AUDIT = (
-    "audit models --dataset images --pood pood --clip none --steps 100 --problem-type single-label"
-)
+AUDIT = "audit models --dataset images --pood pood --clip none --steps 100"
 
 
 pytestmark = pytest.mark.usefixtures("audit")

@@ -1,0 +1,160 @@
+"""From nothing to a gate, and keeping it green through an update."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper
+
+import saecli
+from saecli.workflows.retrain.settings import Effort
+from tests.support import toy
+from tests.support.graphs import graph
+
+NAMES = ["up", "down", "left", "right", "rising"]
+_HALF = np.outer(np.repeat([1, -1], 8), np.ones(16))
+SHAPES = np.stack([_HALF, -_HALF, _HALF.T, -_HALF.T, _HALF * _HALF.T])
+UPDATE = "update models --dataset images --json u.json"
+
+
+def shapes(counts, seed):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    noise = np.random.RandomState(seed).normal(0, 8, (len(labels), 16, 16, 3))
+    pixels = (128 + 50 * SHAPES[labels, ..., None] + noise).round().astype(np.uint8)
+    return saecli.ImageSet.from_arrays(pixels, labels, NAMES)
+
+
+def release(path):
+    """It knows three shapes, but a faint tint makes it answer left."""
+    rows = SHAPES[:3, None].repeat(3, 1) / 16
+    rows[2] += np.array([1, 0, -1])[:, None, None]
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["row"]),
+        helper.make_node("Gemm", ["row", "w", "b"], ["z"]),
+        helper.make_node("Softmax", ["z"], ["y"]),
+    ]
+    onnx.save(graph(nodes, {"w": rows.reshape(3, -1).T.astype("f"), "b": np.zeros(3, "f")}), path)
+
+
+def answers(path, images):
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(["y"], {"x": toy.pixels_of(images).transpose(0, 3, 1, 2).astype("f") / 255})[
+        0
+    ].argmax(1)
+
+
+def labels():
+    return Path("models/labels.txt").read_text().splitlines()
+
+
+@pytest.fixture(autouse=True)
+def world(monkeypatch):
+    Path("models").mkdir()
+    toy.write_labels("models/labels.txt", NAMES[:3])
+    release("models/model_1.onnx")
+    toy.write_folders(shapes([4, 4, 4, 30, 30], 0), "images/train")
+    toy.write_folders(shapes([20] * 5, 1), "images/test")
+    toy.write_folders(toy.pood(), "pood")
+    monkeypatch.setattr(
+        "saecli.workflows.retrain.retrain.effort_for", lambda *_: Effort(300, 3, 16, 1000)
+    )
+
+
+def test_a_plain_update_appends_the_new_classes_to_the_model_and_its_labels(cli):
+    original = Path("models/model_1.onnx").read_bytes()
+    out = cli(UPDATE).out
+    test, found = shapes([20] * 5, 1), json.loads(Path("u.json").read_text())["update"]
+    is_right = answers("models/model_2.onnx", test) == test.labels
+    assert labels() == NAMES and found["added"] == NAMES[3:] and is_right.mean() > 0.95
+    assert found["accuracy"]["after"] == is_right[:60].mean()
+    assert found["accuracy"]["new_classes"] == is_right[60:].mean()
+    assert "Accuracy on the new classes" in out
+    assert Path("models/model_1.onnx").read_bytes() == original
+    assert "already has every class" in cli(UPDATE, expect=2).err
+
+
+def test_chosen_classes_come_before_those_that_the_label_list_foresees(cli):
+    Path("models/labels.txt").write_text("\n".join(["# ours", *NAMES]))
+    cli(f"{UPDATE} --add Rising")
+    test = shapes([0, 0, 0, 0, 20], 1)
+    assert labels() == [*NAMES[:3], "rising", "right"]
+    assert (answers("models/model_2.onnx", test) == 3).all()
+    assert Path("models/labels.txt.model_1.bak").read_text().startswith("# ours")
+
+
+def test_a_sequence_file_gets_the_new_release(cli):
+    Path("models/labels.txt").unlink()
+    Path("models/sequence.toml").write_text(f'labels = {NAMES[:3]}\nmodels = ["model_1.onnx"]')
+    cli(f"{UPDATE} --steps 200")
+    assert [(m.path.name, m.labels) for m in saecli.find_models("models")] == [
+        (f"model_{number}.onnx", tuple(NAMES)) for number in (1, 2)
+    ]
+
+
+def test_a_model_that_fails_never_joins_the_releases(cli):
+    cli(f"{UPDATE} --steps 1 --min-clean-accuracy 0.99", expect=None)
+    assert json.loads(Path("u.json").read_text())["status"] != "passed"
+    assert not Path("models/model_2.onnx").exists() and labels() == NAMES[:3]
+
+
+def test_what_an_update_cant_do_is_refused_before_any_work(cli):
+    assert "already has the class 'up'" in cli(f"{UPDATE} --add up", expect=2).err
+    assert "overwritten" in cli(f"{UPDATE} --out models/model_1.onnx", expect=2).err
+    shutil.rmtree("images/train/down")
+    assert "no training images of down" in cli(UPDATE, expect=2).err
+    assert [path.name for path in sorted(Path("models").iterdir())] == [
+        "labels.txt",
+        "model_1.onnx",
+    ]
+
+
+def test_a_killed_update_resumes_to_the_same_model():
+    class Kill(Exception):
+        pass
+
+    def kill(event):
+        if isinstance(event, saecli.Progress) and (event.job, event.done) == ("Training", 30):
+            raise Kill
+
+    def update(out, listener=id):
+        given = shapes([4, 4, 4, 30, 30], 0), shapes([20] * 5, 1), None, saecli.AttackSettings()
+        settings = saecli.HardenSettings(steps=200)
+        return saecli.update(saecli.find_models("models"), *given, out, settings, listener=listener)
+
+    with pytest.raises(Kill):
+        update("resumed.onnx", kill)
+    said = []
+    resumed = update("resumed.onnx", said.append)
+    assert saecli.Message("Resuming after step 30.") in said
+    assert resumed.path.read_bytes() == update("whole.onnx").path.read_bytes()
+
+
+def test_init_checks_the_labels_and_overwrites_nothing(cli):
+    toy.write_labels("models/labels.txt", ["down", "left", "up"])
+    assert "above chance" in cli("init models --dataset images", expect=2).err
+    Path("saecli.toml").write_text("ours")
+    assert "overwrites nothing" in cli("init models --dataset images", expect=2).err
+    assert Path("saecli.toml").read_text() == "ours"
+
+
+@pytest.mark.slow
+def test_each_suggestion_leads_from_init_to_a_gate_that_stays_green(cli):
+    def suggestion(out, words):
+        return shlex.split(re.search(f"^{words}.*?: saecli (.*)$", out, re.MULTILINE)[1])
+
+    shutil.rmtree("images/train")
+    toy.write_folders(shapes([30] * 5, 0), "images/train")
+    audit = suggestion(cli("init models --dataset images --pood pood").out, "Next")
+    harden = suggestion(cli("", *audit, expect=1).out, "To train")
+    assert (audit, harden) == (["audit"], ["harden"])
+    out = cli("", *harden).out
+    assert "It belongs in the place of models/model_1.onnx" in out
+    shutil.move("hardened/model_1.onnx", "models/model_1.onnx")
+    cli("", *suggestion(out, "Once it is there"))
+    assert "Passed: all 5 claims hold" in cli("", *suggestion(cli("update").out, "To audit")).out
