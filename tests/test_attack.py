@@ -169,7 +169,7 @@ def test_each_switch_changes_delta_and_nothing_else_does():
 @pytest.mark.parametrize("defense", [None, "smoothing"])
 def test_an_interrupted_attack_resumes_to_the_same_delta(monkeypatch, defense):
     def interrupt(event):
-        if event == Progress("Attacking", 7, 12):
+        if isinstance(event, Progress) and (event.job, event.done) == ("Attacking", 7):
             raise KeyboardInterrupt
 
     monkeypatch.setattr("saecli.attacks.loop.SECONDS_BETWEEN_SAVES", 0)

@@ -7,7 +7,7 @@ from onnx import helper
 from scipy.ndimage import uniform_filter
 from scipy.special import logsumexp
 
-from saecli import AttackSettings, ImageSet, InputError, Progress, attack, find_models
+from saecli import AttackSettings, ImageSet, InputError, Message, Progress, attack, find_models
 from saecli.attacks.augmentation import crop, draw_aligned_crops
 from saecli.attacks.sae_plus import SaePlus, fine_colour, lead_loss, look_alikes
 from saecli.attacks.soft_gradients import SoftGradients
@@ -172,7 +172,7 @@ def test_the_trial_judges_the_lead_that_onnxruntime_sees(monkeypatch):
 @pytest.mark.parametrize("stop", [1, 3])
 def test_an_attack_resumes_on_either_side_of_its_trial(monkeypatch, stop):
     def interrupt(event):
-        if event == Progress("Attacking", stop, 5):
+        if isinstance(event, Progress) and (event.job, event.done) == ("Attacking", stop):
             raise TimeoutError
 
     monkeypatch.setattr("saecli.attacks.sae_plus.TRIAL_STEPS", 2)
@@ -182,5 +182,5 @@ def test_an_attack_resumes_on_either_side_of_its_trial(monkeypatch, stop):
         run("p.onnx", out="d.safetensors", listener=interrupt, steps=5)
     events = []
     resumed = run("p.onnx", out="d.safetensors", listener=events.append, steps=5)
-    assert Progress("Attacking", 1, 5) not in events
+    assert Message(f"Resuming after step {stop}.") in events
     assert resumed.sha256 == run("p.onnx", steps=5).sha256
