@@ -37,7 +37,7 @@ CLIP_WEIGHT = 5
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
 TRIAL_STEPS = 200
-LASTING_LEAD = 4  # on whole photos, after the trial
+LASTING_LEAD = 2  # on whole photos, after the trial
 
 
 class SaePlus(Universal):
