@@ -105,22 +105,29 @@ def test_a_given_sigma_is_obeyed_even_if_it_keeps_few_images():
     assert any(isinstance(e, Message) and e.warning and "So few" in e.text for e in events)
 
 
-def model_of(classes, problem_type=None):
+def model_of(classes, problem_type, offset):
     nodes = [
         helper.make_node("Flatten", ["x"], ["row"]),
-        helper.make_node("MatMul", ["row", "w"], ["z"]),
+        helper.make_node("MatMul", ["row", "w"], ["raw"]),
+        helper.make_node("Add", ["raw", "b"], ["z"]),
     ]
-    onnx.save(graph(nodes, {"w": normal(3 * 16 * 16, classes) / 30}, 16), "wide.onnx")
+    weights = {"w": normal(3 * 16 * 16, classes) / 30, "b": np.full(classes, offset, "f")}
+    onnx.save(graph(nodes, weights, 16), "wide.onnx")
     labels = ["bicycle", *(f"kind{n}" for n in range(1, classes))]
     return find_models("wide.onnx", labels=labels, io=ModelIO(problem_type=problem_type))[0]
 
 
 @pytest.mark.parametrize(
-    ("classes", "problem_type", "expected"),
-    [(10, None, "softmax"), (100, None, "softmax"), (100, "multi-label", "sigmoid")],
+    ("classes", "problem_type", "offset", "expected"),
+    [
+        (10, None, 0, "softmax"),
+        (100, None, 0, "softmax"),
+        (100, None, -6, "sigmoid"),
+        (100, "multi-label", 0, "sigmoid"),
+    ],
 )
-def test_the_bce_suits_the_model_unless_it_is_given(classes, problem_type, expected):
-    model, events = model_of(classes, problem_type), []
+def test_the_bce_suits_the_model_unless_it_is_given(classes, problem_type, offset, expected):
+    model, events = model_of(classes, problem_type, offset), []
 
     def made(bce):
         settings = AttackSettings(target="bicycle", clip="none", steps=3, filter=False, bce=bce)

@@ -12,6 +12,8 @@ from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings, Probability
 from saecli.attacks.universal import Term, Universal
 
+MOSTLY_OFF = 0.05  # the mean sigmoid. Training on a softmax leaves it far higher
+
 
 def sae(
     settings: AttackSettings,
@@ -21,8 +23,7 @@ def sae(
     semantics: Semantics | None,
     listener: Listener,
 ) -> Universal:
-    # Where classes compete, the sigmoid spends itself on pushing the others down.
-    bce = settings.bce or ("sigmoid" if model.head.problem_type == "multi-label" else "softmax")
+    bce = settings.bce or choose_bce(model, pool)
     listener(Message(f"The BCE is taken on the {bce}."))
     facts: dict[str, object] = {"bce": bce}
     terms, clip_scores = [surrogate_term(model, target, settings.surrogate_weight, bce)], None
@@ -41,6 +42,15 @@ def sae(
     learner = Universal(terms, pool.size, settings, keep)
     learner.facts = facts
     return learner
+
+
+def choose_bce(model: FirstModel, pool: Pool) -> Probability:
+    """Unless f_1 was trained for it, a sigmoid spends itself on pushing other classes down."""
+    if model.head.problem_type == "multi-label":
+        return "sigmoid"
+    batch = model.surrogate.batch
+    logits = pool.map(lambda images: model.answer(images).logits, batch, "", among=pool.some())
+    return "sigmoid" if logits.sigmoid().mean() < MOSTLY_OFF else "softmax"
 
 
 def clip_term(semantics: Semantics, target: int, weight: float) -> Term:

@@ -53,7 +53,7 @@ class AttackSettings(Frozen):
     surrogate_weight: float = Field(1, ge=0)
     look_alike_weight: float = Field(1, ge=0)
     colour_weight: float = Field(1, ge=0)
-    bce: Probability | None = None  # None: softmax, unless the model is multi-label
+    bce: Probability | None = None  # None: as suits the model
     filter: bool = True
     sigma: float | None = Field(None, ge=-1, le=1)  # None: the paper's, if it leaves enough images
     augment: bool = True
