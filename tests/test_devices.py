@@ -99,7 +99,7 @@ def optimisation(first_model, name, device, **more):
     if "guides" in given:
         given["guides"] = given["guides"].to(device)
     scores = torch.zeros(len(pool), 2)
-    pool.map = lambda *given: scores
+    pool.map = lambda *given, **named: scores
     pool.device, pool.resident = device, pool.resident.to(device)
     learner = ATTACKS[name].builder(**given)
     return Optimisation(learner, pool, settings, attacker.recipe(settings))
