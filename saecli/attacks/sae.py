@@ -5,15 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cil_export.common.events import Listener, Message
-from saecli.attacks.filtering import below_sigma, target_similarity
+from saecli.attacks.filtering import below_sigma, choose_sigma, target_similarity
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings, Probability
 from saecli.attacks.universal import Term, Universal
 
-# Beyond this many outputs, the sigmoid BCE spends itself on pushing the other classes down.
-MANY_CLASSES = 20
+MOSTLY_OFF = 0.05  # the mean sigmoid. Training on a softmax leaves it far higher
 
 
 def sae(
@@ -24,11 +23,10 @@ def sae(
     semantics: Semantics | None,
     listener: Listener,
 ) -> Universal:
-    classes = len(model.classifier.classes())
-    if classes > MANY_CLASSES and settings.bce == "sigmoid" and settings.surrogate_weight:
-        text = f"With {classes} outputs, the sigmoid BCE is often weak. Try --bce softmax too."
-        listener(Message(text, warning=True))
-    terms, clip_scores = [surrogate_term(model, target, settings)], None
+    bce = settings.bce or choose_bce(model, pool)
+    listener(Message(f"The BCE is taken on the {bce}."))
+    facts: dict[str, object] = {"bce": bce}
+    terms, clip_scores = [surrogate_term(model, target, settings.surrogate_weight, bce)], None
     if semantics:
         terms.insert(0, clip_term(semantics, target, settings.clip_weight))
         if semantics.sampling.among is None:  # or it would have to embed the rest for this alone
@@ -36,8 +34,23 @@ def sae(
     keep = out_of_distribution(pool, semantics)
     if settings.filter:
         similarity = target_similarity(model.surrogate, pool, target, clip_scores, listener)
-        keep[keep] = below_sigma(similarity[keep], settings.sigma, listener)
-    return Universal(terms, pool.size, settings, keep)
+        sigma = settings.sigma
+        if sigma is None:
+            sigma = choose_sigma(similarity[keep], listener)
+        keep[keep] = below_sigma(similarity[keep], sigma, listener)
+        facts["sigma"] = sigma
+    learner = Universal(terms, pool.size, settings, keep)
+    learner.facts = facts
+    return learner
+
+
+def choose_bce(model: FirstModel, pool: Pool) -> Probability:
+    """Unless f_1 was trained for it, a sigmoid spends itself on pushing other classes down."""
+    if model.head.problem_type == "multi-label":
+        return "sigmoid"
+    batch = model.surrogate.batch
+    logits = pool.map(lambda images: model.answer(images).logits, batch, "", among=pool.some())
+    return "sigmoid" if logits.sigmoid().mean() < MOSTLY_OFF else "softmax"
 
 
 def clip_term(semantics: Semantics, target: int, weight: float) -> Term:
@@ -55,12 +68,12 @@ def direction_loss(moved: Tensor, to_target: Tensor, to_others: Tensor) -> Tenso
     return F.softplus(F.cosine_similarity(moved, to_others) - F.cosine_similarity(moved, to_target))
 
 
-def surrogate_term(model: FirstModel, target: int, settings: AttackSettings) -> Term:
+def surrogate_term(model: FirstModel, target: int, weight: float, bce: Probability) -> Term:
     def loss(images: Tensor, indices: Tensor) -> Tensor:
         logits = model.answer(images, every_output=True).logits
-        return binary_cross_entropy(logits, target, settings.bce)
+        return binary_cross_entropy(logits, target, bce)
 
-    return Term("surrogate", settings.surrogate_weight, loss)
+    return Term("surrogate", weight, loss)
 
 
 def binary_cross_entropy(logits: Tensor, target: int, probability: Probability) -> Tensor:

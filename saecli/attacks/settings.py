@@ -53,9 +53,9 @@ class AttackSettings(Frozen):
     surrogate_weight: float = Field(1, ge=0)
     look_alike_weight: float = Field(1, ge=0)
     colour_weight: float = Field(1, ge=0)
-    bce: Probability = "sigmoid"
+    bce: Probability | None = None  # None: as suits the model
     filter: bool = True
-    sigma: float = Field(0.7, ge=-1, le=1)
+    sigma: float | None = Field(None, ge=-1, le=1)  # None: the paper's, if it leaves enough images
     augment: bool = True
     defense: Wrapper | Literal["none"] | None = None  # None: the one that the model declares
 
@@ -111,6 +111,8 @@ class AttackSettings(Frozen):
         foreign = OPTIONS.difference(self.traits.options)
         kept = self.model_dump(mode="json", exclude={"clip", "compile", *foreign})
         kept["options"] = self._resolved_options()
+        if "augment" in kept:  # left to itself, SAE+ may drop it
+            kept["augment_is_given"] = "augment" in self.model_fields_set
         if self.method not in ATTACKS.built_in:
             kept["source"] = source_digest(self.traits.builder)
         return kept | {"revision": self.traits.revision}
