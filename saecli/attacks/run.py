@@ -156,6 +156,7 @@ class AttackRun:
                 "perturbation. Check its preprocessing with saecli inspect."
             )
         facts = {
+            **learner.facts,
             "history": curves(learner.weights, history),
             "converged": loop.converged,
             "threat": self.threat.model_dump(mode="json"),
