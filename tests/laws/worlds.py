@@ -248,8 +248,8 @@ def reading(world):
         settings["problem-type"] = "binary" if world.head in BINARY else "multi-label"
     if (world.head, world.weakness, world.releases) == ("undeclared", "lost-recall", "one"):
         settings["problem-type"] = "multi-label"  # no release's clean scores would show it
-    if world.head == "sigmoid":
-        settings["problem-type"] = "single-label"
+    if world.head == "sigmoid" or (world.threshold == "0.7" and "problem-type" not in settings):
+        settings["problem-type"] = "single-label"  # the clean scores would fit both readings
     if world.threshold != "none":
         settings["threshold"] = float(world.threshold)
     if world.graph == "foreign":
