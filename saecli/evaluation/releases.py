@@ -170,18 +170,23 @@ class Releases:
         return float(says(answers, wanted).mean())
 
     def as_multi_label(self) -> list[ModelSpec] | None:
-        """The same releases, if nobody named the head of some whose scores fit that one too."""
+        """The same releases, read that way, if nobody named their head and any of them fits it.
+
+        One is enough, since a broken release may have too many labels on to fit.
+        """
+        numbers = [n for n in range(len(self)) if _is_open_to_readings(self.open(n))]
+        if not any(map(self._fits_multi_label, numbers)):
+            return None
         specs = list(self.models)
-        for number, spec in enumerate(self.models):
-            if self._fits_multi_label(number):
-                io = spec.io.model_copy(update={"problem_type": "multi-label"})
-                specs[number] = replace(spec, io=io)
-        return None if specs == list(self.models) else specs
+        for number in numbers:
+            io = specs[number].io.model_copy(update={"problem_type": "multi-label"})
+            specs[number] = replace(specs[number], io=io)
+        return specs
 
     def _fits_multi_label(self, number: int) -> bool:
         pipeline, truth = self.pipeline(number), self.outputs[number].truth(self.images)
         model, known = pipeline.model, spread(np.flatnonzero(truth >= 0), READING_IMAGES)
-        if model.gives_labels or not (model.head.is_assumed and len(known)):
+        if not len(known):
             return False
         pixels = self.images.fitted_by(pipeline.view.geometry).read(known, pipeline.size)
         scores = self.remembered(pipeline, ("scores", pixels), lambda: model.outputs(pixels))
@@ -190,6 +195,10 @@ class Releases:
         is_true = learned == truth[known, None]
         others_on = is_on[~is_true].mean() if len(learned) > 1 else 0
         return bool(is_on[is_true].mean() >= FEWEST_TRUE_ON and others_on <= MOST_OTHERS_ON)
+
+
+def _is_open_to_readings(model: OnnxClassifier) -> bool:
+    return model.head.is_assumed and not model.gives_labels
 
 
 def _usable_images(

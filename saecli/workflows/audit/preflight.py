@@ -23,6 +23,7 @@ from saecli.judge.sanity import BEFORE_ANY_ATTACK, findings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.universal import Perturbation
+from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
 
 SETUP_IMAGES = 2000
@@ -38,6 +39,9 @@ def preflight(
     """The releases without δ, and whatever would make attacking them a waste."""
     for bench in benches:  # too few images can look like chance, or leave an accuracy open
         suspect, zeros = _most_suspect(bench, threats), np.zeros((3, *bench.releases.size), "f")
+        numbers, sample = range(len(bench.releases)), bench.gallery().images
+        if not all(bench.releases.counted(suspect.goal, sample, n).any() for n in numbers):
+            suspect = suspect.with_(goal=WrongAnswer())  # an old release lacks the goal's classes
         clean = bench.measure(
             suspect, [Perturbation(zeros, suspect.goal.name, suspect.constraint.eps)]
         )
