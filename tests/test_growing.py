@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from cil_export.common.errors import InputError
 from cil_export.common.metadata import ModelMetadata
 from cil_export.export import to_onnx
-from cil_export.networks import heads
+from cil_export.networks.classifier import BiasCorrection, NearestMeanHead, ProxyHead
 from cil_export.networks.classifier import Output
 from saecli.models.growing import last_layer, with_more_classes
 from saecli.models.weights import trainable_weights
@@ -90,17 +90,17 @@ def by_tasks(module):
 # With ten features, classes and proxies, no size tells which axis is the classes'.
 HEADS = {
     "linear": lambda: torch.nn.Linear(10, 10),
-    "bic": lambda: torch.nn.Sequential(torch.nn.Linear(10, 10), by_tasks(heads.BiasCorrection())),
-    "podnet": lambda: by_tasks(heads.ProxyHead(10)),
-    "simplecil": lambda: by_tasks(heads.ProxyHead(10, proxies=1)),
+    "bic": lambda: torch.nn.Sequential(torch.nn.Linear(10, 10), by_tasks(BiasCorrection())),
+    "podnet": lambda: by_tasks(ProxyHead(10)),
+    "simplecil": lambda: by_tasks(ProxyHead(10, proxies=1)),
     # The exporter folds only small constants, so this one joins and normalises in the graph.
     "large podnet": lambda: torch.nn.Sequential(
-        torch.nn.Linear(10, 1000), by_tasks(heads.ProxyHead(1000))
+        torch.nn.Linear(10, 1000), by_tasks(ProxyHead(1000))
     ),
     "square podnet": lambda: torch.nn.Sequential(
-        torch.nn.Linear(10, 1000), by_tasks(heads.ProxyHead(1000, proxies=100))
+        torch.nn.Linear(10, 1000), by_tasks(ProxyHead(1000, proxies=100))
     ),
-    "nme": lambda: heads.NearestMeanHead(torch.randn(10, 10)),
+    "nme": lambda: NearestMeanHead(torch.randn(10, 10)),
 }
 
 
