@@ -62,6 +62,7 @@ SAMPLE = [
     "goal=evasion weakness=dormant releases=one check=larger-eps",
     "constraint=per-image releases=one limits=sasr given=file check=harden",
     "knowledge=direct weakness=none check=update",
+    "head=undeclared weakness=lost-recall limits=accuracy check=api",
 ]
 
 
