@@ -98,7 +98,8 @@ class Bench(ExitStack):
                 counted = releases.counted(goal, gallery.images, number) & is_tried
                 if not counted.any():
                     raise InputError(
-                        f"No image is left to try on {pipeline.model.path}. Use more images."
+                        f"No image is left to try on {pipeline.model.path}. Use more images, or "
+                        "--images all if it hasn't learned their classes."
                     )
                 trials.append(
                     Trial.of(releases.outputs[number], goal, gallery.images, counted, answers)

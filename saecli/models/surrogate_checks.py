@@ -41,7 +41,7 @@ def checked_surrogate(
     if surrogate.removed is None and _are_probabilities(logits):
         surrogate.takes_logarithm = True  # a softmax written out by hand, or an ensemble's mean
         logits = surrogate(images).logits
-    _check_gradients(model, pixels, images, logits)
+    _check_gradients(surrogate, pixels, images, logits)
     return surrogate
 
 
@@ -61,13 +61,13 @@ def _check_outputs(model: OnnxClassifier, rebuilt: np.ndarray, expected: np.ndar
 
 
 def _check_gradients(
-    model: OnnxClassifier, pixels: np.ndarray, images: Tensor, logits: Tensor
+    surrogate: Surrogate, pixels: np.ndarray, images: Tensor, logits: Tensor
 ) -> None:
     """The real model's lead over its runner-up must be wider along the gradient than against it.
 
     Stepping both ways cancels the curvature, which can outweigh the slope at the smallest step.
     """
-    top = logits.topk(min(2, logits.shape[1])).indices
+    model, top = surrogate.model, logits.topk(min(2, logits.shape[1])).indices
 
     def lead(scores: Tensor) -> Tensor:
         first, *second = scores.gather(1, top).unbind(1)
@@ -75,14 +75,16 @@ def _check_gradients(
 
     def real_lead(step: np.ndarray) -> Tensor:
         outputs = model.outputs((pixels + step).clip(0, 255).astype(np.uint8))
-        return lead(torch.from_numpy(outputs.astype(np.float64)))
+        scores = torch.from_numpy(outputs.astype(np.float64))
+        # Two sigmoids may draw closer while their logits move apart.
+        return lead(scores.logit() if surrogate.removed == "Sigmoid" else scores)
 
     total = lead(logits).sum()
     gradient = torch.autograd.grad(total, images)[0] if total.requires_grad else 0 * images
     step = (PROBE_LEVELS * gradient.detach().sign()).permute(0, 2, 3, 1).numpy()
     if not (gradient.isfinite().all() and step.any()):
         raise Unattackable(model, "its gradient is zero or NaN")
-    change = real_lead(step) - real_lead(-step)
-    # A saturated softmax may hide the change, so unchanged images aren't held against it.
+    change = (real_lead(step) - real_lead(-step)).nan_to_num(0, 0, 0)
+    # A saturated output may hide the change, so unchanged images aren't held against it.
     if (change > 0).sum() < MIN_SHARE_MOVED * (change != 0).sum():
         raise Unattackable(model, "its gradient doesn't point where its outputs really go")

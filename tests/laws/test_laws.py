@@ -63,6 +63,9 @@ SAMPLE = [
     "constraint=per-image releases=one limits=sasr given=file check=harden",
     "knowledge=direct weakness=none check=update",
     "head=undeclared weakness=lost-recall limits=accuracy check=api",
+    "goal=untargeted head=one-output weakness=none releases=one",
+    "goal=untargeted constraint=per-image head=multi-label threshold=0.7 graph=foreign "
+    "weakness=none check=update",
 ]
 
 

@@ -15,6 +15,7 @@ from saecli.judge.gate import Gate
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
 from saecli.threats.constraints import SharedDelta
+from saecli.threats.goals import Target
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.attackers import Attackers
 from saecli.workflows.audit.clock import Clock
@@ -135,7 +136,10 @@ class Run:
             return
         free = threat.at(LEVELS)
         if threat.constraint.is_universal:
-            free = threat.with_(constraint=SharedDelta(eps=LEVELS))
+            # One δ can't make every image wrong, but it can send them all to one class.
+            known = self.releases.outputs[self.numbers(threat)[0]].learned_names
+            goal = threat.goal if threat.goal.classes else Target(classes=(known[-1],))
+            free = threat.with_(goal=goal, constraint=SharedDelta(eps=LEVELS))
         case = Case(free, self.ensembles.control(evidence.members[0]))
         control = self.attackers.make(case, purpose="controls")
         strength = self.benches[0].measure(free, [control], self.numbers(threat)[:1]).strength
