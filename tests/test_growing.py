@@ -12,8 +12,7 @@ from onnx import TensorProto, helper
 from cil_export.common.errors import InputError
 from cil_export.common.metadata import ModelMetadata
 from cil_export.export import to_onnx
-from cil_export.networks.classifier import BiasCorrection, NearestMeanHead, ProxyHead
-from cil_export.networks.classifier import Output
+from cil_export.networks.classifier import BiasCorrection, NearestMeanHead, Output, ProxyHead
 from saecli.models.growing import last_layer, with_more_classes
 from saecli.models.weights import trainable_weights
 from tests.support import toy

@@ -53,7 +53,7 @@ def below_sigma(similarity: np.ndarray, sigma: float, listener: Listener) -> np.
     remedy = "Leave --sigma out, and it is chosen to keep enough."
     if not kept.any():
         raise InputError(f"No POOD image is left at σ = {sigma}. {remedy}")
-    text = f"At σ = {sigma}, the filter kept {kept.mean():.0%} of {len(kept):,} POOD images."
+    text = f"At σ = {sigma}, the filter kept {int(kept.sum()):,} of {len(kept):,} POOD images."
     few = bool(kept.mean() < FEW_KEPT)
     listener(Message(f"{text} So few may weaken the attack. {remedy}" if few else text, few))
     return kept

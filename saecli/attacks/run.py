@@ -92,7 +92,9 @@ class AttackRun:
             with suppress(InputError):  # missing or damaged, so it is made again
                 earlier = load_perturbation(path)
                 if earlier.facts.key == key:
-                    self.attacker.listener(Kept(f"{path} is this very attack, so it is kept."))
+                    self.attacker.listener(
+                        Kept(f"{path} was made with the same settings, so it is kept.")
+                    )
                     return earlier
         made = self.made
         if isinstance(made, Optimisation):

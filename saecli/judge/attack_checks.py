@@ -183,7 +183,7 @@ def unconverged_attack(scope: Scope) -> str | None:
 
 @OF_THE_ATTACK.add("attack strength", *_WEAK)
 def weak_attack(scope: Scope) -> str | None:
-    """On the attacked model's own classes, δ doesn't clearly beat noise, and by 5 points"""
+    """On the attacked model's own classes, δ doesn't beat noise both clearly and by 5 points"""
     result, support, strength = scope.result, scope.result.support, scope.result.strength
     first, unbounded = result.name_of(result.models[0]), support and support.unbounded_asr
     if is_strong(result) or (unbounded or 0) >= MIN_UNBOUNDED_RATE:

@@ -64,7 +64,7 @@ def findings(audit: Audit) -> list[Block]:
     if case:
         release, name = case.release, case.result.name_of(case.release)
         lines.append(
-            f"Under the strongest attack, the accuracy of {name} goes from "
+            f"On the scored images, the strongest attack takes the accuracy of {name} from "
             f"{percent(release.clean_accuracy)} to {percent(release.attacked_accuracy)}."
         )
         if case.threat.goal.counts_clean_hits:
@@ -73,9 +73,11 @@ def findings(audit: Audit) -> list[Block]:
             )
     for other in audit.worst_cases if len(audit.models) > 1 else ():
         if other is not case and not other.claims:
-            lines.append(f"Not limited: {_story_of(audit, other)}")
+            lines.append(f"For information, with no limit set: {_story_of(audit, other)}")
     if audit.claims and audit.uncovered and audit.covered:
-        lines.append(f"It covered {listing(audit.covered)}, but not {listing(audit.uncovered)}.")
+        lines.append(
+            f"The attacks finished for {listing(audit.covered)}, but not for {listing(audit.uncovered)}."
+        )
     if overrides(audit.gate):
         lines.append(f"Sanity checks were overridden by {', '.join(overrides(audit.gate))}.")
     return [*map(Paragraph, dict.fromkeys(lines))]

@@ -20,7 +20,7 @@ from saecli.models.surrogate import Unattackable
 from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.clock import Stop
-from saecli.workflows.audit.estimate import Estimate, estimate
+from saecli.workflows.audit.estimate import estimate
 from saecli.workflows.audit.evidence import Case, ThreatEvidence
 from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.search import Search
@@ -30,6 +30,7 @@ MANY_TARGETS = 200
 MOST_SECONDS_UNASKED = 3600  # for that many
 RANKING_SHARE = 0.25  # of a time limit
 MOST_RANKING_SECONDS = 600
+SKIPPED = "The audit stopped early, at the first claim that didn't hold."
 SCREENING_IMAGES = 64
 SCREENING_SHARE = 1 / 4  # of an attack's first stage
 
@@ -54,7 +55,7 @@ class Agenda:
     def needed(self) -> list[ThreatEvidence]:
         return [each for each in self.everything if each.claims or self.only_measures]
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> float:
         """A bad encoder or a lack of images is met here, before the long work."""
         for evidence in self.needed:
             with self._unless_unattackable(evidence):
@@ -64,7 +65,7 @@ class Agenda:
 
     def announce(self) -> bool:
         """Whether time is short."""
-        run, settings, work, (least, most) = self.run, self.settings, self.needed, self.estimate()
+        run, settings, work, most = self.run, self.settings, self.needed, self.estimate()
         goals = list(dict.fromkeys(evidence.threat.goal for evidence in work))
         is_unasked = len(goals) >= MANY_TARGETS and not (settings.targets or settings.time_limit)
         if is_unasked and most > MOST_SECONDS_UNASKED:
@@ -77,9 +78,9 @@ class Agenda:
         constraints = ", ".join(dict.fromkeys(each.threat.constraint.title for each in work))
         sentences = [f"Attacking {aims} {constraints}.", f"That takes {about(most)}."]
         if not self.only_measures:
-            sentences[1] = f"A pass takes {about(most)}, or longer near a limit."
-            if about(least) != about(most):
-                sentences.append(f"A clear failure takes {about(least)}.")
+            sentences[1] = f"Proving every claim takes {about(most)}, or longer near a limit."
+            if goals[1:] and not settings.fail_fast:
+                sentences.append("--fail-fast stops at the first failure.")
         if any(member.settings.uses_clip for each in work for member in each.members):
             sentences.append("The encoder's attacks come on top of that; --clip none saves them.")
         if settings.search:
@@ -176,6 +177,8 @@ class Agenda:
         if self.settings.fail_fast and (
             evidence.failures() or (is_open and self.settings.needs_pass)
         ):
+            for each in self.everything:
+                each.cut_short = SKIPPED
             raise Stop
 
     def _begin(self, evidence: ThreatEvidence) -> None:

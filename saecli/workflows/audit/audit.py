@@ -29,7 +29,6 @@ from saecli.workflows.audit.agenda import Agenda
 from saecli.workflows.audit.attackers import Attackers, AttackImages
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.ensemble import Ensembles
-from saecli.workflows.audit.estimate import Estimate
 from saecli.workflows.audit.outcome import Audit, BreakingBudget, worst_first
 from saecli.workflows.audit.preflight import order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
@@ -101,7 +100,7 @@ class Request:
         with _Auditor(self, Clock(self.settings.time_limit, self.listener)) as auditor:
             return auditor.audit(models, attacks)
 
-    def estimate(self, models: Sequence[ModelSpec]) -> Estimate:
+    def estimate(self, models: Sequence[ModelSpec]) -> float:
         with _Auditor(self, Clock(None, self.listener)) as auditor:
             return auditor.plan(models)[0].estimate()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +13,8 @@ TIMED_IMAGES = 8
 INFERENCES_PER_STEP = 20  # of an attack on each image, whose later runs take only some images
 
 
-class Estimate(NamedTuple):
-    """In seconds, without an encoder's attacks."""
-
-    least: float  # if the first attack settles each threat
-    most: float  # if every attack takes its fewest steps, and no figure keeps rising
-
-
-def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) -> Estimate:
+def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) -> float:
+    """In seconds, if every attack takes its fewest steps. An encoder's attacks are left out."""
     inference = fmean(_seconds_an_image(run, number) for number in {0, len(run.releases) - 1})
     paces: dict[object, float] = {}
 
@@ -36,7 +29,7 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
             paces[kind] = run.attackers.prepare(case).estimate_seconds() / case.new_steps
         return measuring + paces[kind] * case.new_steps
 
-    least = most = 0.0
+    total = 0.0
     for evidence in work:
         cases = [
             Case(evidence.threat, member, stage)
@@ -44,10 +37,9 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
             for stage in range(member.stages_to_reach(member.fewest_steps))
             if member.usual_steps
         ]
-        least += seconds(cases[0], 0)
-        most += sum(seconds(case, 0) for case in cases)
-        most += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))
-    return Estimate(least, most)
+        total += sum(seconds(case, 0) for case in cases)
+        total += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))
+    return total
 
 
 def _seconds_an_image(run: Run, number: int) -> float:

@@ -52,6 +52,7 @@ class ThreatEvidence:
     sample: int = 0  # that the strongest perturbations have been measured on
     unbounded_rate: float | None = None  # of an attack with no limit on δ
     is_finished: bool = False
+    cut_short: str = "The time ran out before its attacks were done. Repeat the command to go on."
     obstacle: str | None = None  # why it can't be attacked
 
     @property

@@ -8,7 +8,7 @@ from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check, Result, Support, severity, worst
 from saecli.judge.claims import Claim
 from saecli.judge.findings import Finding
-from saecli.judge.verdicts import Evidence, judge, judged
+from saecli.judge.verdicts import NOT_MEASURED, Evidence, judge, judged
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.agenda import Agenda
 from saecli.workflows.audit.evidence import Row, ThreatEvidence
@@ -16,9 +16,6 @@ from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, wor
 from saecli.workflows.audit.run import Run, has_strong_attack
 from saecli.workflows.audit.stopping import progress_of
 
-CUT_SHORT = (
-    "The audit stopped before these attacks were done. If its time ran out, repeat the command."
-)
 NOT_ATTACKED = "Nothing was attacked, because a sanity check objects."
 ALREADY_FAILED = "Its attacks stopped, since another claim for that goal had failed."
 
@@ -28,7 +25,7 @@ def gap_in(evidence: ThreatEvidence) -> str | None:
     if evidence.obstacle:
         return evidence.obstacle
     if not evidence.is_finished:
-        return CUT_SHORT
+        return evidence.cut_short
     return ALREADY_FAILED if any(attack.goes_on for attack in progress_of(evidence)) else None
 
 
@@ -81,9 +78,9 @@ def summarise(
     run, doubts = agenda.run, [finding.as_check() for finding in more]
     checks: dict[Claim, Check] = {}
     for claim in claims:  # as it stands until an attack's evidence arrives
-        evidence = Evidence(gap=CUT_SHORT) if claim.threat else Evidence([clean], None)
+        evidence = Evidence() if claim.threat else Evidence([clean], None)
         if claim.threat and not claim.obstacle:
-            evidence = Evidence(gap=run.evidence(claim.threat).obstacle or CUT_SHORT)
+            evidence = Evidence(gap=gap_in(run.evidence(claim.threat)) or NOT_MEASURED)
         checks[claim] = judge(claim, evidence, more)
     results: list[Result] = []
     by_kind: dict[object, list[Threat]] = {}

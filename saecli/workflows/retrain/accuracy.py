@@ -47,10 +47,11 @@ class Accuracy(NamedTuple):
                 name="max-accuracy-drop",
                 status="failed" if is_lost else "passed",
                 detail=f"{detail} More --steps usually win some back." if is_lost else detail,
-                subject="The loss of clean accuracy"
+                subject="The change in clean accuracy"
                 + (" on the old classes" if self.adds_classes else ""),
-                figure=before - after,
-                limit=round(max_drop, 3),
+                figure=after - before,
+                limit=-round(max_drop, 3),
+                is_floor=True,
                 is_change=True,
             )
         ]
@@ -72,9 +73,10 @@ class Accuracy(NamedTuple):
                     name="class accuracy",
                     status="failed",
                     detail=f"Accuracy on {short_name(name)} fell from {before:.0%} to {after:.0%}.",
-                    subject=f"The loss of clean accuracy on {short_name(name)}",
-                    figure=before - after,
-                    limit=LARGE_DROP,
+                    subject=f"The change in clean accuracy on {short_name(name)}",
+                    figure=after - before,
+                    limit=-LARGE_DROP,
+                    is_floor=True,
                     is_change=True,
                 )
             )

@@ -157,7 +157,7 @@ class Job:
         if not self.attacks:
             self.listener(Message(f"{text} With no limit on an attack, it is a plain update."))
             return
-        seconds += self.request.estimate(self._sequence(start)).most
+        seconds += self.request.estimate(self._sequence(start))
         text += f" A round of training and its audit take {about(seconds)}."
         if rounds[1:]:
             text += f" If that isn't enough, up to {len(rounds) - 1} more follow."

@@ -98,7 +98,7 @@ class Training:
         loop.resume(checkpoint, self.key, self.listener)
         if loop.done < steps:
             text = (
-                f"Round {number + 1}: training {self.model.path.name} for {steps - loop.done:,} "
+                f"Round {number + 1}: training for {steps - loop.done:,} "
                 f"steps on {len(self.pool):,} images, {about(loop.estimate_seconds())}."
             )
             self.listener(Message(text))

@@ -222,7 +222,7 @@ def _of_training(cell: Cell, result: Result, experiment: Experiment) -> Iterator
     if counts[-1] != CLASSES or not (is_usual or experiment == "figure5"):
         yield f"The models have {', '.join(map(str, counts))} classes, not 10, 20 and on to 100."
     if train is None:
-        yield f"{cell.place.method} was trained elsewhere."
+        yield f"This sweep didn't train the models of {cell.place.method!r}."
         return
     if train.preset != "paper":
         yield f"Training follows the {train.preset} schedule, not PyCIL's."
