@@ -94,9 +94,11 @@ def compare_robust_accuracy(spec, test, eps):
     release = Release(spec).eval()
     clean = release.read(test)
     truth = torch.tensor([release.classes.index(test.class_names[label]) for label in test.labels])
-    if release.real.signature.channels == 1:  # its Square is weaker on three channels
-        clean, whole = clean[:, :1].contiguous(), release.forward
-        release.forward = lambda images: whole(images.expand(-1, 3, -1, -1))
+    # Its Square is weaker on three channels, and its checks can't take a channels-last gradient.
+    clean, whole = clean[:, : release.real.signature.channels].contiguous(), release.forward
+    release.forward = lambda images: whole(
+        images.expand(-1, 3, -1, -1).flatten().view(-1, 3, *release.size)
+    )
     with reporting("AutoAttack, standard") as rates:
         attack = AutoAttack(release, eps=eps / 255, version="standard", seed=0, device="cpu")
         attacked = attack.run_standard_evaluation(clean, truth, batch_size=250)[0]

@@ -110,7 +110,7 @@ def test_a_generator_doesnt_depend_on_the_targets_before_it(cli, audit, no_expor
 @pytest.mark.slow
 def test_an_interrupted_training_of_networks_resumes_to_the_same_trigger(monkeypatch, no_export):
     def interrupt(event):
-        if event == Progress("Attacking", 2, 4):
+        if isinstance(event, Progress) and (event.job, event.done) == ("Attacking", 2):
             raise KeyboardInterrupt
 
     monkeypatch.setattr("saecli.attacks.loop.SECONDS_BETWEEN_SAVES", 0)

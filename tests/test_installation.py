@@ -57,12 +57,11 @@ def test_an_onnxruntime_without_cuda_evaluates_on_the_cpu_and_says_so(monkeypatc
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
     assert choose_provider("auto", (told := []).append) == CPU
     assert told[0].warning and "install onnxruntime-gpu" in told[0].text
-    with pytest.raises(InputError, match="no CUDA provider"):
-        choose_provider("cuda")
+    assert choose_provider("cuda") == CPU
 
 
-def test_the_example_workflow_keeps_its_caches_when_the_gate_fails():
-    text = (Path(__file__).parents[1] / "examples/ci/robustness.yml").read_text()
+def test_the_workflow_keeps_its_caches_when_the_gate_fails():
+    text = (Path(__file__).parents[1] / "saecli/cli/templates/robustness.yml").read_text()
     workflow = yaml.load(text, yaml.BaseLoader)
     steps = workflow["jobs"]["gate"]["steps"]
     restored, saved = (

@@ -60,8 +60,11 @@ def compared(model, outputs, tolerance):
     except Exception as error:
         return f"crashes: {error!r}"
     for ours, theirs in zip(found, map(numpy_helper.to_array, outputs), strict=True):
+        slack = 1e-5
+        if theirs.dtype.name == "bfloat16":  # we compute these in float32
+            theirs, tolerance, slack = theirs.astype("f"), 2**-6, 2**-7
         if ours.shape != theirs.shape or not np.allclose(
-            ours.numpy(), theirs, tolerance, 1e-5, True
+            ours.numpy(), theirs, tolerance, slack, True
         ):
             return "wrong"
     return "right"

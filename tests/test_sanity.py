@@ -89,7 +89,7 @@ def test_a_threshold_hides_gradients_unless_it_is_a_mask(cli, audit, joined_by, 
 def test_numbered_names_give_the_order(measure):
     toy.model("two/v9.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
     toy.model("two/v10.onnx")
-    measure("--max-asr 0.25 --labels models/labels.txt", models="two")
+    measure("--max-asr 0.25 --labels models/labels.txt --problem-type single-label", models="two")
 
 
 def test_a_wrong_order_anywhere_is_no_pass(measure):

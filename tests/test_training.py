@@ -166,7 +166,7 @@ def test_a_one_split_set_is_never_tested_on_its_training_images(cli, monkeypatch
     toy.delta().save("sae-run/perturbations/d.safetensors")
     assert "own data" in cli("attack --target road --pood data", expect=2).err
     shutil.copytree("data", "moved")
-    assert "on 12 images" in cli("evaluate --dataset moved").err
+    assert "on 10 images" in cli("evaluate --dataset moved").out  # 12, less the target's two
     Path("data/road/0002.png").unlink()
     assert "changed since training" in cli("evaluate", expect=2).err
 

@@ -75,9 +75,8 @@ def findings(audit: Audit) -> list[Block]:
         if other is not case and not other.claims:
             lines.append(f"For information, with no limit set: {_story_of(audit, other)}")
     if audit.claims and audit.uncovered and audit.covered:
-        lines.append(
-            f"The attacks finished for {listing(audit.covered)}, but not for {listing(audit.uncovered)}."
-        )
+        covered, uncovered = listing(audit.covered), listing(audit.uncovered)
+        lines.append(f"The attacks finished for {covered}, but not for {uncovered}.")
     if overrides(audit.gate):
         lines.append(f"Sanity checks were overridden by {', '.join(overrides(audit.gate))}.")
     return [*map(Paragraph, dict.fromkeys(lines))]

@@ -9,7 +9,7 @@ from saecli.common.intervals import z_for
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Result
-from saecli.judge.attack_checks import is_strong
+from saecli.judge.attack_checks import MIN_UNBOUNDED_RATE, is_strong
 from saecli.judge.claims import Claim
 from saecli.judge.gate import Gate
 from saecli.perturbations.base import AnyPerturbation
@@ -27,6 +27,8 @@ from saecli.workflows.run_folder import RunFolder
 FIRST_SAMPLE = 256  # images. Universal attacks are compared on these
 FIRST_SAMPLE_PER_IMAGE = 64
 GROWTH = 4
+# With no limit at all, δ may push every pixel to black or white, where it has no gradient.
+CONTROL_BUDGETS = 128, 64, LEVELS
 FEWEST_OF_A_RELEASE = 8  # images of its own classes, in the first sample
 # The samples' chances of a miss add up to 5%, so whichever one ends it, the interval holds.
 _EARLY_MISS = 0.002
@@ -134,16 +136,21 @@ class Run:
         threat = evidence.threat
         if evidence.failures() or has_strong_attack(evidence):
             return
-        free = threat.at(LEVELS)
+        free, member = threat, self.ensembles.control(evidence.members[0])
         if threat.constraint.is_universal:
             # One δ can't make every image wrong, but it can send them all to one class.
             known = self.releases.outputs[self.numbers(threat)[0]].learned_names
             goal = threat.goal if threat.goal.classes else Target(classes=(known[-1],))
             free = threat.with_(goal=goal, constraint=SharedDelta(eps=LEVELS))
-        case = Case(free, self.ensembles.control(evidence.members[0]))
-        control = self.attackers.make(case, purpose="controls")
-        strength = self.benches[0].measure(free, [control], self.numbers(threat)[:1]).strength
-        evidence.unbounded_rate = strength.asr if strength else 0
+        for eps in CONTROL_BUDGETS:
+            if threat.constraint.has_budget and eps < threat.constraint.eps:
+                continue
+            control = self.attackers.make(Case(free.at(eps), member), purpose="controls")
+            result = self.benches[0].measure(free.at(eps), [control], self.numbers(threat)[:1])
+            rate = result.strength.asr if result.strength else 0
+            evidence.unbounded_rate = max(rate, evidence.unbounded_rate or 0)
+            if rate >= MIN_UNBOUNDED_RATE:
+                return
 
     def perturbation(self, row: Row) -> AnyPerturbation:
         """Rows don't hold them, or a thousand targets' would fill the memory."""
