@@ -19,7 +19,7 @@ def retrain_report(retrained: Retrained, command: str, next_steps: Sequence[Bloc
     summary += [*claim_blocks(claims, doubts), _before_and_after(retrained)]
     summary += [*map(Paragraph, _advice(retrained)), *next_steps]
     bars = [
-        (f"{retrained.original.name}, before: {claim.name}", claim)
+        (f"Before: {claim.subject}", claim)
         for claim in _failures_before(retrained)
     ]
     details: list[Block] = (
