@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -89,10 +88,12 @@ def against_limits(bars: Sequence[tuple[str, Check]]) -> Figure:
             label = "" if axes.get_legend_handles_labels()[0] else "limit"
             axes.vlines(check.limit, place - 0.5, place + 0.5, "black", lw=2, label=label)
     # The words that end every label are said once, under the chart.
-    words = [printable(label).split() for label, _ in bars]
-    shared = len(commonprefix([own[:0:-1] for own in words])) if bars[1:] else 0
-    labels = [" ".join(own[: len(own) - shared])[:70] for own in words]
-    axes.set_xlabel(" ".join(words[0][len(words[0]) - shared :])[:90], parse_math=False)
+    words, ending = [printable(label).split() for label, _ in bars], list[str]()
+    while bars[1:] and all(len(own) > 1 and own[-1] == words[0][-1] for own in words):
+        ending.insert(0, words[0][-1])
+        words = [own[:-1] for own in words]
+    labels = [" ".join(own)[:70] for own in words]
+    axes.set_xlabel(" ".join(ending)[:90], parse_math=False)
     axes.set_yticks(range(len(bars)), labels, parse_math=False, fontsize=9)
     axes.set(xlim=(0, 1), ylim=(len(bars) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -18,10 +18,7 @@ def retrain_report(retrained: Retrained, command: str, next_steps: Sequence[Bloc
     summary: list[Block] = [Banner(title, _opening(retrained), retrained.status)]
     summary += [*claim_blocks(claims, doubts), _before_and_after(retrained)]
     summary += [*map(Paragraph, _advice(retrained)), *next_steps]
-    bars = [
-        (f"Before: {claim.subject}", claim)
-        for claim in _failures_before(retrained)
-    ]
+    bars = [(f"Before: {claim.subject}", claim) for claim in _failures_before(retrained)]
     details: list[Block] = (
         audit_blocks.details(after, command, bars)
         if after
