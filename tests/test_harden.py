@@ -92,7 +92,8 @@ def report():
 @pytest.mark.slow
 def test_hardening_turns_a_failed_gate_green_and_changes_only_the_weights(cli):
     original = Path("models/v2.onnx").read_bytes()
-    outcome = cli(BRIEF)
+    command = f"{BRIEF} --problem-type single-label"
+    outcome = cli(command)
     assert (report()["before"]["status"], report()["status"]) == ("failed", "passed")
     assert best_asr("models/v2.onnx", 12) == 1 and best_asr("hard.onnx", 12) <= 0.3
     test = arrows(25, 1)
@@ -107,7 +108,7 @@ def test_hardening_turns_a_failed_gate_green_and_changes_only_the_weights(cli):
         new.CopyFrom(old)
     assert hardened == model
     first = Path("hard.onnx").read_bytes()
-    repeated = cli(BRIEF).err
+    repeated = cli(command).err
     assert "Round 1: training" in outcome.err and "Round 1: training" not in repeated
     assert "Resuming after step 400" in repeated and Path("hard.onnx").read_bytes() == first
     audit_again(cli, outcome)

@@ -35,6 +35,9 @@ class Opponent(nn.Module):
 
     def begin_round(self, number: int, steps: int) -> None:
         self.growth = 1 / (RAMP_SHARE * steps)
+        # They can all settle on one side of a weakness, so a further round reverses half of them.
+        for values in list(self.shared)[: SHARED // 2] if number else ():
+            values.detach().neg_()
         if isinstance(self.asked, Added):
             margin = min(MARGIN * self.asked.eps, MOST_MARGIN_LEVELS) * (number + 1)
             self.form = replace(self.asked, eps=min(LEVELS, self.asked.eps + round(margin)))

@@ -113,9 +113,9 @@ class Job:
                 self.request if is_last else self.request.with_(fail_fast=True, needs_pass=True)
             )
             retrained = self._examine(trained, sum(rounds[: number + 1]), before, request)
-            if not self._may_gain(retrained) or self._is_out_of_reach(retrained, number):
+            if not self._open_claims(retrained) or self._is_out_of_reach(retrained, number):
                 break
-        if retrained.status != "passed" and not is_last and not self._may_gain(retrained):
+        if retrained.status != "passed" and not is_last and not self._open_claims(retrained):
             retrained = self._examine(trained, retrained.steps, before, self.request)
         return replace(retrained, largest_eps=self._largest_passing_eps(retrained))
 
@@ -206,11 +206,6 @@ class Job:
             if claim.threat and claim.release not in older and claim.figure is not None
             if claim.status == "failed" or (claim.status != "passed" and _is_near(claim))
         ]
-
-    def _may_gain(self, retrained: Retrained) -> bool:
-        """More rounds bring more robustness, and no more accuracy."""
-        is_sound = all(check.status != "failed" for check in retrained.checks)
-        return is_sound and bool(self._open_claims(retrained))
 
     def _is_out_of_reach(self, retrained: Retrained, earlier_rounds: int) -> bool:
         """At a budget that training usually holds, a poor first round may be a slow start."""

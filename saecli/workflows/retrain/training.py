@@ -36,7 +36,7 @@ from saecli.workflows.retrain.settings import Effort
 from saecli.workflows.retrain.student import Student
 
 # Raise this whenever a change to the code alters what training learns.
-_RECIPE = 7
+_RECIPE = 8
 LEVEL_QUANTILE = 0.8
 IMPRINTED_IMAGES = 32  # of each class
 IMPRINTED_LENGTH = 0.5  # of an old class's weights
