@@ -17,6 +17,14 @@ THREATS = "Other threats"
 LIMITS = "More limits: a rate is a fraction, such as 0.3, or 30%"
 REPORTS = "More reports"
 
+Pood = Annotated[
+    str | None,
+    option(
+        f"Public images of other classes, for the attacker. By default {DEFAULT_POOD}.",
+        metavar="SOURCE",
+    ),
+]
+
 
 def limit(help: str, panel: str | None = LIMITS) -> Any:
     return option(help, metavar="RATE", panel=panel)
@@ -155,13 +163,7 @@ class Attacking:
             metavar="SPEC",
         ),
     ] = None
-    pood: Annotated[
-        str | None,
-        option(
-            f"Public images of other classes, for the attacker. By default {DEFAULT_POOD}.",
-            metavar="SOURCE",
-        ),
-    ] = None
+    pood: Pood = None
     preset: options.PresetOption = None
     micro_batch: Annotated[
         int | None,

@@ -12,6 +12,7 @@ from saecli.attacks.settings import DEFAULT_POOD
 from saecli.cli import groups, options
 from saecli.cli.config import DEFAULT_FILE
 from saecli.cli.console import Display, show
+from saecli.cli.groups import Pood
 from saecli.cli.locations import public_images, require_dataset
 from saecli.cli.options import is_typed, option, settings_from
 from saecli.common.outputs import require_writable
@@ -30,13 +31,7 @@ class Flags(groups.Trusting, groups.ModelFlags):
     ]
     dataset: options.Dataset = None
     labels: options.Labels = None
-    pood: Annotated[
-        str | None,
-        option(
-            f"Public images of other classes, for the attacker. By default {DEFAULT_POOD}.",
-            metavar="SOURCE",
-        ),
-    ] = None
+    pood: Pood = None
     ci: Annotated[Literal["github"] | None, option("Also write a workflow that runs the gate.")] = (
         None
     )
