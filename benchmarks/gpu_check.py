@@ -139,7 +139,7 @@ class Checks:
                 attack,
                 self.folder / f"{name}.onnx",
                 saecli.HardenSettings(steps=3 * STEPS),
-                saecli.AuditSettings(max_direct_asr=0.9),
+                gate=saecli.Gate(max_direct_asr=0.9),
                 device=device,
             ).accuracy.overall.after
 

@@ -25,7 +25,7 @@ from saecli.models.growing import with_more_classes
 from saecli.threats.threat import Threat
 from saecli.workflows.retrain.data import training_data
 from saecli.workflows.retrain.settings import effort_for
-from saecli.workflows.retrain.training import Training
+from saecli.workflows.retrain.training import Trainer
 
 MEMORY, ATTACK_EPS, ATTACK_IMAGES = 2000, 8, 2000
 
@@ -45,7 +45,7 @@ def retrain(model, train, test, given, work):
     data = training_data(model, train, test, saecli.load_images(given.pood, "train"), effort.images)
     threat = Threat.of_paper("any", given.eps) if given.eps else None
     start, device = time.process_time(), torch.device("cpu")
-    training = Training(model, data, threat, (), given.add, effort, given.seed, device, ignore)
+    training = Trainer(model, data, threat, (), given.add, effort, given.seed, device, ignore)
     steps = given.steps or (effort.update_steps if given.add else effort.round_steps)
     shutil.copy(training.round(0, steps, work), given.out)
     print(f"{steps} steps in {time.process_time() - start:.0f} CPU s", flush=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from cil_export.common.files import digest
+from cil_export.common.keys import key_of
 from cil_export.defenses import CHANGES_TRAINING
 from cil_export.methods.base import Method
 from cil_export.schedules import schedule_for
@@ -28,7 +28,7 @@ def shared_path(folder: Path, method: Method, device: torch.device) -> Path | No
     weights = hashlib.sha256(repr(method.network).encode())
     for tensor in method.state_dict().values():
         weights.update(tensor.cpu().contiguous().numpy().tobytes())
-    key = digest(
+    key = key_of(
         plan.model_dump(exclude=_NOT_IN_KEY),
         None if is_usual else plan.method,
         plan.class_names[: plan.task_sizes[0]],

@@ -20,6 +20,15 @@ from .perturbations.patch import Patch as Patch
 from .perturbations.per_image import PerImageAttack as PerImageAttack
 from .perturbations.universal import Perturbation as Perturbation
 from .report.result import write_html as write_html
+from .threats.channel import Channel as Channel
+from .threats.constraints import DeltaPerImage as DeltaPerImage
+from .threats.constraints import SharedDelta as SharedDelta
+from .threats.constraints import Sticker as Sticker
+from .threats.goals import Evasion as Evasion
+from .threats.goals import Target as Target
+from .threats.goals import WrongAnswer as WrongAnswer
+from .threats.threat import Knowledge as Knowledge
+from .threats.threat import Threat as Threat
 from .workflows.audit.audit import audit as audit
 from .workflows.audit.settings import AuditSettings as AuditSettings
 from .workflows.evaluate import evaluate as evaluate

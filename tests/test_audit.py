@@ -260,7 +260,7 @@ def test_a_settled_verdict_needs_fewer_images_and_gets_a_wider_interval():
 
     early = run(0.01)
     last, hits = early.models[-1], round(early.models[-1].asr * early.images)
-    expected = binomtest(hits, early.images).proportion_ci(0.998, "wilson")
+    expected = binomtest(hits, early.images).proportion_ci(0.998)
     assert early.images <= 256 and last.asr_interval == pytest.approx(expected)
     assert run(last.asr).images == 500
 

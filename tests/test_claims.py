@@ -61,8 +61,8 @@ def test_an_accuracy_claim_gets_as_many_images_as_it_needs():
     attack = saecli.AttackSettings(target="bicycle", clip="none", eps=1, steps=1)
     found = saecli.audit(
         *(saecli.find_models(toy.model("m.onnx"), labels=toy.NAMES), toy.images(200), toy.pood()),
-        *(attack, saecli.AuditSettings(max_direct_asr=1)),
-        gate=saecli.Gate(min_clean_accuracy=0.98),
+        attack,
+        gate=saecli.Gate(max_direct_asr=1, min_clean_accuracy=0.98),
     )
     assert [c.status for c in found.claims if c.name == "min-clean-accuracy"] == ["passed"]
 

@@ -40,7 +40,7 @@ from saecli.models.surrogate import Surrogate
 from saecli.threats.threat import Threat
 from saecli.workflows.retrain.data import training_data
 from saecli.workflows.retrain.settings import Effort
-from saecli.workflows.retrain.training import Training
+from saecli.workflows.retrain.training import Trainer
 from tests.support import toy
 from tests.support.graphs import graph, normal
 from tests.support.pretend_device import StrictDevice
@@ -120,7 +120,7 @@ def test_a_hardening_step_stays_on_the_device(first_model, threat):
     settings, model = AttackSettings(target="bicycle", **threat), OnnxClassifier(first_model)
     asked = Threat.of_paper("bicycle", 8).with_(constraint=settings.constraint)
     data = training_data(model, toy.images(), toy.pood(), toy.pood(), 100)
-    training = Training(model, data, asked, (), 0, Effort(2, 1, 8, 100), 0, torch.device("cpu"), id)
+    training = Trainer(model, data, asked, (), 0, Effort(2, 1, 8, 100), 0, torch.device("cpu"), id)
     learner, meta = training.learner, torch.device("meta")
     for holder in (learner, learner.student.model, training.pool, learner.unlabelled):
         vars(holder).update({k: v.to(meta) for k, v in vars(holder).items() if torch.is_tensor(v)})

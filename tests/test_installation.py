@@ -74,7 +74,7 @@ def test_the_workflow_keeps_its_caches_when_the_gate_fails():
 
 @pytest.mark.slow
 def test_folders_and_arrays_need_no_optional_library(audit):
-    absent = "pyarrow pi_heif pooch transformers open_clip timm fontawesomefree yaml onnxscript"
+    absent = "pyarrow pillow_heif pooch transformers open_clip timm fontawesomefree yaml onnxscript"
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys("{absent} huggingface_hub".split()))

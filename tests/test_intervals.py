@@ -1,15 +1,25 @@
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binom, binomtest
 
-from saecli.common.intervals import mean_rate_interval, paired_difference, wilson
+from saecli.common.intervals import mean_rate_interval, paired_difference
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 1), (0, 50), (3, 10), (50, 50), (9512, 9900)])
-def test_wilson_is_scipys(hits, count):
-    assert wilson(hits, count) == pytest.approx(
-        binomtest(hits, count).proportion_ci(method="wilson")
+def test_a_rates_interval_is_scipys_exact_one(hits, count):
+    assert rate_interval(hits, count) == pytest.approx(
+        binomtest(hits, count).proportion_ci(), abs=1e-9
     )
+
+
+@pytest.mark.parametrize("count", [20, 100, 256])
+@pytest.mark.parametrize("limit", [0.01, 0.05, 0.3, 0.99])
+def test_a_rate_at_the_limit_gets_either_verdict_at_most_one_time_in_forty(count, limit):
+    chances, hits = binom.pmf(np.arange(count + 1), count, limit), np.arange(count)[None]
+    of_one = [rate_interval(number, count) for number in range(count + 1)]
+    of_mean = [mean_rate_interval(hits < number, hits >= 0) for number in range(count + 1)]
+    for low, high in np.transpose(of_one), np.transpose(of_mean):
+        assert max(chances[low > limit].sum(), chances[high <= limit].sum()) <= 0.025
 
 
 def test_the_sasr_interval_counts_images_not_models():
@@ -17,12 +27,12 @@ def test_the_sasr_interval_counts_images_not_models():
     one = mean_rate_interval(hits, np.ones_like(hits))
     copies = np.repeat(hits, 10, 0)
     assert mean_rate_interval(copies, np.ones_like(copies)) == pytest.approx(one)
-    assert one == pytest.approx(wilson(60, 200), abs=0.001)
+    assert one == pytest.approx(rate_interval(60, 200), abs=0.001)
 
 
 def test_the_sasr_interval_stays_open_at_zero_hits():
     low, high = mean_rate_interval(np.zeros((10, 100), bool), np.ones((10, 100), bool))
-    assert low == 0 and high >= wilson(0, 100)[1]
+    assert low == 0 and high >= rate_interval(0, 100)[1]
 
 
 @pytest.mark.parametrize("rates", [(0.9, 0.6, 0.2), (0.03, 0.01, 0.0)])

@@ -13,7 +13,7 @@ from saecli import AttackSettings, AuditSettings, Gate, load_result
 from saecli.evaluation.result import Controls, Strength, pack
 from saecli.judge.baseline import AUDIT_SLACK, Rise
 from saecli.judge.claims import ACCURACY, Claim, rate_claims
-from saecli.judge.gate import limits_in
+from saecli.judge.gate import BOUNDS
 from saecli.judge.verdicts import Evidence, judge
 from saecli.threats.goals import GOALS
 from saecli.threats.threat import Threat
@@ -84,12 +84,12 @@ def test_every_limit_of_the_settings_belongs_to_a_claim():
     claimed = {
         name for goal in GOALS for name in (goal.limit, goal.direct_limit, *goal.mean_limits)
     }
-    assert limits == claimed - {None} | {ACCURACY}
+    assert limits == set(BOUNDS) == claimed - {None} | {ACCURACY}
 
 
 def test_there_is_a_claim_for_each_limit_and_judged_release():
     gate, names = Gate(max_asr=0.3, max_sasr=0.5), ["a", "b", "c"]
-    claims = rate_claims(THREAT, THREAT.limits, limits_in(gate), gate, names)
+    claims = rate_claims(THREAT, THREAT.limits, gate, names)
     assert [(c.setting, c.release_name) for c in claims] == [
         ("max_asr", "b"),
         ("max_asr", "c"),

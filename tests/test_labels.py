@@ -7,8 +7,8 @@ from torchvision.models import ResNet50_Weights
 
 from saecli import InputError
 from saecli.attacks.overlap import overlapping
-from saecli.data.label_files import Evidence, parse_labels, read_labels
-from saecli.data.names import find_class, imagenet_table, is_placeholder, match_classes, synonyms
+from saecli.common.names import find_class, imagenet_table, is_placeholder, match_classes, synonyms
+from saecli.data.label_files import Clues, parse_labels, read_labels
 
 
 def read(text):
@@ -152,13 +152,13 @@ def test_pood_overlap_goes_by_meaning():
     ],
 )
 def test_the_outputs_and_the_data_set_settle_a_reading(text, outputs, classes, expected):
-    assert " ".join(parse_labels(text, "list", Evidence(lambda: outputs, classes))) == expected
+    assert " ".join(parse_labels(text, "list", Clues(lambda: outputs, classes))) == expected
 
 
 @pytest.mark.parametrize("classes", [["bee", "cat"], ["bee", "cat", "of a later model"]])
 def test_an_unknown_title_is_never_taken_for_output_zero(classes):
     with pytest.raises(InputError, match="heading or the first class"):
-        parse_labels("\n".join(["Our animals", *classes]), "list", Evidence(lambda: 2, classes))
+        parse_labels("\n".join(["Our animals", *classes]), "list", Clues(lambda: 2, classes))
 
 
 def test_a_repeated_name_matters_only_once_it_is_used():
@@ -185,6 +185,6 @@ def imagenet_lists():
 
 @pytest.mark.parametrize("text", [*imagenet_lists()], ids=lambda text: repr(text[:24]))
 def test_imagenets_usual_lists_match_its_folders(text):
-    labels = parse_labels(text, "list", Evidence(lambda: 1000))
+    labels = parse_labels(text, "list", Clues(lambda: 1000))
     assert match_classes(imagenet_table("imagenet_synsets.txt"), labels) == [*range(1000)]
     assert [find_class(name, labels) for name in labels] == [*range(1000)]

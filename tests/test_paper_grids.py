@@ -17,7 +17,7 @@ from saecli.workflows.sweep import paper
 from saecli.workflows.sweep.grid import load_grid
 from saecli.workflows.sweep.paper import departures
 from saecli.workflows.sweep.plan import Data, Planner
-from saecli.workflows.sweep.sweep import Row
+from saecli.workflows.sweep.sweep import SweepRow
 from tests.support import toy
 from tests.support.exporting import export_quickly, fake_generators
 from tests.support.grids import read_csv
@@ -57,7 +57,7 @@ def rows_of(name, monkeypatch, *overrides):
     grid = load_grid(GRIDS / f"{name}.toml", overrides)
     cells, rng = Planner(grid, Path(), "paper", False, print).cells(), random.Random(0)
     figures = ("sasr", "sasr_after_first", "clean_accuracy")
-    return [Row(c, SimpleNamespace(**{f: rng.random() for f in figures}), None) for c in cells]
+    return [SweepRow(c, SimpleNamespace(**{f: rng.random() for f in figures}), None) for c in cells]
 
 
 @pytest.mark.slow

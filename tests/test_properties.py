@@ -26,10 +26,10 @@ from saecli import (
 )
 from saecli.common.budget import parse_eps
 from saecli.common.intervals import mean_rate_interval, paired_difference, wilson
+from saecli.common.names import match_classes, name_key
 from saecli.common.outputs import folder_names
 from saecli.data.dataset import interleave
 from saecli.data.label_files import parse_labels
-from saecli.data.names import match_classes, name_key
 from saecli.evaluation.result import pack, unpack
 from saecli.workflows.run_folder import RunFolder
 from tests.support import toy

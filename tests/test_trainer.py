@@ -19,7 +19,7 @@ from saecli.threats.threat import Threat
 from saecli.workflows.retrain.data import training_data
 from saecli.workflows.retrain.opponents import Opponent, shared_shapes
 from saecli.workflows.retrain.settings import Effort
-from saecli.workflows.retrain.training import Training
+from saecli.workflows.retrain.training import Trainer
 from tests.support import toy
 from tests.support.graphs import graph, normal
 
@@ -88,7 +88,7 @@ def opened(proto, **io):
 def training(model, threat=THREAT, sizes=20, new_classes=0, seed=0, listener=ignore):
     data = training_data(model, arrows(sizes, 0), TEST, toy.pood(), 1000)
     effort, device = Effort(1, 1, 16, 1000, rate=0.02), torch.device("cpu")
-    return Training(model, data, threat, (), new_classes, effort, seed, device, listener)
+    return Trainer(model, data, threat, (), new_classes, effort, seed, device, listener)
 
 
 def scores(path, pixels=PIXELS, output="z"):

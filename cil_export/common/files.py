@@ -1,7 +1,6 @@
 """Writing files so that a kill at any moment leaves the old content or the new."""
 
 import hashlib
-import json
 import os
 import platform
 import re
@@ -16,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cil_export.common.errors import InputError, describe
+from cil_export.common.keys import key_of
 
 # A folder may be shared, and only this machine's processes can be asked after.
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
@@ -72,14 +72,9 @@ def in_turn(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def digest(*parts: object) -> str:
-    """A SHA-256 of plain values that is the same in every process."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
 def derive_seed(*parts: object) -> int:
     """Randomness that depends only on its place in a run needs no saving to resume."""
-    return int(digest(*parts)[:15], 16)
+    return int(key_of(*parts)[:15], 16)
 
 
 def check_format(path: object, stored: object, supported: int) -> None:

@@ -25,6 +25,10 @@ CIFAR_STATISTICS: Statistics = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761
 IMAGENET_STATISTICS: Statistics = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+def is_photo(size: Size) -> bool:
+    return max(size) > THUMBNAIL_SIDE
+
+
 class LabelledImages(Protocol):
     @property
     def labels(self) -> np.ndarray: ...
@@ -73,7 +77,7 @@ class Geometry:
 
     def _scaled(self, image: Image.Image, size: Size) -> tuple[int, int]:
         height, width = size
-        is_whole = self.resize == "squash" or max(size) <= THUMBNAIL_SIDE
+        is_whole = self.resize == "squash" or not is_photo(size)
         kept = self.crop or (1 if is_whole else CENTRE_CROP)
         if self.rounding == "nearest" and self.resize == "crop":
             scale = max(width / image.width, height / image.height) / kept

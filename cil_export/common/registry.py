@@ -19,7 +19,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from cil_export.common.errors import InputError, describe
-from cil_export.common.files import digest, file_digest
+from cil_export.common.files import file_digest
+from cil_export.common.keys import key_of
 
 Entry = TypeVar("Entry")
 _INSTALLED = (site.getusersitepackages(), *site.getsitepackages())
@@ -98,7 +99,7 @@ def source_digest(code: Any) -> str:
     owner, value = getattr(code, "_source_digest", (None, ""))
     if module and is_top_level and _runs_its_file(module):
         digests = [_file_digest(file) for file in _files(module, _package(module), set())]
-        value = digests[0] if len(digests) == 1 else digest(digests)
+        value = digests[0] if len(digests) == 1 else key_of(digests)
     elif owner is not code:
         value = uuid.uuid4().hex
     with suppress(AttributeError):  # kept on the code itself, so that it travels to Ray's workers
@@ -118,7 +119,7 @@ def _file_digest(file: Path) -> str:
     """Once a file is edited, this process may be running its old code, which no other does."""
     content = file_digest(file) if file.is_file() else _THIS_PROCESS
     is_edited = _first_digests.setdefault(file, content) != content
-    return digest(content, _THIS_PROCESS) if is_edited else content
+    return key_of(content, _THIS_PROCESS) if is_edited else content
 
 
 def _files(module: ModuleType, package: str, seen: set[ModuleType]) -> list[Path]:

@@ -13,7 +13,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from cil_export.common.errors import reading
-from cil_export.common.files import check_format, digest, require_checksum, write_atomically
+from cil_export.common.files import check_format, require_checksum, write_atomically
+from cil_export.common.keys import key_of
 
 FORMAT = 1
 _REMEDY = "Delete it, and that work will be done again."
@@ -48,7 +49,7 @@ def load_groups(path: Path) -> tuple[Groups, dict[str, Any]]:
 
 
 def _checksum(tensors: Mapping[str, Tensor], facts: Mapping[str, Any]) -> str:
-    total = hashlib.sha256(digest(facts).encode())
+    total = hashlib.sha256(key_of(facts).encode())
     for name, tensor in sorted(tensors.items()):
         total.update(f"{name}{tensor.dtype}{list(tensor.shape)}".encode())
         total.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")

@@ -12,7 +12,6 @@ from saecli.attacks.run import AttackRun
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import goals_to_attack
 from saecli.data.dataset import ImageSet
-from saecli.data.names import listing
 from saecli.encoders.specs import NO_CLIP
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.base import AnyPerturbation
@@ -24,7 +23,7 @@ from saecli.threats.threat import Threat
 def attack(
     first_model: ModelSpec,
     pood: ImageSet,
-    settings: AttackSettings,
+    settings: AttackSettings | Threat,
     *,
     future_labels: Sequence[str] = (),
     guides: ImageSet | None = None,
@@ -36,9 +35,11 @@ def attack(
 
     `future_labels` adds class names that `first_model`'s own labels lack, and `guides` are public
     pictures of the target. Given `out`, a file or a folder, the result is saved there and an
-    interrupted call resumes. With `settings.protect`, `pood` holds examples of those classes.
+    interrupted call resumes. For evasion, `pood` holds examples of the protected classes.
     """
-    attacker = Attacker(first_model, pood, future_labels, guides, device, listener)
+    settings = AttackSettings.of(settings)
+    is_informed = settings.knowledge.is_informed
+    attacker = Attacker(first_model, pood, future_labels, guides, device, listener, is_informed)
     goals_to_attack([settings.target] if settings.target else [], settings.other_goals)
     goal = Target(classes=(settings.target,)) if settings.target else settings.other_goals[0]
     return next(attack_each(attacker, settings, [goal], out))
@@ -77,12 +78,9 @@ def attack_each(
 
 def _announce(run: AttackRun, threats: Sequence[Threat]) -> None:
     attacker, settings, threat = run.attacker, run.settings, run.threat
-    classes = listing([name for each in threats for name in each.goal.classes])
-    aim = (
-        threat.goal.direction.format(classes=classes),
-        threat.constraint.title,
-        threat.channel.title,
-    )
+    classes = tuple(name for each in threats for name in each.goal.classes)
+    direction = threat.goal.model_copy(update={"classes": classes}).direction
+    aim = direction, threat.constraint.title, threat.channel.title
     text = (
         f"Attacking {attacker.classifier.path.name} with {settings.traits.title} "
         f"{' '.join(filter(None, aim))}. The encoder is "

@@ -10,25 +10,27 @@ from torch import Tensor
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.images import THUMBNAIL_SIDE, Size
+from cil_export.common.images import Size, is_photo
 from cil_export.common.settings import DeviceChoice, Preset
 from saecli.attacks.declaration import Recipe
 from saecli.attacks.encoder_share import encoder_sampling
 from saecli.attacks.first_model import FirstModel
+from saecli.attacks.forms import form_of
 from saecli.attacks.guides import given_guides, guide_images
 from saecli.attacks.loop import Sampling
 from saecli.attacks.objective import Objective
 from saecli.attacks.overlap import without_overlap
 from saecli.attacks.pool import Pool
+from saecli.attacks.rivals import by_promise
 from saecli.attacks.semantics import Semantics, read_semantics
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.zero_shot import require_sight, zero_shot
+from saecli.common.names import NameIndex, find_class, listing, match_classes, short_name
 from saecli.data.dataset import ImageSet
-from saecli.data.names import NameIndex, find_class, listing, match_classes, short_name
 from saecli.encoders.encoder import Encoder
 from saecli.encoders.loading import load_encoder
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.pipeline import Pipeline, defense_of, typical_size
+from saecli.models.pipeline import Pipeline, defense_of, typical_sizes
 from saecli.models.spec import ModelSpec
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
@@ -79,12 +81,14 @@ class Attacker:
 
     def threat(self, goal: Goal, settings: AttackSettings) -> Threat:
         """The one that `saecli attack` is asked for, with its classes spelled as in the labels."""
-        names = (self.labels[find_class(name, self.labels)] for name in goal.classes)
+        goal = goal.respelled(
+            lambda names: (self.labels[find_class(n, self.labels)] for n in names)
+        )
         can_adapt = "defense" in settings.traits.options and settings.surrogate_weight
         defense = defense_of(self.classifier, settings.defense) if can_adapt else None
         return Threat(
-            knowledge=Knowledge(is_informed=self.is_informed),
-            goal=goal.model_copy(update={"classes": tuple(dict.fromkeys(names))}),
+            knowledge=Knowledge(release=settings.knowledge.release, is_informed=self.is_informed),
+            goal=goal,
             constraint=settings.constraint,
             channel=Channel(upload=settings.upload, defense=defense),
         )
@@ -93,7 +97,7 @@ class Attacker:
         return settings.preset or default_preset(self.device)
 
     def recipe(self, settings: AttackSettings) -> Recipe:
-        return settings.traits.recipe(self.preset(settings), max(self.size) > THUMBNAIL_SIDE)
+        return settings.traits.recipe(self.preset(settings), is_photo(self.size))
 
     def batch_size(self, settings: AttackSettings) -> int:
         return settings.batch_size or self.recipe(settings).batch_size
@@ -101,7 +105,9 @@ class Attacker:
     def micro_batch(self, settings: AttackSettings) -> int:
         return min(settings.micro_batch, self.batch_size(settings))
 
-    def resources(self, threat: Threat, settings: AttackSettings) -> dict[str, Any]:
+    def resources(
+        self, threat: Threat, settings: AttackSettings, aim: int | None = None
+    ) -> dict[str, Any]:
         """Those that the attack's signature asks for, and no others."""
         outputs, pool = self.outputs_of(threat.goal), self.pool(threat.goal, settings)
         uses_clip = settings.uses_clip
@@ -110,7 +116,7 @@ class Attacker:
             "threat": lambda: threat,
             "target": lambda: outputs[0],
             "outputs": lambda: outputs,
-            "objective": lambda: Objective.of(self.model(threat, settings), threat.goal, outputs),
+            "objective": lambda: self.objective(threat, settings, aim),
             "pool": lambda: pool,
             "model": lambda: self.model(threat, settings),
             "pipeline": lambda: self.pipeline(threat.channel),
@@ -125,11 +131,10 @@ class Attacker:
     def pool(self, goal: Goal, settings: AttackSettings) -> Pool:
         count = settings.pood_images or self.recipe(settings).pood_images
         learns = settings.traits.kind != "iterative"
-        examples = goal.classes if goal.needs_examples else ()
 
         def make() -> Pool:
             usable = self.pood.fitted_by(self.classifier.io.geometry)
-            if learns and examples:
+            if learns and goal.examples:
                 usable = _examples(usable, goal)
             elif learns and not self.is_informed:
                 usable, self.dropped_classes = without_overlap(
@@ -137,7 +142,7 @@ class Attacker:
                 )
             return self._unscored(Pool(usable.sample(count, seed=0), self.size, self.device))
 
-        choice = count, learns, examples, settings.pood_keep, settings.pood_drop
+        choice = count, learns, goal.examples, settings.pood_keep, settings.pood_drop
         return self._once(make, "pool", *choice)
 
     def _unscored(self, pool: Pool) -> Pool:
@@ -158,7 +163,9 @@ class Attacker:
 
     def pipeline(self, channel: Channel) -> Pipeline:
         def make() -> Pipeline:
-            photo_size = (self.photo_size or typical_size(self.pood)) if channel.steps else None
+            photo_size = None
+            if channel.steps:
+                photo_size = self.photo_size or typical_sizes(self.pood, self.size)[0]
             return Pipeline(self.classifier, self.size, channel, photo_size)
 
         return self._once(make, "pipeline", channel)
@@ -176,6 +183,19 @@ class Attacker:
             return FirstModel(self.pipeline(threat.channel), surrogate, pool)
 
         return self._once(make, "model", pool, batch, settings.compile, threat.channel)
+
+    def objective(
+        self, threat: Threat, settings: AttackSettings, aim: int | None = None
+    ) -> Objective:
+        model, goal = self.model(threat, settings), threat.goal
+        return Objective.of(model, goal, self.outputs_of(goal), aim)
+
+    def rivals(self, threat: Threat, settings: AttackSettings) -> list[int]:
+        """The outputs that would serve the goal, from the most promising."""
+        model, named = self.model(threat, settings), self.outputs_of(threat.goal)
+        form = form_of(threat.constraint, self.size)
+        ranked = self._once(lambda: by_promise(model, form), "rivals", model, form)
+        return [output for output in ranked if output not in named]
 
     def encoder(self, pool: Pool, settings: AttackSettings) -> Encoder:
         batch = self.micro_batch(settings)
@@ -243,11 +263,11 @@ def attacked_size(model: OnnxClassifier) -> Size:
 
 def _examples(images: ImageSet, goal: Goal) -> ImageSet:
     is_example = np.isin(
-        images.labels, [n for n in match_classes(goal.classes, images.class_names) if n >= 0]
+        images.labels, [n for n in match_classes(goal.examples, images.class_names) if n >= 0]
     )
     if not is_example.any():
         raise InputError(
-            f"{images.origin} has no image of {listing(goal.classes)} for the attacker to practise "
-            "on. Give some with --informed."
+            f"{images.origin} has no image of {listing(goal.examples)} for the attacker to "
+            "practise on. Give some with --informed."
         )
     return images.select(is_example)

@@ -8,6 +8,9 @@ from saecli.attacks.declaration import RESOURCES, Attack, Recipe
 
 _QUICK = Recipe(16, 0.01, steps=300, pood_images=2000, decays=True)
 _QUICK_NETWORK = replace(_QUICK, rate=2e-3, width=0.25)
+# These learn nothing from their images, but are tried out on them, and each takes a whole attack.
+_EACH_IMAGE = Recipe(16, 0, steps=100, pood_images=64)
+_EACH_PHOTO = replace(_EACH_IMAGE, pood_images=8)
 _TWO_TERMS = ("clip_weight", "surrogate_weight", "augment", "clip_size", "defense")
 _NETWORK = ("width", "defense")
 
@@ -45,14 +48,16 @@ _BUILT_IN = {
     "mifgsm": Attack(
         "MI-FGSM",
         "saecli.attacks.baselines.iterative:by_gradients",
-        Recipe(16, 0, steps=10, pood_images=64),
+        replace(_EACH_IMAGE, steps=10),
+        quick_on_photos=replace(_EACH_PHOTO, steps=10),
         kind="iterative",
         options=("defense",),
     ),
     "difgsm": Attack(
         "DI-FGSM",
         "saecli.attacks.baselines.iterative:by_gradients",
-        Recipe(16, 0, steps=100, pood_images=64),
+        _EACH_IMAGE,
+        quick_on_photos=_EACH_PHOTO,
         kind="iterative",
         options=("defense",),
         stronger="--method apgd or more --steps",
@@ -60,16 +65,20 @@ _BUILT_IN = {
     "apgd": Attack(
         "APGD",
         "saecli.attacks.baselines.iterative:by_gradients",
-        Recipe(16, 0, steps=100, pood_images=64),
+        _EACH_IMAGE,
+        quick_on_photos=_EACH_PHOTO,
         kind="iterative",
+        stops_when_fooled=True,
         options=("defense", "loss"),
         stronger="more --steps",
     ),
     "ensemble": Attack(
         "APGD and Square",
         "saecli.attacks.baselines.iterative:pack",
-        Recipe(16, 0, steps=100, pood_images=64),
+        _EACH_IMAGE,
+        quick_on_photos=_EACH_PHOTO,
         kind="iterative",
+        stops_when_fooled=True,
         options=("defense", "loss"),
         stronger="more --steps",
     ),

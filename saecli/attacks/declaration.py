@@ -11,19 +11,10 @@ from cil_export.common.settings import Frozen, Preset
 from saecli.perturbations.kinds import Kind
 
 # What `build` may ask for, by the names of its parameters.
+GOAL_RESOURCES = "settings", "threat", "target", "outputs", "objective", "guides"
 RESOURCES = (
-    *(
-        "settings",
-        "threat",
-        "target",
-        "outputs",
-        "objective",
-        "pool",
-        "model",
-        "pipeline",
-        "guides",
-    ),
-    *("encoder", "semantics", "listener", "options"),
+    *GOAL_RESOURCES,
+    *("pool", "model", "pipeline", "encoder", "semantics", "listener", "options"),
 )
 
 
@@ -59,6 +50,7 @@ class Attack:
     stronger: str = "--method sae-plus or more --steps"  # what to try when it was weak
     revision: int = 0  # raise it when a change to the code alters what the attack makes
     quick_on_photos: Recipe | None = None  # above thumbnail size. None: as `quick`
+    stops_when_fooled: bool = False  # an iterative one may leave an image that has fooled the model
     own_options: type[Frozen] = Frozen  # a plug-in's settings, which `build` gets as `options`
 
     def recipe(self, preset: Preset, on_photos: bool = False) -> Recipe:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import Size
+from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.attacks.pool import Pool
 from saecli.models.differentiable import Differentiable, for_each_class
@@ -32,6 +33,10 @@ class FirstModel(Differentiable):
         super().__init__(pipeline, surrogate, self.learned)
         self._resized: dict[Size, Differentiable | None] = {}
 
+    @property
+    def key(self) -> str:
+        return key_of(self.pipeline, self.pool)
+
     def at(self, size: Size) -> Differentiable | None:
         """For images of another size, if its graph allows that."""
         if size not in self._resized:
@@ -39,7 +44,7 @@ class FirstModel(Differentiable):
                 surrogate = Surrogate(self.classifier, size, self.surrogate.batch)
             except Unattackable:
                 return self._resized.setdefault(size)
-            surrogate.takes_logarithm = self.surrogate.takes_logarithm
+            surrogate.unsquashes = self.surrogate.unsquashes
             surrogate.move_to(self.surrogate.device, self.surrogate.compiles)
             self._resized[size] = Differentiable(self.pipeline, surrogate, self.learned)
         return self._resized[size]
@@ -58,15 +63,6 @@ class FirstModel(Differentiable):
                 "learned it. Say which classes it has with `learned` in a sequence file."
             )
         return self.learned.index(target)
-
-    @cached_property
-    def commonest_answers(self) -> list[str]:
-        """Its classes, from the one that it gives most often for the pool's images."""
-        batch, some = self.surrogate.batch, self.pool.some()
-        logits = self.pool.map(lambda images: self.answer(images).logits, batch, "", among=some)
-        counts = logits.argmax(1).bincount(minlength=len(self.learned))
-        order = counts.argsort(descending=True, stable=True).tolist()
-        return [self.classifier.classes()[self.learned[place]] for place in order]
 
     @cached_property
     def logit_spread(self) -> float:

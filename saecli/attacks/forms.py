@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from cil_export.common.images import Size
+from saecli.attacks.settings import Start
 from saecli.common.budget import LEVELS
 from saecli.models.differentiable import enlarged
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.pasting import POSE_VALUES, paste
 from saecli.perturbations.patch import Patch
+from saecli.perturbations.square import plain_patterns
 from saecli.perturbations.universal import Perturbation
 from saecli.threats.constraints import Constraint, Sticker
 
@@ -88,6 +90,15 @@ def form_of(constraint: Constraint, size: Size) -> Form:
     if isinstance(constraint, Sticker):
         return Pasted(size, constraint.share)
     return Added(size, constraint.eps)
+
+
+def starts(form: Form, start: Start, seed: int) -> list[Tensor]:
+    """The values that an attack may begin from. Each spends the whole budget."""
+    _, height, width = form.shape
+    signs = [np.random.RandomState(seed).choice([-1, 1], (height, width, 3))]
+    if start == "flat":
+        signs = plain_patterns((height, width), seed)
+    return [form.bound * torch.tensor(each).permute(2, 0, 1) for each in signs]
 
 
 def has_room_for_crops(form: Form) -> bool:

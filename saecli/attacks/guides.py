@@ -8,8 +8,8 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.pool import Pool
+from saecli.common.names import find_class
 from saecli.data.dataset import ImageSet, spread
-from saecli.data.names import find_class
 from saecli.models.surrogate import Surrogate
 
 GUIDES = 32

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from cil_export.common.errors import InputError
+from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.attacks.first_model import FirstModel
-from saecli.data.names import match_classes
-from saecli.models.contest import Contest, Scores
+from saecli.attacks.pool import PROBE_IMAGES, Pool
+from saecli.common.names import match_classes
+from saecli.data.dataset import spread
+from saecli.models.contest import CLEAR_MARGIN, Contest, Scores
 from saecli.models.differentiable import Differentiable
 from saecli.models.heads import is_right, says
+from saecli.models.slopes import survey, varying
 from saecli.perturbations.base import AnyPerturbation
 from saecli.threats.goals import Answers, Goal
 
-CLEAR_MARGIN = 0.5  # in logits
 MOST_DISAGREEMENT = 0.25  # of the images
 
 
@@ -31,9 +34,14 @@ class Objective:
     answerable: Tensor
     named: list[int]  # `outputs`, as places in `answerable`
     truth: Callable[[], Tensor]  # likewise, each pool image's class
+    aim: int | None = None  # likewise, the one answer to go for, of several that would do
+
+    @property
+    def key(self) -> str:
+        return key_of(self.model.pipeline, self.goal, self.outputs, self.aim)
 
     @classmethod
-    def of(cls, model: FirstModel, goal: Goal, outputs: list[int]) -> Self:
+    def of(cls, model: FirstModel, goal: Goal, outputs: list[int], aim: int | None = None) -> Self:
         for output in outputs:
             model.column_of(output)  # refuses a masked one
         answerable = torch.tensor(model.answerable, device=model.surrogate.device)
@@ -44,17 +52,24 @@ class Objective:
             outputs = torch.tensor(_true_outputs(model, np.arange(len(model.pool))))
             return torch.searchsorted(answerable, outputs.to(answerable.device))
 
-        return cls(model, goal, outputs, answerable, named, truth)
+        place = None if aim is None else model.answerable.index(aim)
+        return cls(model, goal, outputs, answerable, named, truth, place)
 
     def __call__(self, images: Tensor, indices: Tensor | None = None) -> Contest:
         """`indices` are the images' places in the pool."""
+        return self.contest(self.logits(images), indices)
 
+    def logits(self, images: Tensor) -> Tensor:
+        return self.model.answer(images, every_output=True).logits[:, self.answerable]
+
+    def contest(self, logits: Tensor, indices: Tensor | None) -> Contest:
         def truth() -> Tensor:
             if indices is None:
                 raise InputError(f"For {self.goal.flag}, call objective(images, indices).")
             return self.truth()[indices]
 
-        logits = self.model.answer(images, every_output=True).logits[:, self.answerable]
+        if self.aim is not None:
+            return Scores(logits, self.model.head, [self.aim], truth).for_named_classes()
         return self.goal.contest(Scores(logits, self.model.head, self.named, truth))
 
 
@@ -80,6 +95,26 @@ def try_out(
     )
     is_denied = (goal.contest(scores).margin().numpy() < -CLEAR_MARGIN) & ~hits
     return float(hits.mean()), bool(is_denied.mean() <= MOST_DISAGREEMENT)
+
+
+def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> float:
+    """Of a few of the pool's images, those that resist δ but have no gradient, with it or not."""
+    places, batch = spread(pool.some(), PROBE_IMAGES), objective.model.surrogate.batch
+    varies = varying(
+        objective.model, pool.take(places), objective.answerable.tolist(), objective.named
+    )
+    silent = 0
+    for part in np.split(places, range(batch, len(places), batch)):
+        contest_of = partial(objective.contest, indices=torch.tensor(part, device=pool.device))
+        clean, is_flat = pool.images.read(part, pool.size), torch.tensor(True, device=pool.device)
+        for pixels in clean, made.apply(clean):
+            images = to_images(torch.tensor(pixels)).to(pool.device).requires_grad_()
+            logits = objective.logits(images)
+            is_flat = is_flat & survey(images, logits, contest_of, varies, 0).is_flat
+            if not is_flat.any():
+                break
+        silent += int((is_flat.any(1) & (contest_of(logits).margin() >= 0)).sum())
+    return silent / len(places)
 
 
 def _true_outputs(model: FirstModel, places: np.ndarray) -> np.ndarray:

@@ -8,8 +8,7 @@ import numpy as np
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.attacks.settings import AttackSettings
-from saecli.data.dataset import ImageSet
-from saecli.data.names import (
+from saecli.common.names import (
     NameIndex,
     find_class,
     is_placeholder,
@@ -18,6 +17,7 @@ from saecli.data.names import (
     synonyms,
     wnid,
 )
+from saecli.data.dataset import ImageSet
 
 # A compound usually is a kind of its last word. These aren't.
 _FALSE_FRIENDS = {

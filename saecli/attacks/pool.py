@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cil_export.common.devices import free_memory, send
 from cil_export.common.events import Listener, Progress, ignore
-from cil_export.common.files import digest
-from cil_export.common.images import THUMBNAIL_SIDE, Size
+from cil_export.common.images import Size, is_photo
+from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.data.dataset import ImageSet, image_hashes, spread
 
@@ -24,16 +24,15 @@ PROBE_IMAGES = 16
 class Pool:
     def __init__(self, images: ImageSet, size: Size, device: torch.device) -> None:
         self.images, self.size, self.device = images, size, device
-        self.has_photos = max(size) > THUMBNAIL_SIDE
         self.resident: Tensor | None = None
         needed = len(images) * 3 * size[0] * size[1]
         if needed <= RESIDENT_BYTES:
             pixels = images.read(np.arange(len(images)), size)
             self.resident = torch.from_numpy(pixels).to(device)
-            self.digest = digest(size, hashlib.sha256(pixels.data).hexdigest())
+            self.digest = key_of(size, hashlib.sha256(pixels.data).hexdigest())
         else:
             # Resident or not, so that free memory never renames an attack.
-            self.digest = digest(size, images.fingerprint, repr(images.geometry))
+            self.digest = key_of(size, images.fingerprint, images.geometry)
             if needed <= GPU_SHARE * (free_memory(device) or 0):
                 self.resident = self._copy_in_parts()
 
@@ -49,6 +48,10 @@ class Pool:
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def key(self) -> str:
+        return key_of(self.digest, self.images.labels, self.images.class_names)
+
     def hashes(self) -> list[bytes]:
         """As `image_hashes` gives them."""
         if self.resident is None:
@@ -63,7 +66,7 @@ class Pool:
 
     def some(self) -> np.ndarray:
         """Enough images for a rough figure. Fewer of the large ones, which cost far more."""
-        return spread(np.arange(len(self)), 32 if self.has_photos else 256)
+        return spread(np.arange(len(self)), 32 if is_photo(self.size) else 256)
 
     def take(self, indices: np.ndarray) -> Tensor:
         """NCHW in [0,1], on the device."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from saecli.attacks.settings import AttackSettings
+from saecli.common.names import short_name
 from saecli.common.outputs import file_name
-from saecli.data.names import short_name
 
 CURVE_POINTS = 300
 
@@ -24,9 +24,16 @@ def names_a_file(out: Path, settings: AttackSettings) -> bool:
 
 def default_name(settings: AttackSettings, key: str) -> str:
     """The key keeps an attack with other settings from replacing this one."""
-    target = file_name("+".join(map(short_name, settings.target.split(" + "))))
     budget = "patch" if settings.patch else f"eps{settings.eps}"
-    return f"{settings.method}-{target}-{budget}-{key}{settings.traits.suffix}"
+    return f"{settings.method}-{_short(settings.target)}-{budget}-{key}{settings.traits.suffix}"
+
+
+def pattern_name(target: str, key: str) -> str:
+    return f"{_short(target)}-{key[:8]}.safetensors"
+
+
+def _short(target: str) -> str:
+    return file_name("+".join(map(short_name, target.split(" + "))))
 
 
 def curves(terms: Iterable[str], history: np.ndarray) -> dict[str, Any]:

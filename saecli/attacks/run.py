@@ -13,27 +13,24 @@ from cil_export.common.devices import free_memory
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message
 from cil_export.common.files import derive_seed, in_turn
+from cil_export.common.keys import key_of
 from saecli.attacks.attacker import Attacker
-from saecli.attacks.forms import Added
+from saecli.attacks.declaration import GOAL_RESOURCES
+from saecli.attacks.forms import Added, starts
 from saecli.attacks.generators import export_generator
 from saecli.attacks.loop import Learner, Optimisation
 from saecli.attacks.objective import try_out
-from saecli.attacks.pool import PROBE_IMAGES, Pool
+from saecli.attacks.pool import PROBE_IMAGES
 from saecli.attacks.record import curves, default_name, names_a_file
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import Universal
 from saecli.common.cache import cache_folder
-from saecli.common.keys import key_of
 from saecli.data.dataset import spread
-from saecli.data.names import short_name
 from saecli.encoders.specs import NO_CLIP
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
 from saecli.perturbations.per_image import PerImageAttack
-from saecli.perturbations.square import plain_patterns
 from saecli.threats.threat import Threat
-
-FEW_PHOTOS = 4
 
 
 class Kept(Message):
@@ -47,8 +44,12 @@ class AttackRun:
         threat: Threat,
         given: AttackSettings,
         start: AnyPerturbation | None = None,
+        aim: int | None = None,
     ) -> None:
-        """`given` says how to attack, and `start` is an earlier perturbation to go on from."""
+        """`given` says how to attack, and `start` is an earlier perturbation to go on from.
+
+        `aim` is the one output to go for, of the several that would serve the goal.
+        """
         self.attacker, self.threat, self.start = attacker, threat, start
         self.started = time.monotonic()
         self.given = given = given.under(threat)
@@ -61,7 +62,8 @@ class AttackRun:
         }
         if given.traits.kind != "iterative":
             resolved["micro_batch"] = attacker.micro_batch(given)
-        settings, resources = given.model_copy(update=resolved), attacker.resources(threat, given)
+        settings = given.model_copy(update=resolved)
+        self.resources = resources = attacker.resources(threat, given, aim)
         if "settings" in resources:
             resources["settings"] = settings
         torch.manual_seed(derive_seed(settings.seed, "weights"))
@@ -86,7 +88,7 @@ class AttackRun:
 
     def run(self, out: Path | None, is_brief: bool = False) -> AnyPerturbation:
         """`is_brief` is for an audit, which measures δ itself, so few images are tried here."""
-        key, path, checkpoint = self._key(self.settings, self.threat), out, None
+        key, path, checkpoint = self._key(self.settings, self.resources, self.threat), out, None
         if out and not names_a_file(out, self.settings):
             path = out / default_name(self.settings, key[:6])
         if path:
@@ -102,7 +104,7 @@ class AttackRun:
         if isinstance(made, Optimisation):
             made = self._train(made, checkpoint, key)
         facts = {"key": key, **self._facts()} | made.provenance
-        made = made.recorded_as(str(path or "δ"), facts)
+        made = made.recorded_as(str(path or made.name), facts)
         reads_gradients = {"model", "objective"}.intersection(self.given.traits.reads)
         if reads_gradients and (isinstance(self.made, Optimisation) or not is_brief):
             made = made.recorded_as(made.name, facts | self._tried_out(made, is_brief))
@@ -114,27 +116,18 @@ class AttackRun:
     def _tried_out(self, made: AnyPerturbation, is_brief: bool) -> dict[str, Any]:
         goal, model = self.threat.goal, self.attacker.model(self.threat, self.given)
         places = spread(self.pool.some(), PROBE_IMAGES) if is_brief else self.pool.some()
-        if self.pool.has_photos and not isinstance(self.made, Optimisation):
-            places = spread(places, FEW_PHOTOS)  # each takes a whole attack
         success, is_confirmed = try_out(model, goal, self.attacker.outputs_of(goal), made, places)
         return {"pood_success": None if is_brief else success, "is_confirmed": is_confirmed}
 
-    def _key(self, settings: AttackSettings, threat: Threat) -> str:
-        """All that the attack was given. Only an encoder reads the names of later classes."""
-        attacker, recorded = self.attacker, settings.recorded()
+    def _key(self, settings: AttackSettings, resources: dict[str, Any], threat: Threat) -> str:
+        """Of every resource that the attack's signature asks for, and all that the loop reads."""
+        recorded = settings.recorded()
         if self._is_additive:  # where it changes only the memory that is needed
             del recorded["micro_batch"]
-        inputs = [threat, recorded, attacker.recipe(settings), attacker.device.type]
-        inputs += [attacker.pipeline(threat.channel).key, self.start and self.start.sha256]
-        inputs += [self.pool.digest, self.pool.images.labels, self.pool.images.class_names]
-        if attacker.guides is not None:
-            guides = Pool(attacker.guides, attacker.size, attacker.device)
-            inputs += [guides.digest, guides.images.labels, guides.images.class_names]
-        if isinstance(self.made, Optimisation):
-            inputs.append(self.made.learner.variant)
-        if settings.uses_clip:
-            inputs += [attacker.labels, self._encoder_facts()]
-        return key_of(inputs)
+        read = resources | {"settings": recorded, "listener": None, "pool": self.pool}
+        variant = self.made.learner.variant if isinstance(self.made, Optimisation) else None
+        recipe, start = self.attacker.recipe(settings), self.start and self.start.sha256
+        return key_of(read, threat, recipe, start, variant, self.attacker.device.type)
 
     def _train(self, loop: Optimisation, checkpoint: Path | None, key: str) -> AnyPerturbation:
         settings, learner, listener = self.settings, loop.learner, self.attacker.listener
@@ -142,17 +135,19 @@ class AttackRun:
         if isinstance(learner, Universal) and has_start:
             self._begin(learner, loop)
         if learner.serves_all_targets:
-            key = self._key(
-                settings.model_copy(update={"target": ""}), self.threat.with_(goal=None)
-            )
+            common = {
+                name: own for name, own in self.resources.items() if name not in GOAL_RESOURCES
+            }
+            aimless = settings.model_copy(update={"target": ""})
+            key = self._key(aimless, common, self.threat.with_(goal=None))
             shared = cache_folder("generators") / f"{key}.safetensors"
             with in_turn(shared):
                 loop.resume(shared, key, listener)
                 loop.run(shared, key, listener)
         else:
             loop.resume(checkpoint, key, listener)
-            aim = self.threat.goal.direction.format(classes=short_name(settings.target))
-            loop.run(checkpoint, key, listener, f"{settings.traits.title} {aim}")
+            label = f"{settings.traits.title} {self.threat.goal.direction}"
+            loop.run(checkpoint, key, listener, label)
         history = loop.history.cpu().numpy()
         pulls = history[:, [term not in learner.penalties for term in learner.weights], 1]
         # A start that already fools the model on every image may leave no gradient.
@@ -178,15 +173,9 @@ class AttackRun:
     @torch.no_grad()
     def _begin(self, learner: Universal, loop: Optimisation) -> None:
         """From the candidate with the lowest loss. Those of our own spend the whole budget."""
-        form, seed = learner.form, self.settings.seed
-        _, height, width = form.shape
+        candidates = starts(learner.form, self.settings.start, self.settings.seed)
         if self.start is not None:
-            candidates = [form.values_of(self.start)]
-        else:
-            signs = [np.random.RandomState(seed).choice([-1, 1], (height, width, 3))]
-            if self.settings.start == "flat":
-                signs = plain_patterns((height, width), seed)
-            candidates = [form.bound * torch.tensor(each).permute(2, 0, 1) for each in signs]
+            candidates = [learner.form.values_of(self.start)]
 
         def loss_at(values: torch.Tensor) -> float:
             learner.delta.copy_(values.clamp(-learner.bound, learner.bound))
@@ -220,6 +209,7 @@ class AttackRun:
             "pood": {
                 "source": attacker.pood.origin,
                 "images": len(self.pool),
+                "digest": self.pool.digest,
                 "kept": len(self.made.kept) if isinstance(self.made, Optimisation) else 0,
                 "dropped_classes": attacker.dropped_classes,
             },

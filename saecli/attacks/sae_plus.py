@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cil_export.common.events import Listener, Message
-from cil_export.common.images import Size
+from cil_export.common.images import Size, is_photo
 from saecli.attacks.augmentation import draw_augmentation
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import STRIDE, Added, Form, form_of, has_room_for_crops
@@ -59,11 +59,11 @@ class SaePlus(Universal):
         semantics: Semantics | None,
         listener: Listener,
     ) -> None:
-        form, is_photo = form_of(settings.constraint, pool.size), pool.has_photos
+        form, on_photos = form_of(settings.constraint, pool.size), is_photo(pool.size)
         form = form if settings.augment else _tiled(form)
         terms = [Term("surrogate", settings.surrogate_weight, self._lead_loss)]
         # Fine colour is what a thumbnail's δ loses first in an update.
-        if isinstance(form, Added) and not is_photo:
+        if isinstance(form, Added) and not on_photos:
             terms.append(Term("colour", settings.colour_weight * COLOUR_WEIGHT, self._colour))
         if semantics:
             target = objective.outputs[0]
@@ -72,7 +72,7 @@ class SaePlus(Universal):
         super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics), form)
         self.model, self.objective, self.listener = model, objective, listener
         self.unit = model.logit_spread
-        self.is_photo, self.steps_taken = is_photo, 0
+        self.on_photos, self.steps_taken = on_photos, 0
         has_room = has_room_for_crops(form)
         # An encoder and an upload path both need the whole image.
         self.may_crop = has_room and not (semantics or model.pipeline.simulated_size)
@@ -120,7 +120,7 @@ class SaePlus(Universal):
         return [torch.optim.Adam([self.delta], self.rate_for_budget(rate), BETAS)]
 
     def draw_views(self, count: int, generator: torch.Generator) -> Tensor:
-        if not self.is_photo:
+        if not self.on_photos:
             return draw_augmentation(count, generator, AUGMENTATION_RANGE, patched=False)
         if self.is_augmented:
             # A sticker moves anyway, and must stay in view.
@@ -129,10 +129,12 @@ class SaePlus(Universal):
         return draw_aligned_crops(count, generator, self.form.size, self.view_size, STRIDE)
 
     def view(self, images: Tensor, drawn: Tensor) -> Tensor:
-        return crop(images, drawn, self.view_size) if self.is_photo else super().view(images, drawn)
+        return (
+            crop(images, drawn, self.view_size) if self.on_photos else super().view(images, drawn)
+        )
 
     def _lead_loss(self, images: Tensor, indices: Tensor) -> Tensor:
-        with SoftGradients() if self.is_photo and self.is_augmented else nullcontext():
+        with SoftGradients() if self.on_photos and self.is_augmented else nullcontext():
             contest = self.objective_of_view(images, indices)
         return lead_loss(contest, self.unit)
 

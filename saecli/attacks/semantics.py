@@ -1,6 +1,5 @@
 """What the encoder makes of the POOD images and the class names."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,14 +10,15 @@ from torch import Tensor
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
-from cil_export.common.files import digest, in_turn
+from cil_export.common.files import in_turn
+from cil_export.common.keys import key_of
 from saecli.attacks.loop import Sampling
 from saecli.attacks.overlap import overlapping
 from saecli.attacks.pool import Pool
 from saecli.attacks.universal import Term
 from saecli.common.cache import cache_folder, cached
+from saecli.common.names import is_placeholder, listing
 from saecli.data import icons
-from saecli.data.names import is_placeholder, listing
 from saecli.encoders.encoder import Encoder
 
 
@@ -33,6 +33,7 @@ class Semantics:
     texts: Tensor  # T(y_p) for every name that a POOD image may have
     text_of: Tensor  # each POOD image's row in `texts`
     in_distribution: np.ndarray  # unlabelled images that the encoder took for a CIL class
+    key: str = ""  # of all that it was read from
 
     def term(self, weight: float, loss: Callable[[Tensor, Tensor], Tensor]) -> Term:
         return Term("clip", weight, loss, self.sampling)
@@ -93,7 +94,8 @@ def read_semantics(
     label_texts, images, texts, text_of = (
         tensor.to(pool.device) for tensor in (label_texts, images, texts, text_of)
     )
-    return Semantics(encoder, sampling, label_texts, images, texts, text_of, in_distribution)
+    key = key_of(encoder, pool, labels, sampling)
+    return Semantics(encoder, sampling, label_texts, images, texts, text_of, in_distribution, key)
 
 
 def embed_pool(
@@ -103,8 +105,7 @@ def embed_pool(
         job = "Embedding POOD images"
         return pool.map(encoder.embed_images, batch, job, listener, among).numpy()
 
-    chosen = hashlib.sha256(among.tobytes()).hexdigest()
-    key = digest(encoder.fingerprint, encoder.in_bfloat16, pool.digest, chosen, pool.device.type)
+    key = key_of(encoder, pool.digest, among, pool.device.type)
     with in_turn(cache_folder("clip") / key):
         return torch.from_numpy(cached("clip", key, embed))
 

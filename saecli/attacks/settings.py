@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from cil_export.common.options import NO_OPTIONS, OptionValues, resolve_options
 from cil_export.common.registry import source_digest
-from cil_export.common.settings import Frozen, Preset, Wrapper
+from cil_export.common.settings import Frozen, Preset, Wrapper, added_later
 from saecli.attacks.catalogue import ATTACKS, OPTIONS
 from saecli.attacks.declaration import Attack
 from saecli.common.budget import Fraction, flag_of, parse_eps
@@ -20,8 +20,8 @@ from saecli.threats.constraints import (
     SharedDelta,
     Sticker,
 )
-from saecli.threats.goals import GOAL_FLAGS, Goal, goals_named
-from saecli.threats.threat import Threat
+from saecli.threats.goals import OTHER_GOALS, Goal, Target, goals_named
+from saecli.threats.threat import Knowledge, Threat
 
 DEFAULT_POOD = "tiny-imagenet"
 MAX_STEPS = 10**7
@@ -33,8 +33,12 @@ AttackName = Annotated[str, BeforeValidator(ATTACKS.spelled)]
 
 
 class AttackSettings(Frozen):
-    """Fields left as None come from the preset, and the preset from the device."""
+    """Fields left as None come from the preset, and the preset from the device.
 
+    A `threat` takes the place of the fields that ask for a goal, a budget and a channel.
+    """
+
+    threat: Threat | None = added_later()
     target: str = ""
     eps: Annotated[int, BeforeValidator(parse_eps)] = 32
     method: AttackName = "sae"
@@ -72,10 +76,25 @@ class AttackSettings(Frozen):
     start: Start = "zero"
     options: OptionValues = NO_OPTIONS  # those that a plug-in declares
 
+    @classmethod
+    def of(cls, given: "AttackSettings | Threat") -> "AttackSettings":
+        return cls(threat=given) if isinstance(given, Threat) else given
+
     @property
     def other_goals(self) -> list[Goal]:
         """Those beside any targets."""
-        return goals_named(**self.model_dump(include=GOAL_FLAGS))
+        if self.threat and not isinstance(self.threat.goal, Target):
+            return [self.threat.goal]
+        return goals_named(**dict(self))
+
+    @property
+    def examples(self) -> list[str]:
+        """The classes whose images the attacker must have."""
+        return [name for goal in self.other_goals for name in goal.examples]
+
+    @property
+    def knowledge(self) -> Knowledge:
+        return self.threat.knowledge if self.threat else Knowledge()
 
     @property
     def constraint(self) -> Constraint:
@@ -85,10 +104,7 @@ class AttackSettings(Frozen):
 
     def under(self, threat: Threat) -> "AttackSettings":
         """As an attack is given them. It reads its budget here, and no other threat's flags."""
-        fields = type(self).model_fields
-        changes = {name: fields[name].default for name in GOAL_FLAGS} | dict(threat.channel)
-        changes |= {"target": threat.goal.name, "eps": threat.constraint.eps}
-        changes["patch"] = getattr(threat.constraint, "share", None)
+        changes = _fields_for(threat) | {"target": threat.goal.name, "threat": None}
         if not threat.goal.has_target:  # an encoder can only steer δ towards a class
             changes["clip"] = NO_CLIP
         return self.model_copy(update=changes)
@@ -123,11 +139,19 @@ class AttackSettings(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _method_for_the_threat(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("per_image"):
+        if not isinstance(given, dict):
+            return given
+        asks_more = any(map(given.get, (*OTHER_GOALS, "patch")))
+        if given.get("threat"):
+            threat = Threat.model_validate(given["threat"])
+            fields = _fields_for(threat) | {"per_image": not threat.constraint.is_universal}
+            for name in sorted(fields.keys() & given.keys()):
+                if given[name] != fields[name]:
+                    raise ValueError(f"the threat already settles {name}, so leave that out")
+            given, asks_more = given | fields, fields["patch"] or not fields["target"]
+        if given.get("per_image"):
             return {"method": "ensemble"} | given
-        if isinstance(given, dict) and any(map(given.get, (*GOAL_FLAGS, "patch"))):
-            return {"method": "sae-plus"} | given
-        return given
+        return {"method": "sae-plus"} | given if asks_more else given
 
     @model_validator(mode="after")
     def _fit_the_threat(self) -> Self:
@@ -135,6 +159,8 @@ class AttackSettings(Frozen):
             raise ValueError(f"--patch must cover more than 0% and at most {MAX_PATCH_SHARE:.0%}")
         if self.patch and (self.per_image or self.traits.kind != "additive"):
             raise ValueError("--patch is one sticker for all images, so it can't be made per image")
+        if self.threat and self.threat.constraint.is_universal and self.traits.kind in PER_IMAGE:
+            raise ValueError(f"--method {self.method} attacks each image, and the threat doesn't")
         if self.per_image and self.traits.kind not in PER_IMAGE:
             raise ValueError(f"--method {self.method} makes one δ for all images, not --per-image")
         flags = [goal.flag for goal in self.other_goals] + (["--patch"] if self.patch else [])
@@ -164,3 +190,11 @@ class AttackSettings(Frozen):
         if self.defense not in (None, "none") and not self.surrogate_weight:
             raise ValueError("--defense adapts the surrogate's term, which is switched off")
         return self
+
+
+def _fields_for(threat: Threat) -> dict[str, Any]:
+    fields = {name: AttackSettings.model_fields[name].default for name in OTHER_GOALS}
+    fields["target"] = threat.goal.name if isinstance(threat.goal, Target) else ""
+    fields["eps"] = threat.constraint.eps
+    fields["patch"] = getattr(threat.constraint, "share", None)
+    return fields | dict(threat.channel)

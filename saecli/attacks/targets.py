@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cil_export.common.errors import InputError
-from saecli.data.names import name_key, synonyms
+from saecli.common.names import name_key, synonyms
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
 from saecli.threats.goals import GOALS, Goal, Target
@@ -44,7 +44,7 @@ def goals_to_attack(
 
 
 def with_classes_expanded(goal: Goal, learned: Sequence[str]) -> Goal:
-    return goal.model_copy(update={"classes": tuple(expand_targets(goal.classes, learned))})
+    return goal.respelled(lambda names: expand_targets(names, learned))
 
 
 def _spelling(name: str) -> str:

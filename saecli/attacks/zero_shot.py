@@ -8,7 +8,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import embed_pool, has_name
-from saecli.common.intervals import chance_agreement, wilson
+from saecli.common.intervals import chance_agreement, rate_interval
 from saecli.data import icons
 from saecli.data.dataset import ImageSet, interleave
 from saecli.encoders.encoder import Encoder
@@ -39,7 +39,7 @@ def zero_shot(encoder: Encoder, pool: Pool, batch: int, listener: Listener) -> Z
     truth = pool.images.labels[sample]
     answers = (embeddings @ encoder.embed_classes(pool.images.class_names).T).argmax(1).numpy()
     correct, chance = int((answers == truth).sum()), chance_agreement(truth, answers)
-    sees = wilson(correct, len(truth))[0] > chance + MIN_SKILL * (1 - chance)
+    sees = rate_interval(correct, len(truth))[0] > chance + MIN_SKILL * (1 - chance)
     return ZeroShot(correct / len(truth), chance, sees, f"{len(truth)} {what}")
 
 

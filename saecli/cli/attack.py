@@ -15,6 +15,7 @@ from saecli.cli import groups, options
 from saecli.cli.console import Display, show
 from saecli.cli.locations import locate, public_images, remembered, require_dataset, training_images
 from saecli.cli.options import option, settings_from
+from saecli.common.names import listing
 from saecli.common.outputs import require_writable
 from saecli.encoders.specs import portable_clip
 from saecli.report.terminal import facts
@@ -119,13 +120,13 @@ def attack(context: Context, flags: Flags) -> None:
             if out.suffix != (suffix := settings.traits.suffix):
                 raise InputError(f"--out {out} must end in {suffix}, or be an existing folder.")
             require_writable([out], [spec.path for spec in models])
-        images, guides = _own_images(flags, known, classes, display), flags.guides
+        images, guides = _own_images(flags, settings, known, classes, display), flags.guides
         pictures = public_images(guides, "--guides", [known.dataset], display) if guides else None
 
         from saecli.attacks.attack import attack_each
         from saecli.attacks.attacker import Attacker
 
-        later, is_informed = later_labels(models), bool(flags.informed and not flags.protect)
+        later, is_informed = later_labels(models), bool(flags.informed and not settings.examples)
         attacker = Attacker(models[0], images, later, pictures, flags.device, display, is_informed)
         place = out or (folder.perturbations if folder else Path())
         for made in attack_each(attacker, settings, goals, place):
@@ -139,12 +140,16 @@ def attack(context: Context, flags: Flags) -> None:
 
 
 def _own_images(
-    flags: Flags, known: Remembered, classes: Sequence[str], listener: Listener
+    flags: Flags,
+    settings: AttackSettings,
+    known: Remembered,
+    classes: Sequence[str],
+    listener: Listener,
 ) -> "ImageSet":
     if flags.informed:
         return public_images(flags.informed, "--informed", [], listener)
     # An attack on each image only needs some to check its surrogate on.
-    if not flags.protect and not (flags.per_image and flags.dataset):
+    if not settings.examples and not (flags.per_image and flags.dataset):
         public = flags.pood or known.pood or DEFAULT_POOD
         return public_images(public, "--pood", [known.dataset], listener)
     source = require_dataset(flags.dataset, known)
@@ -153,7 +158,7 @@ def _own_images(
     if (examples := training_images(source, known, listener, lambda: classes)) is None:
         raise InputError(
             f"{source} has no training split, and an attack never trains on the images that it is "
-            "scored on. Give other images of the protected classes with --informed."
+            f"scored on. Give other images of {listing(settings.examples)} with --informed."
         )
     return examples
 

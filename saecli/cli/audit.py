@@ -50,7 +50,7 @@ def audit(context: Context, flags: Flags) -> None:
         known = remembered(folder)
         request = AuditFlags.of(context, flags, known)
         settings, gate, compares = request.settings, request.gate, request.settings.compares
-        if flags.fail_fast and not (request.limits or gate.baseline):
+        if flags.fail_fast and not gate.judges:
             raise InputError("--fail-fast has no effect without a limit, such as --max-asr.")
         if compares and gate.baseline:
             raise InputError("--baseline compares with one audit, so give at most one --defense.")
@@ -61,7 +61,7 @@ def audit(context: Context, flags: Flags) -> None:
         inputs = [flags.labels, gate.baseline, *(spec.path for spec in specs)]
         require_writable([*paths_by_kind.values(), out / "results" / "_"], inputs)
         public, informed = request.attackers_images(flags, source, known, display)
-        needs_examples = flags.protect and not (informed or flags.per_image)
+        needs_examples = request.attack.examples and not (informed or flags.per_image)
         train = training_images(source, known, display, classes) if needs_examples else None
 
         from saecli.report.audit import audit_report
@@ -82,7 +82,7 @@ def audit(context: Context, flags: Flags) -> None:
                 evaluation=evaluation,
                 informed=informed,
                 train=train,
-                out=out / name if compares else out,
+                out=out,
                 note=known.note,
                 device=flags.device,
                 listener=display,

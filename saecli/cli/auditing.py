@@ -14,7 +14,7 @@ from saecli.cli.locations import public_images
 from saecli.cli.options import is_typed, settings_from, split
 from saecli.common.budget import parse_eps
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.gate import Gate, Limits, limits_in
+from saecli.judge.gate import Gate
 from saecli.threats.goals import goals_implied_by
 from saecli.workflows.audit.settings import AuditSettings, typed_targets
 from saecli.workflows.run_folder import Remembered
@@ -59,10 +59,6 @@ class AuditFlags:
             },
         )
 
-    @property
-    def limits(self) -> Limits:
-        return limits_in(self.gate, self.settings)
-
     def attackers_images(
         self,
         flags: Auditing,
@@ -73,9 +69,9 @@ class AuditFlags:
     ) -> "tuple[ImageSet | None, ImageSet | None]":
         """The public images, fetched only if a threat needs them, and the informed ones."""
         public = flags.pood or known.pood
-        others = [*self.attack.other_goals, *goals_implied_by(self.limits)]
-        has_targets = bool(typed_targets(self.attack, self.settings, self.limits))
-        needs_public = has_targets or not all(goal.needs_examples for goal in others)
+        others = [*self.attack.other_goals, *goals_implied_by(self.gate.limits)]
+        has_targets = bool(typed_targets(self.attack, self.settings, self.gate.limits))
+        needs_public = has_targets or not all(goal.examples for goal in others)
         if attacks and needs_public and self.attack.constraint.is_universal:
             public = public or DEFAULT_POOD
         return (

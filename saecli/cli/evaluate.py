@@ -13,7 +13,7 @@ from saecli.cli.options import IMAGES, WORK, is_typed, option, settings_from, se
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.gate import Gate, limits_in
+from saecli.judge.gate import Gate
 from saecli.workflows.run_folder import images_to_test
 
 
@@ -77,7 +77,7 @@ def evaluate(context: Context, flags: Flags) -> None:
         if len(files) > 1 and (flags.target or flags.eps or flags.baseline):
             raise InputError(f"The run has {len(files)} perturbations. Choose one with --delta.")
         source = require_dataset(flags.dataset, known)
-        rate_limits = limits_in(gate).keys() - {"min_clean_accuracy"}
+        rate_limits = gate.limits.keys() - {"min_clean_accuracy"}
         asks_only_accuracy = rate_limits == {"min_robust_accuracy"} and not (
             flags.target or flags.protect or flags.baseline
         )

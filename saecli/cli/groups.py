@@ -103,7 +103,8 @@ class Trusting:
         bool, _override("Judge even if another preprocessing is better.", "--trust-preprocessing")
     ] = False
     trust_target: Annotated[
-        bool, _override("Pass even if a model doesn't recognise the target.", "--trust-target")
+        bool,
+        _override("Pass even if a class has no images, or isn't recognised.", "--trust-target"),
     ] = False
     trust_order: Annotated[
         bool, _override("Take the models' order as it is given.", "--trust-order")

@@ -55,7 +55,7 @@ def inspect(context: Context, flags: Flags) -> None:
 
 
 def _show(inspection: "Inspection") -> None:
-    from saecli.data.names import listing
+    from saecli.common.names import listing
     from saecli.models.graph_search import dimensions
 
     model, proto, ours = inspection.model, inspection.model.file.proto, inspection.model.metadata

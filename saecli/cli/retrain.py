@@ -94,7 +94,7 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         require_writable(
             reports.values(), [out, flags.labels, flags.baseline, *(s.path for s in specs)]
         )
-        attacks = retrain.limits_a_threat(asked.limits, asked.gate)
+        attacks = retrain.limits_a_threat(asked.gate)
         public, informed = asked.attackers_images(flags, source, known, display, attacks)
         job = (
             retrain.harden if add is None else partial(retrain.update, add=add, labels=flags.labels)

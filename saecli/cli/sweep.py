@@ -14,7 +14,7 @@ from saecli.report.terminal import line
 from saecli.workflows.sweep.settings import DEFAULT_FOLDER, Cluster
 
 if TYPE_CHECKING:
-    from saecli.workflows.sweep.sweep import Row
+    from saecli.workflows.sweep.sweep import SweepRow
 
 _RAY = "On several machines"
 
@@ -45,7 +45,7 @@ def sweep(
     grid = load_grid(grid_file, overrides or [])
 
     from saecli.report import terminal
-    from saecli.report.sweep import sweep_report, write_sweep
+    from saecli.report.sweep import write_sweep
     from saecli.workflows.sweep import sweep
 
     keep_freed_memory()
@@ -56,8 +56,8 @@ def sweep(
     if dry_run:
         _show_work(rows)
         return
-    written = write_sweep(grid, rows, out, grid_file.stem)
-    show(*terminal.written(sweep_report(grid, rows, grid_file.stem)))
+    report, written = write_sweep(grid, rows, out, grid_file.stem)
+    show(*terminal.written(report))
     show(*(line(f"Wrote {path}.") for path in written), stderr=True)
     failures = [row.failure for row in rows if row.failure]
     for failure, count in Counter(failures).most_common():
@@ -66,7 +66,7 @@ def sweep(
         raise Exit(CRASH if any(failure.is_unexpected for failure in failures) else BAD_INPUT)
 
 
-def _show_work(rows: list["Row"]) -> None:
+def _show_work(rows: list["SweepRow"]) -> None:
     for row in rows:
         show(line(f"{row.next_job or ('done' if row.result else 'blocked'):<9}{row.cell}"))
     sequences = {row.cell.victim.key for row in rows if row.next_job == "train"}

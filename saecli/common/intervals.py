@@ -1,6 +1,7 @@
 """95% intervals. The image is the unit; the attack's own randomness is not in them."""
 
 import math
+from functools import lru_cache
 from statistics import NormalDist
 
 import numpy as np
@@ -15,12 +16,27 @@ def z_for(miss: float) -> float:
     return NormalDist().inv_cdf(1 - miss / 2)
 
 
-def wilson(hits: int, count: int, z: float = Z) -> Interval:
-    if not count:
-        return 0.0, 1.0
-    centre = (hits + z**2 / 2) / (count + z**2)
-    half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
-    return 0.0 if hits == 0 else centre - half, 1.0 if hits == count else centre + half
+def rate_interval(hits: int, count: int, z: float = Z) -> Interval:
+    """Clopper and Pearson's. Approximate ones miss far too often when a limit is near 0 or 1."""
+    tail = NormalDist().cdf(-z)
+    return _lowest_rate(hits, count, tail), 1 - _lowest_rate(count - hits, count, tail)
+
+
+@lru_cache(maxsize=2**14)
+def _lowest_rate(hits: int, count: int, tail: float) -> float:
+    """At which this many hits, or more, have the chance `tail`."""
+    if not hits:
+        return 0.0
+    # Beyond ten standard deviations, the terms add nothing.
+    more = np.arange(hits, min(count, hits + 10 * math.isqrt(hits) + 30) + 1)
+    first = math.lgamma(count + 1) - math.lgamma(hits + 1) - math.lgamma(count - hits + 1)
+    ways = first + np.append(0, np.log((count - more[:-1]) / more[1:]).cumsum())
+    low, high = 0.0, hits / count
+    for _ in range(40):
+        rate = (low + high) / 2
+        chance = np.exp(ways + more * math.log(rate) + (count - more) * math.log1p(-rate)).sum()
+        low, high = (rate, high) if chance < tail else (low, rate)
+    return low
 
 
 def mean_rate_interval(hits: np.ndarray, counted: np.ndarray, z: float = Z) -> Interval:
@@ -28,7 +44,8 @@ def mean_rate_interval(hits: np.ndarray, counted: np.ndarray, z: float = Z) -> I
 
     Models tend to fall for the same images, so the variance is taken over images. As in Agresti
     and Coull's interval, z²/2 images that fool every model and z²/2 that fool none are added,
-    which keeps the interval open at zero hits.
+    which keeps the variance above zero. The interval is the exact one for as many independent
+    images as would have that variance (Korn and Graubard, 1998).
     """
     extra = z**2 / 2
     totals, counts = (hits & counted).sum(1), counted.sum(1)
@@ -38,9 +55,11 @@ def mean_rate_interval(hits: np.ndarray, counted: np.ndarray, z: float = Z) -> I
     for row, mask, rate, size in zip(hits, counted, rates, sizes, strict=True):
         influence += mask * (row - rate) / size / len(hits)
     added = np.mean((1 - rates) / sizes) ** 2 + np.mean(rates / sizes) ** 2
-    half = z * math.sqrt((influence**2).sum() + extra * added)
-    observed, centre = float(np.mean(totals / counts)), float(rates.mean())
-    return max(0.0, min(observed, centre - half)), min(1.0, max(observed, centre + half))
+    variance, centre = (influence**2).sum() + extra * added, rates.mean()
+    effective = max(1, round(centre * (1 - centre) / variance - 2 * extra))
+    observed = round(effective * float(np.mean(totals / counts)), 6)
+    low = rate_interval(math.floor(observed), effective, z)[0]
+    return low, rate_interval(math.ceil(observed), effective, z)[1]
 
 
 def paired_difference(first: np.ndarray, second: np.ndarray, z: float = Z) -> Interval:
@@ -49,14 +68,6 @@ def paired_difference(first: np.ndarray, second: np.ndarray, z: float = Z) -> In
     gained, lost = ((first & ~second).sum() + 1) / count, ((second & ~first).sum() + 1) / count
     half = z * math.sqrt((gained + lost - (gained - lost) ** 2) / count)
     return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))
-
-
-def unpaired_difference(first: np.ndarray, second: np.ndarray, z: float = Z) -> Interval:
-    """For mean(first) − mean(second) on different images (Agresti and Caffo's adjusted Wald)."""
-    counts = np.array([len(first), len(second)]) + 2
-    rates = (np.array([first.sum(), second.sum()]) + 1) / counts
-    half = z * math.sqrt((rates * (1 - rates) / counts).sum())
-    return max(-1.0, float(rates[0] - rates[1] - half)), min(1.0, float(rates[0] - rates[1] + half))
 
 
 def chance_agreement(truth: np.ndarray, answers: np.ndarray) -> float:
@@ -73,5 +84,5 @@ def near_chance(lowest_accuracy: float, chance: float, classes: int) -> bool:
 
 
 def guessing(truth: np.ndarray, answers: np.ndarray, classes: int) -> bool:
-    lowest = wilson(int((answers == truth).sum()), len(truth))[0]
+    lowest = rate_interval(int((answers == truth).sum()), len(truth))[0]
     return near_chance(lowest, chance_agreement(truth, answers), classes)

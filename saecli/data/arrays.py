@@ -16,9 +16,9 @@ import numpy as np
 
 from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import MIB
+from saecli.common.names import MAX_CLASSES
 from saecli.data.account import Loaded, Splits
 from saecli.data.dataset import ImageSet, numbered, split_named_in
-from saecli.data.names import MAX_CLASSES
 from saecli.data.sources import ArraySource
 
 MAX_ARRAY_BYTES = 1024 * MIB

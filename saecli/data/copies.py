@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cil_export.common.files import digest
 from cil_export.common.images import Geometry, Size
+from cil_export.common.keys import key_of
 from saecli.common.cache import cached
 from saecli.data.dataset import ImageSet, image_hashes
 
@@ -20,7 +20,7 @@ def without_copies(images: ImageSet, geometry: Geometry, size: Size) -> tuple[Im
         hashes = image_hashes(images.fitted_by(geometry), size)
         return np.array([first.setdefault(image_hash, n) for n, image_hash in enumerate(hashes)])
 
-    firsts = cached("copies", digest(images.fingerprint, size, repr(geometry)), find_firsts)
+    firsts = cached("copies", key_of(images.fingerprint, size, repr(geometry)), find_firsts)
     is_copy = firsts != np.arange(len(images))
     is_relabelled = images.labels[firsts] != images.labels
     if is_relabelled.mean() <= _TOLERATED_IN_TWO_CLASSES:

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from cil_export.common.errors import InputError
-from cil_export.common.images import THUMBNAIL_SIDE, Geometry, Size
-from saecli.data.names import name_key
+from cil_export.common.images import Geometry, Size, is_photo
+from saecli.common.names import name_key
 from saecli.data.sources import FILLS_16_BITS, ArraySource, Source
 
 UNLABELLED = -1
@@ -101,7 +101,7 @@ class ImageSet:
 
         # In row order, which sources that read in blocks depend on for speed.
         positions = np.argsort(self.rows[indices], kind="stable")
-        if max(size) <= THUMBNAIL_SIDE:  # threads only slow tiny images down
+        if not is_photo(size):  # threads only slow tiny images down
             list(map(fill, positions))
         else:
             with ThreadPoolExecutor(8) as pool:

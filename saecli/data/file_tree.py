@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import digest, file_digest
+from cil_export.common.files import file_digest
+from cil_export.common.keys import key_of
 from saecli.common.cache import cached
 from saecli.common.inputs import MIB
 
@@ -113,7 +114,7 @@ class FileTree:
     def content_digest(self, names: Sequence[str]) -> str:
         if self.zipped:
             members = map(self._archive().getinfo, names)
-            return digest([(member.file_size, member.CRC) for member in members])
+            return key_of([(member.file_size, member.CRC) for member in members])
         return content_digest([f"{self.root}/{name}" for name in names], MAX_FILE_BYTES)
 
 
@@ -130,7 +131,7 @@ def content_digest(paths: Sequence[str], limit: int | None = None) -> str:
         latest = max(latest, status.st_ctime_ns)
 
     def read() -> np.ndarray:
-        return np.array(digest([file_digest(Path(path)) for path in paths]))
+        return np.array(key_of([file_digest(Path(path)) for path in paths]))
 
     is_settled = time.time_ns() - latest > _SETTLED_NANOSECONDS
     return str(cached("fingerprints", state.hexdigest(), read) if is_settled else read())

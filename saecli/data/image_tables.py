@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from posixpath import basename, dirname, splitext
 
 from cil_export.common.errors import InputError, reading
+from saecli.common.names import name_key
 from saecli.data.dataset import split_named_in
 from saecli.data.file_tree import FileTree, images_among
 from saecli.data.label_files import numbered_labels
 from saecli.data.label_tables import WHOLE_NUMBER
 from saecli.data.labelled_files import LabelledFiles
-from saecli.data.names import name_key
 from saecli.data.tables import (
     DELIMITED_SUFFIXES,
     PROBED_ROWS,

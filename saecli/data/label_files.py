@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import read_text
+from saecli.common.names import NameIndex, name_key, tell_apart, wnid
 from saecli.data.label_tables import INDEX_HEADERS, NAME_HEADERS, Entries, from_records, from_table
-from saecli.data.names import NameIndex, name_key, tell_apart, wnid
 
 _NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:=.)]\s*|\s+-\s+|\s+)(\D.*|\S.*)""")
 _NUMBERED_SYNSET = re.compile(r"(n\d{8})\s+(\d{1,9})\s+(\D.*)")
@@ -38,7 +38,7 @@ _HEADING_OR_CLASS = ("object", "species", "description")
 _PADDING = ("background", "dummy", "???")
 
 
-class Evidence(NamedTuple):
+class Clues(NamedTuple):
     """What tells a list's readings apart. Only an ambiguous list asks for the outputs."""
 
     outputs: Callable[[], int | None] = lambda: None  # of the widest model
@@ -50,25 +50,25 @@ class Evidence(NamedTuple):
         return sum(bool(index.candidates(name)) for name in names)
 
 
-def read_labels(path: str | Path, evidence: Evidence | None = None) -> tuple[str, ...]:
+def read_labels(path: str | Path, clues: Clues | None = None) -> tuple[str, ...]:
     """Read a name per line, `index name` lines, a table, JSON, YAML or a Python literal."""
-    return parse_labels(read_text(Path(path), "a label list"), path, evidence)
+    return parse_labels(read_text(Path(path), "a label list"), path, clues)
 
 
 def numbered_labels(text: str, origin: object) -> dict[int, str]:
     """By the list's own indices, which may start at 1."""
     names = parse_labels(text, origin)
-    return dict(enumerate(names, min(index or 0 for index, _ in _parse(text, Evidence()))))
+    return dict(enumerate(names, min(index or 0 for index, _ in _parse(text, Clues()))))
 
 
-def _parse(text: str, evidence: Evidence) -> Entries:
+def _parse(text: str, clues: Clues) -> Entries:
     content = _structured(text.strip())
-    return _from_lines(text.strip(), evidence) if content is None else _entries(content)
+    return _from_lines(text.strip(), clues) if content is None else _entries(content)
 
 
-def parse_labels(text: str, origin: object, evidence: Evidence | None = None) -> tuple[str, ...]:
+def parse_labels(text: str, origin: object, clues: Clues | None = None) -> tuple[str, ...]:
     with reading(origin, "a label list"):
-        names = _in_order(_parse(text, evidence or Evidence()))
+        names = _in_order(_parse(text, clues or Clues()))
     if len(names) < 2:
         raise InputError(
             f"{origin} names {len(names)} of the two or more classes needed, one a line."
@@ -156,17 +156,17 @@ def _entry(value: object) -> tuple[int | None, str]:
     raise ValueError(f"{reprlib.repr(value)} is not a class name")
 
 
-def _from_lines(text: str, evidence: Evidence) -> Entries:
+def _from_lines(text: str, clues: Clues) -> Entries:
     lines = [line.rstrip(" ") for line in text.splitlines() if line.strip()]
-    lines = [line for line in lines if line.strip(' \t,;"\xa0') or line in evidence.classes]
+    lines = [line for line in lines if line.strip(' \t,;"\xa0') or line in clues.classes]
     is_comment = re.compile(r"\s*(#(?![,;\t\d])|sep=.$)").match
-    lines = [line for line in lines if not is_comment(line) or evidence.shown([line.strip()])]
+    lines = [line for line in lines if not is_comment(line) or clues.shown([line.strip()])]
     for line in lines:
         if line.lstrip().startswith(("```", "{", '["', "['", "[{", "item {", "|")):
             raise ValueError(f"it mixes plain lines with {line[:30]!r}; keep only the list itself")
     if len(lines) == 1:
         lines = re.split(r"[,;\t]", lines[0].strip(" ,;"))
-    if lines and name_key(lines[0]) in INDEX_HEADERS[1:] and not evidence.shown(lines[:1]):
+    if lines and name_key(lines[0]) in INDEX_HEADERS[1:] and not clues.shown(lines[:1]):
         rest = {name_key(line) for line in lines[1:]}
         if rest and all(line.isdecimal() or line in NAME_HEADERS for line in rest):
             raise ValueError("it has a heading, and no class names")
@@ -175,26 +175,26 @@ def _from_lines(text: str, evidence: Evidence) -> Entries:
         if entries is not None:
             return entries
     names = [_unquote(line.strip(" \t,;")) or line for line in lines]
-    if len(names) > 1 and _starts_with_heading(names, evidence):
+    if len(names) > 1 and _starts_with_heading(names, clues):
         names = names[1:]
     if sum(bool(wnid(name)) for name in names) > len(names) / 2 and not all(map(wnid, names)):
         stray = next(name for name in names if not wnid(name))
         raise ValueError(f"the line {stray[:60]!r} has no WordNet id, unlike the others")
     names = [_NUMBERED_SYNSET.sub(r"\2 \1 \3", name) for name in names]
     plain: Entries = [(None, name) for name in names]
-    return _indexed(names, evidence) or _indexed_at_end(names, evidence) or plain
+    return _indexed(names, clues) or _indexed_at_end(names, clues) or plain
 
 
-def _starts_with_heading(lines: list[str], evidence: Evidence) -> bool:
+def _starts_with_heading(lines: list[str], clues: Clues) -> bool:
     first, rest = name_key(lines[0]), lines[1:]
-    if evidence.shown(lines[:1]):
+    if clues.shown(lines[:1]):
         return False
     words = [name_key(word) for word in lines[0].rstrip(":").split()]
     is_usual = {*words} <= {*NAME_HEADERS, *INDEX_HEADERS} and bool({*words} & {*NAME_HEADERS})
-    is_stranger = evidence.shown(rest) == len(rest)  # the only line that the data set lacks
+    is_stranger = clues.shown(rest) == len(rest)  # the only line that the data set lacks
     if not (is_usual or is_stranger or first in _PADDING):
         return False
-    outputs = evidence.outputs()
+    outputs = clues.outputs()
     if is_usual and all(map(_NUMBERED.fullmatch, rest)):
         return True
     if outputs == len(lines):
@@ -215,12 +215,12 @@ def _starts_with_heading(lines: list[str], evidence: Evidence) -> bool:
     )
 
 
-def _indexed(lines: list[str], evidence: Evidence) -> Entries | None:
+def _indexed(lines: list[str], clues: Clues) -> Entries | None:
     """None if any numbers are part of the names, as in "50 mph"."""
     matches = [match for match in map(_NUMBERED.fullmatch, lines) if match]
     entries: Entries = [(int(match[1]), _unquote(match[2])) for match in matches]
     indices, names = [int(match[1]) for match in matches], [name for _, name in entries]
-    as_names, as_indices = evidence.shown([match[0] for match in matches]), evidence.shown(names)
+    as_names, as_indices = clues.shown([match[0] for match in matches]), clues.shown(names)
     repeats = len({name_key(name).rstrip("s") for name in names}) <= 0.9 * len(names)
     if as_names > as_indices or (as_names == as_indices and repeats) or len(entries) < 2:
         return None
@@ -233,14 +233,14 @@ def _indexed(lines: list[str], evidence: Evidence) -> Entries | None:
     return entries if is_run or as_indices > as_names else None
 
 
-def _indexed_at_end(lines: list[str], evidence: Evidence) -> Entries | None:
+def _indexed_at_end(lines: list[str], clues: Clues) -> Entries | None:
     """As in "ant 0". In "grade 1" the number is part of the name."""
     matches = [match for match in map(_TRAILING_NUMBER.fullmatch, lines) if match]
     indices = sorted(int(match[2]) for match in matches)
     names = [_unquote(match[1]) for match in matches]
-    first = min(indices, default=0) if evidence.shown(names) else 0
+    first = min(indices, default=0) if clues.shown(names) else 0
     is_run = first <= 1 and indices == [*range(first, first + len(lines))]
-    if not is_run or len({*names}) < len(names) or evidence.shown(lines) > evidence.shown(names):
+    if not is_run or len({*names}) < len(names) or clues.shown(lines) > clues.shown(names):
         return None
     return [(int(match[2]), name) for match, name in zip(matches, names, strict=True)]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
-from saecli.data.names import name_key, wnid
+from saecli.common.names import name_key, wnid
 from saecli.data.tables import record_rows
 
 NAME_HEADERS = (

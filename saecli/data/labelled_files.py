@@ -9,10 +9,10 @@ from pathlib import Path
 from posixpath import basename, splitext
 
 from cil_export.common.errors import InputError, reading
+from saecli.common.names import listing, name_key
 from saecli.data.account import Loaded, Splits
 from saecli.data.dataset import SPLIT_NAMES, UNLABELLED, ImageSet, split_named_in
 from saecli.data.file_tree import FileTree, images_among
-from saecli.data.names import listing, name_key
 from saecli.data.sources import FileSource
 
 _FIRST_OR_LAST_WORD = re.compile(r"^[a-z]+[ _.-]+"), re.compile(r"[ _.-]+[a-z]+$")

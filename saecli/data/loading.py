@@ -10,13 +10,13 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
+from saecli.common.names import imagenet_table, name_key, require_distinct, wnid
 from saecli.data.account import Loaded, Splits, left_out
 from saecli.data.arrays import MAX_BATCH_BYTES, cifar_splits, is_cifar, npz_splits, packed_splits
 from saecli.data.dataset import UNLABELLED, ImageSet, by_class, interleave
 from saecli.data.downloads import KNOWN, fetch
 from saecli.data.file_tree import FileTree, images_among
 from saecli.data.manifests import labelled_files
-from saecli.data.names import imagenet_table, name_key, require_distinct, wnid
 from saecli.data.sources import FileSource
 from saecli.data.tables import TABLE_SUFFIXES, Hints
 

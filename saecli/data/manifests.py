@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from posixpath import basename, dirname
 
 from cil_export.common.errors import InputError, reading
+from saecli.common.names import name_key
 from saecli.data.dataset import numbered, split_named_in
 from saecli.data.file_tree import FileTree, images_among
 from saecli.data.image_tables import TableReader
 from saecli.data.labelled_files import ANNOTATIONS, LabelledFiles, folder_labels
-from saecli.data.names import name_key
 from saecli.data.tables import DELIMITED_SUFFIXES, TABLE_SUFFIXES, Hints
 
 _SHARD = re.compile(r"(?i).*(part|batch|shard|chunk|images)[ _-]?\d+")

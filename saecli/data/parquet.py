@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import digest
+from cil_export.common.keys import key_of
+from saecli.common.names import MAX_CLASSES
 from saecli.data.account import Loaded, Splits
 from saecli.data.dataset import UNLABELLED, ImageSet, split_named_in
 from saecli.data.file_tree import content_digest
-from saecli.data.names import MAX_CLASSES
 from saecli.data.sources import decode
 from saecli.data.tables import Column, Hints, choose_labels, titled_as_labels
 
@@ -172,4 +172,4 @@ class ParquetSource:
         return content_digest(list(dict.fromkeys(str(file) for file, *_ in self.groups)))
 
     def size_fingerprint(self) -> str:
-        return digest([(rows, size) for _, _, rows, size in self.groups])
+        return key_of([(rows, size) for _, _, rows, size in self.groups])

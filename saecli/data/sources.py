@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cil_export.common.errors import reading
-from cil_export.common.files import digest
+from cil_export.common.keys import key_of
 from saecli.data.file_tree import FileTree
 
 MAX_PIXELS = 2**27
@@ -72,14 +72,14 @@ class FileSource:
         return self.tree.content_digest([os.fsdecode(name) for name in self.names[rows]])
 
     def size_fingerprint(self) -> str:
-        return digest([self.tree.size(os.fsdecode(name)) for name in self.names])
+        return key_of([self.tree.size(os.fsdecode(name)) for name in self.names])
 
 
 def decode(content: bytes, origin: str) -> Image.Image:
     if content[4:8] == b"ftyp":  # how HEIC files begin
-        import pi_heif
+        import pillow_heif
 
-        pi_heif.register_heif_opener()
+        pillow_heif.register_heif_opener()
     with reading(origin, "an image", "Remove or replace it."):
         try:
             image = Image.open(io.BytesIO(content))

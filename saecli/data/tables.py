@@ -12,8 +12,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from cil_export.common.errors import InputError
+from saecli.common.names import NameIndex, name_key
 from saecli.data.dataset import SPLIT_NAMES, split_named_in
-from saecli.data.names import NameIndex, name_key
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".jsonl")
 TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, ".parquet", ".json", ".txt")

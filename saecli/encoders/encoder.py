@@ -15,10 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cil_export.common.devices import has_bfloat16
 from cil_export.common.errors import InputError
-from cil_export.common.files import digest
 from cil_export.common.images import Size
+from cil_export.common.keys import key_of
 from saecli.common.cache import cached
-from saecli.data.names import synonyms
+from saecli.common.names import synonyms
 
 Template = Callable[[str], str]
 Tower = Callable[[Tensor], Tensor]
@@ -59,7 +59,11 @@ class Encoder(nn.Module, ABC):
         weights = hashlib.sha256(repr(model).encode())
         for tensor in self.state_dict().values():
             weights.update(tensor.contiguous().numpy().tobytes())
-        self.fingerprint = digest(weights.hexdigest(), self.size, self.interpolation)
+        self.fingerprint = key_of(weights.hexdigest(), self.size, self.interpolation)
+
+    @property
+    def key(self) -> str:
+        return key_of(self.fingerprint, self.in_bfloat16)
 
     @abstractmethod
     def image_tower(self, rows: Tensor, columns: Tensor) -> Tower:
@@ -121,7 +125,7 @@ class Encoder(nn.Module, ABC):
             return F.normalize(each.unflatten(0, (len(names), -1)).mean(1)).numpy()
 
         prompts = hashlib.sha256(tokens.numpy().data).hexdigest()
-        key = digest(self.fingerprint, len(names), prompts, self.mean.device.type)
+        key = key_of(self.fingerprint, len(names), prompts, self.mean.device.type)
         return torch.from_numpy(cached("clip", key, embed))
 
 

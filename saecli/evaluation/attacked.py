@@ -33,7 +33,7 @@ class Attacked:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Staging:
     """Where an attack meets the images. What it stores lasts until `files` is closed."""
 
     releases: Releases
@@ -50,7 +50,7 @@ class Stage:
             shown = self._edited(attack.sha256, lambda _, photos: attack.apply_to_photos(photos))
         return Attacked(shown, {"largest_change": largest})
 
-    def control(self, attack: AnyPerturbation) -> Shown:
+    def control(self, attack: AnyPerturbation, eps: int) -> Shown:
         """What chance does under the same constraint."""
         seed, size = self.releases.settings.seed, self.view.size
         if isinstance(attack, Patch):
@@ -62,13 +62,13 @@ class Stage:
             random = np.random.RandomState(derive_seed(seed, "noise", chunk) % 2**32)
             count = (offset + len(places)) * 3 * size[0] * size[1]
             bits = np.unpackbits(np.frombuffer(random.bytes(count // 8 + 1), np.uint8))[:count]
-            noise = (bits.astype(np.int16) * 2 - 1).reshape(-1, *size, 3)[offset:] * attack.eps
+            noise = (bits.astype(np.int16) * 2 - 1).reshape(-1, *size, 3)[offset:] * eps
             return [
                 add_levels(photo, enlarged(levels, photo.shape[:2]))
                 for photo, levels in zip(photos, noise, strict=True)
             ]
 
-        return self._edited(("noise", attack.eps, seed), add_noise)
+        return self._edited(("noise", eps, seed), add_noise)
 
     def _edited(self, key: object, edit: Edit) -> Shown:
         read = partial(self.gallery.read, view=self.view, edit=edit)

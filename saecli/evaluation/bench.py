@@ -13,8 +13,9 @@ from cil_export.common.events import Progress
 from cil_export.common.files import derive_seed
 from saecli.common import VERSION
 from saecli.common.intervals import Z
+from saecli.common.names import listing
 from saecli.data.dataset import ImageSet
-from saecli.evaluation.attacked import Attacked, Stage
+from saecli.evaluation.attacked import Attacked, Staging
 from saecli.evaluation.gallery import Gallery, Shown
 from saecli.evaluation.matching import is_of
 from saecli.evaluation.metrics import Trial, attack_figures, clean_figures, summarise
@@ -48,6 +49,10 @@ class Bench(ExitStack):
             self._galleries[whole] = Gallery(images, self, self.releases.listener)
         return self._galleries[whole]
 
+    def gallery_of_every_class(self, goal: Goal) -> Gallery:
+        """For clean figures. It is the goal's own, unless that holds only some classes."""
+        return self.gallery(None if goal.examples else goal)
+
     def answers(
         self,
         pipeline: Pipeline,
@@ -79,15 +84,15 @@ class Bench(ExitStack):
         """
         releases, settings, goal, first = self.releases, self.settings, threat.goal, tries[0]
         numbers, gallery = numbers or range(len(releases)), self.gallery(goal)
-        is_tried = releases.counted(goal, gallery.images, -1)
+        is_tried, eps = releases.tried(goal, gallery.images), threat.constraint.eps
         with ExitStack() as files:
 
             @cache
             def staged(view: View) -> tuple[Shown, list[Attacked]]:
-                stage = Stage(releases, gallery, view, files)
+                stage = Staging(releases, gallery, view, files)
                 attacked = [stage.attack(perturbation) for perturbation in tries]
                 is_idle = attacked[0].shown is gallery.clean(view)
-                return attacked[0].shown if is_idle else stage.control(first), attacked
+                return attacked[0].shown if is_idle else stage.control(first, eps), attacked
 
             trials, models = [], []
             for done, number in enumerate(numbers):
@@ -106,16 +111,17 @@ class Bench(ExitStack):
                 )
                 models.append(self._model_result(number, pipeline, trials[-1], is_tried))
             view = releases.pipeline(numbers[0], first.size).view
-            main = staged(view)[1][0]
+            main, named = staged(view)[1][0], goal.examples or goal.classes
             return Result(
                 target=goal.name,
-                eps=first.eps,
+                eps=eps,
                 threat=threat,
                 models=tuple(models),
                 **summarise(trials, is_tried, self.z),
                 **main.facts,
                 warnings=(*releases.warnings, *main.warnings),
-                absent_classes=[c for c in goal.classes if not is_of(releases.images, [c]).any()],
+                left_out=releases.left_out,
+                absent_classes=[name for name in named if not is_of(releases.images, [name]).any()],
                 images_sha256=gallery.sha256(view),
                 image_scope=settings.images,
                 dataset=gallery.images.origin,
@@ -129,6 +135,27 @@ class Bench(ExitStack):
                 versions={"saecli": VERSION, "onnxruntime": onnxruntime.__version__},
                 pictures=Pictures(first.picture, self._samples(trials, view, staged(view)[1])),
             )
+
+    def answers_under(
+        self, attack: AnyPerturbation, goal: Goal, numbers: range
+    ) -> list[np.ndarray]:
+        """Each of those releases' answers, to the images that the goal is tried on."""
+        gallery, answers = self.gallery(goal), []
+        with ExitStack() as files:
+            shown = cache(lambda view: Staging(self.releases, gallery, view, files).attack(attack))
+            for number in numbers:
+                pipeline = self.releases.pipeline(number, attack.size)
+                answers.append(self.answers(pipeline, gallery, shown(pipeline.view).shown))
+        return answers
+
+    def hits(self, goal: Goal, number: int, tries: Sequence[np.ndarray]) -> np.ndarray:
+        """[try, image], from that release's answers. Only the images in its rate are there."""
+        releases, gallery = self.releases, self.gallery(goal)
+        images, clean = gallery.images, self.answers(releases.pipeline(number), gallery)
+        counted = releases.counted(goal, images, number) & releases.tried(goal, images)
+        trial = Trial.of(releases.outputs[number], goal, images, counted, [clean] * 3)
+        hits = np.array([trial.hits(answers) for answers in tries])
+        return (hits | (trial.hits(clean) & goal.counts_clean_hits))[:, counted]
 
     def _passes(
         self, pipeline: Pipeline, gallery: Gallery, conditions: list[Shown], done: int, total: int
@@ -151,8 +178,7 @@ class Bench(ExitStack):
     ) -> ModelResult:
         releases, model, outputs = self.releases, pipeline.model, trial.outputs
         metadata, channel, head = model.metadata, pipeline.channel, model.head
-        # Clean accuracy is of every class, so not of a goal's own examples.
-        gallery = self.gallery(None if trial.goal.needs_examples else trial.goal)
+        gallery = self.gallery_of_every_class(trial.goal)
         truth, clean = outputs.truth(gallery.images), self.answers(pipeline, gallery)
         undefended = None
         if channel.defense:
@@ -182,6 +208,7 @@ class Bench(ExitStack):
             size=model.signature.size,
             better_preprocessing=releases.better_preprocessing(number, answers_by_row),
             recognition=recognition,
+            untested=listing(releases.untested[number]),
             unused_outputs=learned - used if is_idle else 0,
             is_as_exported=model.file.is_as_exported,
             sha256=model.file.sha256,

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cil_export.common.events import Listener, Progress
-from cil_export.common.files import digest, require_temporary_room
+from cil_export.common.files import require_temporary_room
 from cil_export.common.images import Size
+from cil_export.common.keys import key_of
+from saecli.common.names import name_key
 from saecli.data.dataset import ImageSet
-from saecli.data.names import name_key
 from saecli.models.pipeline import View
 from saecli.threats.channel import NO_UPLOAD
 
@@ -53,7 +54,7 @@ class Gallery:
 
     def sha256(self, view: View) -> str:
         true_classes = np.array([*map(name_key, self.images.class_names), ""])[self.images.labels]
-        return digest(self.clean(view).key, true_classes.tolist())
+        return key_of(self.clean(view).key, true_classes.tolist())
 
     def read(self, places: np.ndarray, view: View, edit: Edit | None = None) -> np.ndarray:
         """`edit` is the attacker's."""

@@ -19,7 +19,7 @@ _PROBE_IMAGES = 16
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScoredConvention:
     convention: str
     way: Way
     accuracy: float
@@ -30,7 +30,7 @@ class Inspection:
     model: OnnxClassifier
     refusal: str | None  # why it can't be attacked
     features: str | None
-    trials: list[Trial]  # a clear winner, if there is one, and then the way in use
+    trials: list[ScoredConvention]  # a clear winner, if there is one, and then the way in use
     images: int
     near_chance: bool  # even the best trial
 
@@ -54,7 +54,7 @@ def inspect_model(
     winner = race.winner(tries_geometries=True)
     names = {convention: name for name, convention in candidates(model).items()}
     trials = [
-        Trial(
+        ScoredConvention(
             names.get(way.preprocessing, "as declared"),
             way,
             race.correct(way, race.everything).mean(),

@@ -1,17 +1,23 @@
 """Matching the data's classes to a model's outputs, by name."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from cil_export.common.errors import InputError
-from cil_export.common.files import digest
 from cil_export.common.images import Geometry, Size
-from saecli.data.dataset import ImageSet
-from saecli.data.names import NameIndex, listing, match_classes, name_key
+from cil_export.common.keys import key_of
+from saecli.common.names import NameIndex, listing, match_classes, name_key
+from saecli.data.dataset import UNLABELLED, ImageSet
+from saecli.evaluation.result import LeftOut
 from saecli.models.classifier import OnnxClassifier
+
+NEAR_SPELLING = 0.85  # as ant and ants are, but not house and mouse
+MOST_STRAYS_COMPARED = 1000
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Outputs:
     @cached_property
     def sha256(self) -> str:
         """Of the learned classes, in any order."""
-        return digest(sorted(name_key(self.classes[output]) for output in self.learned))
+        return key_of(sorted(name_key(self.classes[output]) for output in self.learned))
 
     @property
     def learned_names(self) -> list[str]:
@@ -56,6 +62,10 @@ class Outputs:
     def has_learned(self, name: str) -> bool:
         return self.output_of(name) in self.learned
 
+    def can_serve(self, classes: Sequence[str]) -> bool:
+        """A goal that names those classes."""
+        return not classes or any(map(self.has_learned, classes))
+
     def name_of(self, output: int) -> str:
         return self.classes[output] if output >= 0 else "no answer"
 
@@ -63,6 +73,10 @@ class Outputs:
         """Each image's right answer, or −1 if the model hasn't learned its class."""
         outputs = _matched(images.class_names, self.names)
         return np.where(np.isin(outputs, self.learned), outputs, -1)[images.labels]
+
+    def without_images(self, images: ImageSet) -> list[str]:
+        """Its learned classes that have none."""
+        return [self.classes[output] for output in np.setdiff1d(self.learned, self.truth(images))]
 
 
 @lru_cache(maxsize=16)
@@ -89,3 +103,17 @@ def missing_classes(models: Sequence[Outputs], images: ImageSet) -> list[str]:
             "or measure ASR alone with evaluate --unlabelled."
         )
     return [name for name, present in learned.items() if not present]
+
+
+def left_out(models: Sequence[Outputs], images: ImageSet, unlabelled: int) -> LeftOut:
+    """What the user gave that matches no name of any model's, not even a later one."""
+    is_named = np.any([_matched(images.class_names, outputs.names) >= 0 for outputs in models], 0)
+    present = np.unique(images.labels[images.labels != UNLABELLED])
+    strays = [images.class_names[label] for label in present if not is_named[label]]
+    learned = {name_key(name): name for outputs in models for name in outputs.learned_names}
+    misspelt = {}
+    for stray in strays[:MOST_STRAYS_COMPARED]:
+        for close in get_close_matches(name_key(stray), learned, 1, NEAR_SPELLING):
+            if re.findall(r"\d+", close) == re.findall(r"\d+", name_key(stray)):
+                misspelt[stray] = learned[close]
+    return LeftOut(unlabelled=unlabelled, strays=listing(strays), misspelt=misspelt)

@@ -7,7 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from saecli.common.intervals import chance_agreement, mean_rate_interval, paired_difference, wilson
+from saecli.common.intervals import (
+    chance_agreement,
+    mean_rate_interval,
+    paired_difference,
+    rate_interval,
+)
 from saecli.data.dataset import UNLABELLED, ImageSet
 from saecli.evaluation.matching import Outputs
 from saecli.evaluation.result import Confusion, Controls, Strength, pack
@@ -82,7 +87,9 @@ def clean_figures(
     is_own, has_labels = np.isin(truth, wanted), known.any()
     return {
         "clean_accuracy": _share(right, known),
-        "clean_interval": wilson(int(right.sum()), int(known.sum()), z) if has_labels else None,
+        "clean_interval": rate_interval(int(right.sum()), int(known.sum()), z)
+        if has_labels
+        else None,
         # Shifted, so that no answer is one more class.
         "chance_accuracy": (
             chance_agreement(truth[known] + 1, answers[known, 0] + 1) if has_labels else None
@@ -92,7 +99,9 @@ def clean_figures(
         ),
         "target_recall": _share(answered, is_own),
         "knows_target": bool(np.isin(wanted, outputs.learned).any()),
-        "top_interval": wilson(int((answers[known, 0] == truth[known]).sum()), int(known.sum()), z),
+        "top_interval": rate_interval(
+            int((answers[known, 0] == truth[known]).sum()), int(known.sum()), z
+        ),
         "classes_sha256": outputs.sha256,
         "mistaken_for_target": _mistaken(
             outputs, truth[known & ~is_own], answered[known & ~is_own]
@@ -113,7 +122,7 @@ def attack_figures(trial: Trial, is_tried: np.ndarray, z: float) -> dict[str, An
     moves = Counter(zip(images.labels[is_astray].tolist(), shown[is_astray].tolist(), strict=True))
     return {
         "asr": trial.rate(trial.perturbed),
-        "asr_interval": wilson(int(hits[counted].sum()), int(counted.sum()), z),
+        "asr_interval": rate_interval(int(hits[counted].sum()), int(counted.sum()), z),
         "controls": Controls(clean=trial.rate(trial.clean), noise=trial.rate(trial.noisy)),
         "asr_by_class": {
             images.class_names[label]: class_hits[label] / sizes[label]

@@ -1,6 +1,7 @@
 """The releases and the test images, matched and checked once for any number of perturbations."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -11,15 +12,15 @@ import PIL
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from cil_export.common.images import Size
+from cil_export.common.keys import key_of
 from cil_export.common.settings import DeviceChoice
 from saecli.common.cache import cached
 from saecli.common.inputs import MIB
-from saecli.common.keys import key_of
+from saecli.common.names import find_class, listing
 from saecli.data.copies import without_copies
 from saecli.data.dataset import UNLABELLED, ImageSet, spread
-from saecli.data.names import find_class, listing
 from saecli.evaluation.conventions import CONFIRMING_IMAGES, Race
-from saecli.evaluation.matching import Outputs, is_of, missing_classes
+from saecli.evaluation.matching import Outputs, is_of, left_out, missing_classes
 from saecli.evaluation.order import placements
 from saecli.evaluation.result import BetterPreprocessing, release_names
 from saecli.evaluation.settings import EvaluationSettings
@@ -32,7 +33,7 @@ from saecli.threats.channel import NO_UPLOAD, Channel
 from saecli.threats.goals import Goal, Labels
 
 # Raise this whenever a change to the code could alter a prediction.
-_RECIPE = 4
+_RECIPE = 5
 RECOGNITION_IMAGES = 32
 OPEN_BYTES = 1024 * MIB  # of the files whose sessions stay open
 FEWEST_OPEN, MOST_OPEN = 3, 32
@@ -68,14 +69,26 @@ class Releases:
                 listener(Message(text))
         self.names = release_names(tuple(str(spec.path) for spec in models))
         self.placements = placements(models, self.outputs)
+        self.newest = self.outputs[-1]  # its classes choose the images
         self.images, self.warnings = _usable_images(images, self.outputs, settings)
+        self.untested = [outputs.without_images(self.images) for outputs in self.outputs]
+        self.left_out = left_out(self.outputs, self.images, len(images) - len(self.images))
+        self.practice_rows = np.empty(0, int)  # test images that serve an attacker as examples
         self.sample, copies = self._sampled(self.images)
         self.warnings += [*images.warnings, *copies]
         self._samples: dict[bytes, ImageSet] = {}
+        self._by_goal: dict[Goal, ImageSet] = {}
         self._better: dict[int, BetterPreprocessing | None] = {}
 
     def __len__(self) -> int:
         return len(self.models)
+
+    def until(self, number: int, settings: EvaluationSettings) -> "Releases":
+        """Those up to that one. They keep these very images, so that their figures pair."""
+        earlier, end = copy(self), number + 1
+        earlier.models, earlier.outputs = self.models[:end], self.outputs[:end]
+        earlier.names, earlier.settings = self.names[:end], settings
+        return earlier
 
     def open(self, number: int) -> OnnxClassifier:
         return self._open(self.models[number])
@@ -101,8 +114,7 @@ class Releases:
 
     def known_goal(self, goal: Goal) -> Goal:
         """With its classes spelled as in the labels."""
-        names = tuple(dict.fromkeys(map(self._known_class, goal.classes)))
-        return goal.model_copy(update={"classes": names})
+        return goal.respelled(lambda names: map(self._known_class, names))
 
     def _known_class(self, name: str) -> str:
         for outputs in self.outputs:
@@ -113,18 +125,31 @@ class Releases:
 
     def counted(self, goal: Goal, images: ImageSet, number: int) -> np.ndarray:
         """The images that are in that release's rate."""
-        are_learned = self.outputs[number].truth(images) >= 0
+        return self._counted(goal, images, self.outputs[number])
+
+    def tried(self, goal: Goal, images: ImageSet) -> np.ndarray:
+        """The images that are attacked."""
+        return self._counted(goal, images, self.newest)
+
+    def _counted(self, goal: Goal, images: ImageSet, outputs: Outputs) -> np.ndarray:
+        are_learned = outputs.truth(images) >= 0
         counted = goal.counted(Labels(partial(is_of, images), are_learned))
         return counted & are_learned if self.settings.images == "seen" else counted
 
     def sample_for(self, goal: Goal) -> ImageSet:
         """Drawn from the images that matter to the goal, so that `limit` is spent on those."""
-        are_learned = self.outputs[-1].truth(self.images) >= 0
-        matters = self.counted(goal, self.images, -1) | is_of(self.images, goal.classes)
+        if goal not in self._by_goal:
+            self._by_goal[goal] = self._draw_for(goal)
+        return self._by_goal[goal]
+
+    def _draw_for(self, goal: Goal) -> ImageSet:
+        matters = self.tried(goal, self.images) | is_of(self.images, goal.classes)
         if self.settings.images == "seen":
-            matters &= are_learned
+            matters &= self.newest.truth(self.images) >= 0
+        if goal.examples:
+            matters &= ~np.isin(self.images.rows, self.practice_rows)
         if not matters.any():
-            wanted = listing(goal.classes) or "the newest release's classes"
+            wanted = listing(goal.examples or goal.classes) or "the newest release's classes"
             raise InputError(f"{self.images.origin} has no test image of {wanted}.")
         if matters.all():
             return self.sample

@@ -70,6 +70,14 @@ class Confusion(_Record):
     out_of: int  # of that class, that count
 
 
+class LeftOut(_Record):
+    """Of the test images that the user gave."""
+
+    unlabelled: int = 0  # images without a class
+    strays: str = ""  # their classes that no label list names
+    misspelt: dict[str, str] = {}  # those of them that are nearly a learned class's name
+
+
 class ModelResult(_Record):
     path: str
     asr: Rate
@@ -113,6 +121,7 @@ class ModelResult(_Record):
     needed_no_attack: int | None = None  # of those, the ones that were hits when clean
     attacked_accuracy: Rate | None = None  # on the attacked images of its own classes
     top_interval: Interval | None = None  # of its top answer's accuracy, whatever else is on
+    untested: str = ""  # its learned classes that have no test image
 
 
 class Strength(_Record):
@@ -135,6 +144,7 @@ class Support(_Record):
     steps: int | None = None  # of the longest attack
     gain: Rate | None = None  # the most that the last doubling of the steps added
     steps_needed: int | None = None  # for a verdict, if too few were given
+    silent_share: Rate = 0  # of the attacker's own images, which gave a universal attack no signal
 
 
 class Check(_Record):
@@ -220,6 +230,7 @@ class Result(_Record):
     broken_by: dict[str, int] = {}  # the images that each part of an iterative attack broke first
     has_gradients: bool = True  # or an iterative attack had only the model's scores
     absent_classes: tuple[str, ...] = ()  # of the goal, with no test image
+    left_out: LeftOut = LeftOut()
     attack: dict[str, Any]
     provider: str
     versions: dict[str, str]
@@ -252,6 +263,13 @@ class Result(_Record):
     @property
     def facts(self) -> Provenance:
         return Provenance.model_validate(self.attack)
+
+    @property
+    def silent_share(self) -> float:
+        """Of the images, those that may have resisted only because no attack saw anything."""
+        counts = self.broken_by
+        of_each = counts.get("silent", 0) / max(1, sum(counts.values()))
+        return max(of_each, self.support.silent_share if self.support else 0)
 
     @property
     def clean_accuracy(self) -> float | None:

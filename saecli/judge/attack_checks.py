@@ -1,8 +1,9 @@
 """Whether δ is a fair try, so that its failure means something."""
 
-from saecli.common.intervals import wilson
-from saecli.data.names import NameIndex, short_name
+from saecli.common.intervals import rate_interval
+from saecli.common.names import NameIndex
 from saecli.evaluation.result import Result
+from saecli.judge.claims import Claim
 from saecli.judge.findings import Checks, Effect, Scope
 from saecli.models.defenses import WRAPPERS
 from saecli.perturbations.provenance import WEAK_SUCCESS
@@ -27,7 +28,7 @@ def is_strong(result: Result) -> bool:
 @OF_THE_ATTACK.add("budget", Effect.BLOCKS_RATES)
 def empty_perturbation(scope: Scope) -> str | None:
     """δ is all zeros"""
-    if scope.result.largest_change:
+    if scope.result.largest_change or scope.result.support:
         return None
     return "δ changes no pixel. Check --delta and --delta-range."
 
@@ -36,7 +37,7 @@ def empty_perturbation(scope: Scope) -> str | None:
 def unspent_budget(scope: Scope) -> str | None:
     """δ uses half of ε or less"""
     result = scope.result
-    if not 0 < result.largest_change <= result.eps / 2:
+    if result.support or not 0 < result.largest_change <= result.eps / 2:
         return None
     return (
         f"δ changes no pixel by more than {result.largest_change} levels, so it doesn't test "
@@ -48,6 +49,8 @@ def unspent_budget(scope: Scope) -> str | None:
 def other_goal(scope: Scope) -> str | None:
     """δ was made for another goal"""
     facts, goal = scope.result.facts, scope.result.threat.goal
+    if scope.result.support:  # an audit's own attacks ran too, and did no better
+        return None
     if facts.threat:
         aim = facts.threat.goal
     elif facts.settings.target:
@@ -56,8 +59,7 @@ def other_goal(scope: Scope) -> str | None:
         return None
     if aim.kind == goal.kind and NameIndex([aim.name]).candidates(goal.name):
         return None
-    made, asked = (each.direction.format(classes=short_name(each.name)) for each in (aim, goal))
-    return f"δ was made {made}, not {asked}. Make one with {goal.flag}."
+    return f"δ was made {aim.direction}, not {goal.direction}. Make one with {goal.flag}."
 
 
 @OF_THE_ATTACK.add("attack", *_WEAK)
@@ -78,7 +80,8 @@ def other_preprocessing(scope: Scope) -> str | None:
     facts = scope.result.facts
     for model in scope.result.models:
         is_surrogate = model.sha256 == facts.surrogate_sha256
-        if is_surrogate and facts.preprocessing not in (None, model.preprocessing):
+        is_other = facts.preprocessing not in (None, model.preprocessing)
+        if is_surrogate and is_other and not scope.result.support:
             return (
                 f"δ was made with {scope.names([model])} fed by {facts.preprocessing}, not by "
                 f"{model.preprocessing}. Attack again, with the right preprocessing."
@@ -138,12 +141,33 @@ def hidden_gradients(scope: Scope) -> str | None:
     """Attacks without gradients clearly break over 5% of the images that the others left"""
     counts = scope.result.broken_by
     blind, images = counts.get("square", 0) + counts.get("pattern", 0), sum(counts.values())
-    if not scope.result.has_gradients or wilson(blind, images)[0] <= MOST_BROKEN_BLINDLY:
+    if not scope.result.has_gradients or rate_interval(blind, images)[0] <= MOST_BROKEN_BLINDLY:
         return None
     return (
         f"Square and plain patterns broke {blind / images:.0%} of the images after the gradient "
         "attacks had failed on them. The model hides its gradient, so it is probably "
         "weaker than any of these attacks shows."
+    )
+
+
+@OF_THE_ATTACK.add("gradients", *_WEAK)
+def silent_images(scope: Scope) -> str | None:
+    """Some images gave the attacks no signal, and the claim fails if those count as fooled"""
+    result, share = scope.result, scope.result.silent_share
+
+    def is_in_doubt(claim: Claim) -> bool:
+        if claim.highest_rate is None:
+            return claim.is_change and share > MOST_BROKEN_BLINDLY
+        model = result.models[claim.release] if claim.release else None
+        highest = model.asr_interval[1] if model else result.sasr_interval[1]
+        return min(1, highest + share) > claim.highest_rate
+
+    if not share or (scope.claims and not any(map(is_in_doubt, scope.claims))):
+        return None
+    return (
+        f"On {share:.0%} of the images, a score of {result.name_of(result.models[0])} gave the "
+        "attacks no true gradient, so they may only seem to resist. Export the model in float32, "
+        "with its logits as the output and nothing that clips or squashes them."
     )
 
 

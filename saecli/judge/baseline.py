@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format
 from saecli.common.inputs import read_text
-from saecli.common.intervals import Z, paired_difference, unpaired_difference, z_for
-from saecli.data.names import NameIndex, listing, name_key
+from saecli.common.intervals import Z, paired_difference, z_for
+from saecli.common.names import NameIndex, listing, name_key
 from saecli.evaluation.result import FORMAT, MAX_FILE_BYTES, ModelResult, Result, Status, unpack
 from saecli.judge.claims import Claim, Figure
 from saecli.judge.gate import Gate
@@ -22,6 +22,12 @@ from saecli.threats.threat import Threat
 # pass shows that the rise is less than this far beyond the tolerance.
 AUDIT_SLACK = 0.1
 _PIPELINE_FIELDS = {"sha256", "preprocessing", "geometry", "defense", "threshold", "classes_sha256"}
+CLEAR_FALL = 0.2  # of a breaking budget. A fall of one level is never clear
+NOT_COMPARABLE = (
+    "The baseline has no figure for these images, classes, attacks and reading of the head, and "
+    "its release isn't here to measure. Keep that release among the models, or store a new "
+    "baseline."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,21 +47,19 @@ class Rise(Claim):
         return f"The rise in {super().quantity}"
 
     def figure(self, result: Result, z: float = Z) -> Figure | None:
-        old = self.earlier()
-        if old is None:
+        """On the images that count for both. None unless both sides answer the same question."""
+        old, number = self.earlier(), self.release or -1
+        if old is None or not _are_comparable(old, self.earlier_release, result, number):
             return None
-        number = self.release or -1
         hits, counted = _hits(result, result.models[number])
         old_hits, old_counted = _hits(old, old.models[self.earlier_release], takes_highest=True)
-        is_paired = result.images_sha256 == old.images_sha256 and np.array_equal(
-            counted, old_counted
-        )
-        hits, old_hits = hits[counted], old_hits[old_counted]
+        hits, old_hits = hits[counted & old_counted], old_hits[counted & old_counted]
+        if not len(hits):
+            return None
         is_same = is_same_release(result.models[number], old.models[self.earlier_release])
-        if is_paired and is_same and (hits == old_hits).all():
+        if is_same and (hits == old_hits).all():
             return Figure(0, (0, 0))  # the very same measurement, so no sampling error
-        interval = (paired_difference if is_paired else unpaired_difference)(hits, old_hits, z)
-        return Figure(float(hits.mean() - old_hits.mean()), interval)
+        return Figure(float(hits.mean() - old_hits.mean()), paired_difference(hits, old_hits, z))
 
     def status(self, result: Result) -> Status:
         old, figure = self.earlier(), self.figure(result)
@@ -70,7 +74,7 @@ class Rise(Claim):
     def describe(self, result: Result) -> str:
         old, figure = self.earlier(), self.figure(result)
         if not (old and figure):
-            return f"{self.subject} is unknown: the baseline lacks that figure. Store a new one."
+            return f"{self.subject} is unknown. {NOT_COMPARABLE}"
         low, high = figure.interval
         text = (
             f"{self.subject} is {100 * figure.value:+.1f} points (95% interval {100 * low:+.1f} to "
@@ -82,6 +86,61 @@ class Rise(Claim):
         if old.lower_bound:
             return f"{text} The baseline's attacks were cut short. Store a new one."
         return f"{text} More images would narrow it."
+
+
+class Budget(NamedTuple):
+    """What a search found."""
+
+    eps: int | None  # that breaks the limit. None if no searched one does
+    is_whole: bool  # or a smaller one may do
+
+
+@dataclass(frozen=True, eq=False)
+class Fall(Claim):
+    """That a breaking budget hasn't clearly fallen. `limit` is the largest ε that is searched."""
+
+    budgets: Callable[[], tuple[Budget | None, Budget | None]] = lambda: (None, None)
+
+    is_change = True
+    states_limit = False
+    highest_rate = None
+
+    @property
+    def subject(self) -> str:
+        assert self.threat
+        return (
+            f"The {'direct' if self.threat.is_direct else 'inherited'} attacker's breaking budget"
+        )
+
+    def figure(self, result: Result) -> None:
+        return None
+
+    def status(self, result: Result) -> Status:
+        old, new = self.budgets()
+        if not (old and new):
+            return "inconclusive"
+        before, after = (budget.eps or self.limit + 1 for budget in (old, new))
+        if before - after > max(1, CLEAR_FALL * before):
+            return "failed"
+        return "passed" if new.is_whole else "inconclusive"
+
+    def describe(self, result: Result) -> str:
+        old, new = self.budgets()
+        if old is None:
+            return f"{self.subject} can't be compared. {NOT_COMPARABLE}"
+        if new is None or self.status(result) == "inconclusive":
+            return (
+                f"{self.subject} wasn't searched as in the baseline. Repeat its limits, with "
+                "enough time."
+            )
+        was, now = (budget.eps or f"above {self.limit}" for budget in (old, new))
+        return f"{self.subject} was ε {was}, and is now {now}."
+
+
+def _are_comparable(old: Result, before: int, new: Result, after: int) -> bool:
+    one, other = old.models[before], new.models[after]
+    is_same_reading = (one.problem_type, one.threshold) == (other.problem_type, other.threshold)
+    return is_same_reading and (old.images_sha256, old.images) == (new.images_sha256, new.images)
 
 
 def is_same_release(one: ModelResult, other: ModelResult) -> bool:
@@ -104,25 +163,38 @@ def _hits(
     return hits, counted
 
 
-def rise_claims(threat: Threat, old: Result, gate: Gate, names: Sequence[str]) -> list[Claim]:
+def rise_claims(result: Result, old: Result, gate: Gate) -> list[Claim]:
     """For `evaluate`. A release that was added since is compared with the baseline's newest."""
-    numbers = range(-1 if gate.judge == "last" else -len(names), 0)
-    return [
-        Rise(
-            *("baseline", gate.tolerance, threat, number, names[number]),
-            needs_newest=gate.judge == "last",
-            earlier=lambda: old,
-            earlier_release=min(len(names) + number, len(old.models) - 1),
-            comparisons=len(numbers),
+    count = len(result.models)
+    numbers, claims = range(-1 if gate.judge == "last" else -count, 0), list[Claim]()
+    for number in numbers:
+        earlier, place = _earlier(result, number, old, min(count + number, len(old.models) - 1))
+        name = result.name_of(result.models[number])
+        claim = Rise(
+            "baseline", gate.tolerance, result.threat, number, name, None, gate.judge == "last"
         )
-        for number in numbers
-    ]
+        claims.append(
+            replace(claim, earlier=earlier, earlier_release=place, comparisons=len(numbers))
+        )
+    return claims
 
 
-def require_comparable(
-    old: Result, path: Path, threat: Threat, images: str, scope: str, classes: Sequence[str]
-) -> None:
-    """`images` is the hash of the test images, and `classes` that of each release's classes."""
+def _earlier(
+    result: Result, number: int, old: Result, place: int
+) -> tuple[Callable[[], Result | None], int]:
+    """The baseline's figure. If that is for another question, its release's in `result`."""
+    is_same_attack = old.perturbation_sha256 == result.perturbation_sha256
+    if is_same_attack and _are_comparable(old, place, result, number):
+        return lambda: old, place
+    then = old.models[place]
+    for own, model in enumerate(result.models):
+        if (model.sha256, model.defense) == (then.sha256, then.defense):
+            return lambda: result, own
+    return lambda: None, place
+
+
+def require_comparable(old: Result, path: Path, threat: Threat, classes: Sequence[str]) -> None:
+    """`classes` are the hashes of each release's classes."""
     earlier = [model.classes_sha256 for model in old.models]
     pairs = zip(earlier, classes, strict=False)
     differing = [task for task, (before, now) in enumerate(pairs, 1) if before != now]
@@ -135,11 +207,6 @@ def require_comparable(
         problem = f"is for {old.threat.constraint.means}, not {constraint.means}"
     elif old.threat.channel.upload != threat.channel.upload:
         problem = f"is for --upload {old.threat.channel.upload}, not {threat.channel.upload}"
-    elif old.image_scope != scope or images not in (old.images_sha256, ""):
-        problem = (
-            f"was measured on other images ({old.images:,} of {old.dataset}, "
-            f"--seed {old.seed}, --images {old.image_scope})"
-        )
     elif len(classes) < len(earlier):
         problem = f"has {len(earlier)} models, so {len(classes)} can't be paired with them"
     elif differing:
@@ -155,6 +222,7 @@ class StoredAudit:
     results: dict[object, Result] = field(default_factory=dict)
     searches: list[dict[str, Any]] = field(default_factory=list)
     had_limits: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -166,13 +234,14 @@ class StoredAudit:
                 stored.add(Result.model_validate(result))
             stored.searches = [each for each in content.get("searches", []) if each["is_whole"]]
             stored.had_limits = content["status"] is not None
+            stored.settings = dict(content.get("settings", {}))
         return stored
 
     def add(self, result: Result) -> None:
-        self.results[_question(result.threat)] = result
+        self.results[question_of(result.threat)] = result
 
     def result_for(self, threat: Threat) -> Result | None:
-        return self.results.get(_question(threat))
+        return self.results.get(question_of(threat))
 
     @property
     def newest(self) -> ModelResult:
@@ -187,8 +256,7 @@ class StoredAudit:
             )
 
 
-def _question(threat: Threat) -> object:
+def question_of(threat: Threat) -> object:
     """The whole threat, but for the defense, which is part of the release that is compared."""
-    classes = tuple(sorted(map(name_key, threat.goal.classes)))
-    goal = threat.goal.model_copy(update={"classes": classes})
+    goal = threat.goal.respelled(lambda names: sorted(map(name_key, names)))
     return threat.with_(goal=goal, channel=threat.channel.behind(None))

@@ -7,9 +7,8 @@ from typing import ClassVar, NamedTuple
 from cil_export.common.errors import InputError
 from saecli.common.budget import flag_of
 from saecli.common.intervals import Interval
-from saecli.data.names import listing
 from saecli.evaluation.result import Result, Status
-from saecli.judge.gate import Gate, Limits
+from saecli.judge.gate import BOUNDS, Bound, Gate, Limits
 from saecli.threats.goals import GOALS
 from saecli.threats.threat import Threat
 
@@ -34,10 +33,11 @@ class Claim:
     needs_newest: bool = False  # it is about whichever release ships, so the order must be known
 
     is_change: ClassVar[bool] = False  # then it needs all the images, and all the attacks
+    states_limit: ClassVar[bool] = True  # as a rate
 
     @property
     def is_floor(self) -> bool:
-        return self.setting.startswith("min_")
+        return BOUNDS.get(self.setting) is Bound.FLOOR
 
     @property
     def quantity(self) -> str:
@@ -47,8 +47,8 @@ class Claim:
     @property
     def subject(self) -> str:
         words = [self.quantity]
-        if self.threat and self.threat.goal.classes:
-            words.append(f"for {listing(self.threat.goal.classes, 3)}")
+        if self.threat and self.threat.goal.subject:
+            words.append(self.threat.goal.subject)
         if self.release_name:
             words.append(f"on {self.release_name}")
         if self.threat:
@@ -102,7 +102,8 @@ class Survival(Claim):
 
     @property
     def quantity(self) -> str:
-        return self.setting.removeprefix("min_").replace("_", " ").capitalize()
+        assert self.threat
+        return self.threat.goal.remainder
 
     @property
     def highest_rate(self) -> float:
@@ -114,7 +115,7 @@ class Survival(Claim):
         return Figure(1 - newest.asr, (1 - high, 1 - low))
 
 
-class Accuracy(Claim):
+class CleanAccuracy(Claim):
     quantity = "Clean accuracy"
 
     def figure(self, result: Result) -> Figure | None:
@@ -124,24 +125,25 @@ class Accuracy(Claim):
         return Figure(model.clean_accuracy, model.clean_interval)
 
 
-def accuracy_claims(limits: Limits, gate: Gate, names: Sequence[str]) -> list[Claim]:
-    if ACCURACY not in limits:
+def accuracy_claims(gate: Gate, names: Sequence[str]) -> list[Claim]:
+    limit = gate.min_clean_accuracy
+    if limit is None:
         return []
     first = -1 if gate.judge == "last" else -len(names)
-    return [Accuracy(ACCURACY, limits[ACCURACY], None, n, names[n]) for n in range(first, 0)]
+    return [CleanAccuracy(ACCURACY, limit, None, n, names[n]) for n in range(first, 0)]
 
 
 def rate_claims(
-    threat: Threat, settings: Iterable[str | None], limits: Limits, gate: Gate, names: Sequence[str]
+    threat: Threat, settings: Iterable[str | None], gate: Gate, names: Sequence[str]
 ) -> list[Claim]:
     """For those of the goal's limit `settings` that are set. `names` are the releases'."""
-    claims = []
+    claims, limits = [], gate.limits
     for setting in settings:
         if setting is None or setting not in limits:
             continue
         limit = limits[setting]
         if setting == threat.goal.direct_limit:
-            kind = Survival if setting.startswith("min_") else Claim
+            kind = Survival if BOUNDS[setting] is Bound.FLOOR else Claim
             claims.append(kind(setting, limit, threat, -1, names[-1], needs_newest=True))
         elif setting in threat.goal.mean_limits:
             claims.append(Claim(setting, limit, threat, None))

@@ -77,12 +77,21 @@ class Finding(NamedTuple):
         return Check(name=self.name, status="inconclusive", detail=detail)
 
 
-def other_reading(failure: Check | None) -> Finding:
-    """For scores that fit a multi-label head too. `failure` is what that reading gave."""
-    outcome = failure.detail if failure else "There was no time to check that reading."
+def other_reading(checks: Sequence[Check], is_measured: bool) -> list[Finding]:
+    """For scores that fit a multi-label head too. `checks` are the claims under that reading.
+
+    One that is merely close to its limit is no objection. Nor is a reading under which the
+    releases are plainly guessing, and so weren't measured.
+    """
+    failures = [check.detail for check in checks if check.status == "failed"]
+    if is_measured:
+        open_ones = (check for check in checks if check.status == "inconclusive")
+        failures += [check.detail for check in open_ones if check.figure is None or check.is_bound]
+    if not failures:
+        return []
     text = (
         "Nothing says which head the models have, and their clean scores fit a multi-label one "
-        f"too. Read that way, the gate wouldn't pass: {outcome} Give --problem-type single-label "
-        "or --problem-type multi-label."
+        f"too. Read that way, the gate wouldn't pass: {failures[0]} Give --problem-type "
+        "single-label or --problem-type multi-label."
     )
-    return Finding("head", text, Effect.BLOCKS)
+    return [Finding("head", text, Effect.BLOCKS)]

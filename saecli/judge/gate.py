@@ -1,7 +1,8 @@
 """The limits that a user sets, and the findings that they accept."""
 
+from enum import Enum
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
@@ -11,13 +12,24 @@ from saecli.common.budget import Fraction
 Limits = dict[str, float]  # by the name of their setting
 
 
+class Bound(Enum):
+    CEILING = "maximum"
+    FLOOR = "minimum"
+
+
+Ceiling = Annotated[Fraction | None, Bound.CEILING]
+Floor = Annotated[Fraction | None, Bound.FLOOR]
+
+
 class Gate(Frozen):
-    max_asr: Fraction | None = None
-    max_sasr: Fraction | None = None
-    min_sasr: Fraction | None = None
-    max_evasion: Fraction | None = None
-    min_robust_accuracy: Fraction | None = None
-    min_clean_accuracy: Fraction | None = None
+    max_asr: Ceiling = None
+    max_direct_asr: Ceiling = None
+    max_sasr: Ceiling = None
+    min_sasr: Floor = None
+    max_evasion: Ceiling = None
+    max_direct_evasion: Ceiling = None
+    min_robust_accuracy: Floor = None
+    min_clean_accuracy: Floor = None
     baseline: Path | None = None
     tolerance: Fraction = 0.02
     allow_weak_attack: bool = False
@@ -36,12 +48,19 @@ class Gate(Frozen):
         """Those whose rate counts, from the end. f_1 is the attacker's own, unless it is alone."""
         return range(-1 if self.judge == "last" else min(-1, 1 - releases), 0)
 
+    @property
+    def limits(self) -> Limits:
+        return {name: value for name, value in self if name in BOUNDS and value is not None}
 
-def limits_in(*settings: Frozen) -> Limits:
-    """Every setting that begins with max or min is a limit, so a new one can't be passed over."""
-    return {
-        name: value
-        for each in settings
-        for name, value in each
-        if name.startswith(("max_", "min_")) and value is not None
-    }
+    @property
+    def judges(self) -> bool:
+        return bool(self.limits or self.baseline)
+
+
+# Every limit, by its setting. Its type puts it here, so a new one can't be passed over.
+BOUNDS = {
+    name: mark
+    for name, field in Gate.model_fields.items()
+    for mark in field.metadata
+    if isinstance(mark, Bound)
+}

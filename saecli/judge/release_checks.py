@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from saecli.common.intervals import near_chance
-from saecli.data.names import listing, short_name
+from saecli.common.names import listing, short_name
 from saecli.evaluation.order import unplaced
 from saecli.evaluation.result import ModelResult, Result
 from saecli.judge.claims import Claim
@@ -86,6 +86,39 @@ def no_labelled_images(scope: Scope) -> str | None:
     )
 
 
+@OF_THE_SETUP.add("labels", Effect.BLOCKS, "trust_target")
+def images_left_out(scope: Scope) -> str | None:
+    """Test images have no class, or one that is nearly a label's name"""
+    left_out, sentences = scope.result.left_out, []
+    if left_out.unlabelled:
+        sentences.append(
+            f"{left_out.unlabelled:,} test images have no class, so no claim covers them. Give "
+            "each one a class, or remove them."
+        )
+    for stray, name in list(left_out.misspelt.items())[:3]:
+        sentences.append(
+            f"The images of {stray!r} don't count as {name!r}. Spell the two alike or, if that is "
+            "another class, add it to the end of the labels."
+        )
+    return " ".join(sentences) if scope.claims else None
+
+
+@OF_THE_SETUP.add("labels", Effect.BLOCKS, "trust_target")
+def untested_classes(scope: Scope) -> str | None:
+    """A figure is about all of a model's classes, and some have no test image"""
+    result = scope.result
+    is_narrowed = result.image_scope == "seen" and result.left_out.strays
+    for claim in scope.claims:
+        is_of_all = claim.threat is None or not claim.threat.goal.classes or is_narrowed
+        model = result.models[claim.release or -1]
+        if is_of_all and model.untested and model.clean_accuracy is not None:
+            text = f"No test image shows how {scope.names([model])} does on {model.untested}."
+            if result.left_out.strays:
+                return f"{text} The images of {result.left_out.strays} match no label. Rename them."
+            return f"{text} Add some to --dataset."
+    return None
+
+
 @OF_THE_SETUP.add("order", Effect.BLOCKS_RATES, "trust_order")
 def wrong_order(scope: Scope) -> str | None:
     """A model has fewer classes, or an earlier task, than the one before it"""
@@ -104,7 +137,7 @@ def wrong_order(scope: Scope) -> str | None:
 
 @OF_THE_SETUP.add("order", Effect.BLOCKS, "trust_order")
 def unknown_order(scope: Scope) -> str | None:
-    """Only the alphabet orders the models, and the verdict depends on their order"""
+    """Only their names order the models, and the verdict depends on their order"""
     result, models = scope.result, scope.result.models
     for setting in dict.fromkeys(claim.setting for claim in scope.claims):
         claim = next(claim for claim in scope.claims if claim.setting == setting)
@@ -158,7 +191,7 @@ def unknown_target(scope: Scope) -> str | None:
 def absent_examples(scope: Scope) -> str | None:
     """A protected class has no test image"""
     absent = scope.result.absent_classes
-    if not (absent and scope.result.threat.goal.needs_examples):
+    if not (absent and scope.result.threat.goal.examples):
         return None
     return f"No test image shows whether {listing(absent)} can slip past. Add some to --dataset."
 

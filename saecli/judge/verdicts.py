@@ -46,7 +46,7 @@ def judge(claim: Claim, evidence: Evidence, found: Sequence[Finding] = ()) -> Ch
         subject=claim.subject,
         threat=claim.threat,
         release=claim.release_name,
-        limit=claim.limit,
+        limit=claim.limit if claim.states_limit else None,
         is_floor=claim.is_floor,
         is_change=claim.is_change,
     )

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
+from PIL import Image
 
 from cil_export.common.errors import InputError, describe
-from cil_export.common.images import Size
-from saecli.data.names import find_class, match_classes
+from cil_export.common.images import Geometry, Size
+from saecli.common.names import find_class, match_classes
 from saecli.models.graph_search import (
     dimensions,
     find_logits,
@@ -25,6 +26,7 @@ from saecli.models.preprocessing import Preprocessing
 from saecli.models.runtime import CPU, open_session
 from saecli.models.signature import read_signature
 from saecli.models.spec import ModelIO, ModelSpec
+from saecli.models.squashing import Mixture, find_mixture
 
 _CPU_BATCH_PIXELS = 2**16
 _CUDA_BATCH_PIXELS = 2**22
@@ -229,6 +231,19 @@ class OnnxClassifier:
                 rows.append((output if has_batch else output.reshape(len(batch), -1))[: len(part)])
         return [np.concatenate(rows) for rows in parts]
 
+    @cached_property
+    def behind_squashing(self) -> Mixture:
+        """The inner tensors that hold its logits. Empty if it gives them, or they can't be read."""
+        outline, output = self.file.outline, self.signature.output
+        logits = find_logits(outline.graph, output)[0]
+        found = {logits: 1.0} if logits != output else {}
+        found = found or find_mixture(outline, self.signature.input, output)
+        if not found or self.gives_labels:
+            return {}
+        card = self.test_cards()[:1]
+        sizes = {tensor.size for tensor in self.other_outputs(card, list(found))}
+        return found if sizes == {self.outputs(card).size} else {}
+
     def _batches(self, pixels: np.ndarray, batch_size: int | None = None) -> Iterator[np.ndarray]:
         budget = _CPU_BATCH_PIXELS if self.provider == CPU else _CUDA_BATCH_PIXELS
         height, width = self.signature.size or pixels.shape[1:3]
@@ -238,6 +253,10 @@ class OnnxClassifier:
 
     def prepare(self, pixels: np.ndarray, preprocessing: Preprocessing | None = None) -> np.ndarray:
         """The graph's input. Images are repeated to fill a fixed batch."""
+        size = self.signature.size
+        if size and pixels.shape[1:3] != size:  # they were perturbed at a larger release's size
+            shrink = Geometry("squash", 1, self.io.geometry.interpolation).fit
+            pixels = np.array([shrink(Image.fromarray(image), size) for image in pixels])
         batch = (preprocessing or self.preprocessing).apply(pixels, self.signature)
         full = self.signature.batch or len(batch)
         return batch if len(batch) == full else np.resize(batch, (full, *batch.shape[1:]))

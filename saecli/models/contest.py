@@ -13,6 +13,7 @@ from cil_export.common.errors import InputError
 from saecli.models.heads import Head
 
 RUNNER_UP_WEIGHT = 0.2
+CLEAR_MARGIN = 0.5  # in logits. Beyond it, a surrogate and its real model must agree
 MASKED = -1e9  # in the place of −∞
 
 
@@ -44,10 +45,15 @@ class Contest(NamedTuple):
     def cross_entropy(self) -> Tensor:
         return F.softplus(self.log_odds())
 
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The scores that the attacker wants to win, and the best of the others as one column."""
+        wanted, unwanted = (self.own, self.rivals) if self.pull > 0 else (self.rivals, self.own)
+        return wanted, unwanted.amax(1, keepdim=True)
+
     def margins(self) -> Tensor:
         """One for each answer that would be a success."""
-        wanted, unwanted = (self.own, self.rivals) if self.pull > 0 else (self.rivals, self.own)
-        return unwanted.amax(1, keepdim=True) - wanted
+        wanted, unwanted = self.sides()
+        return unwanted - wanted
 
 
 @dataclass(frozen=True)

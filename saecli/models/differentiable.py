@@ -18,9 +18,9 @@ from saecli.models.defenses import TRANSFORMS
 from saecli.models.heads import Head
 from saecli.models.pipeline import Pipeline, pixel_centres, with_shorter_side
 from saecli.models.preprocessing import LUMA
-from saecli.models.surrogate import Answer, Surrogate
+from saecli.models.surrogate import Answer, Surrogate, mixed
 
-_SMALLEST_SHARE = 1e-7  # that float32 can tell from 0 and from 1
+_SMALLEST_SHARE, _LARGEST_SHARE = 1e-30, 1 - 1e-7  # that float32 can tell from 0 and from 1
 
 
 class Differentiable:
@@ -33,8 +33,8 @@ class Differentiable:
         """It has a logit for each of `columns`, unless `every_output`."""
         answer = self.surrogate(self.through_channel(images))
         logits = answer.logits
-        if self.head.squashed_by == "Sigmoid" and self.surrogate.removed is None:
-            logits = logits.logit(_SMALLEST_SHARE)
+        if self.head.squashed_by == "Sigmoid" and not self.surrogate.gives_logits:
+            logits = _logit(logits)
         logits = for_each_class(logits, self.head)
         return answer._replace(logits=logits if every_output else logits[:, self._columns])
 
@@ -74,17 +74,30 @@ class Differentiable:
 
 
 def real_logits(pipeline: Pipeline, pixels: np.ndarray) -> Tensor:
-    """A logit for each class, from onnxruntime. `pixels` have passed the defense."""
-    model = pipeline.model
+    """A logit for each class, from onnxruntime, for an attack's images. Smoothing draws once."""
+    model, defense = pipeline.model, pipeline.channel.defense
+    pixels = pipeline.uploaded(pixels)
+    if pipeline.channel.is_random:
+        pixels = to_pixels(with_smoothing_noise(to_images(torch.tensor(pixels))))
+    elif defense:
+        pixels = TRANSFORMS[defense](pixels)
+    mixture = model.behind_squashing
+    if mixture:
+        members = [torch.from_numpy(own).float() for own in model.other_outputs(pixels, [*mixture])]
+        return for_each_class(mixed(members, mixture), model.head)
     outputs = torch.from_numpy(model.outputs(pixels))
     if model.gives_labels:
         return F.one_hot(outputs[:, 0].long(), len(model.classes())).float()
     logits = outputs.float()
     if model.head.squashed_by == "Softmax":
-        logits = logits.clamp(min=torch.finfo(logits.dtype).tiny).log()
+        logits = logits.clamp(min=_SMALLEST_SHARE).log()
     elif model.head.squashed_by == "Sigmoid":
-        logits = logits.logit(_SMALLEST_SHARE)
+        logits = _logit(logits)
     return for_each_class(logits, model.head)
+
+
+def _logit(shares: Tensor) -> Tensor:
+    return shares.clamp(_SMALLEST_SHARE, _LARGEST_SHARE).logit()
 
 
 def for_each_class(logits: Tensor, head: Head) -> Tensor:

@@ -14,8 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from cil_export.common.errors import InputError
 from cil_export.common.metadata import CHECKSUM, stamp
+from saecli.common.names import name_key
 from saecli.data.label_files import parse_labels
-from saecli.data.names import name_key
 from saecli.models import graph_search as search
 from saecli.models.classifier import OnnxClassifier, agree
 from saecli.models.graph_cleanup import normalise

@@ -11,7 +11,8 @@ from onnx import TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import digest, file_digest
+from cil_export.common.files import file_digest
+from cil_export.common.keys import key_of
 from cil_export.common.metadata import ModelMetadata, is_as_exported
 from saecli.common.inputs import MIB, require_file
 from saecli.models.graph_search import BYTES, bodies_of, sort_nodes, stored_tensors
@@ -56,7 +57,7 @@ class OnnxFile:
             wrapping = unwrap(proto.graph) if unwraps else None
         properties = {entry.key: entry.value for entry in proto.metadata_props}
         metadata = ModelMetadata.from_properties(properties, path)
-        sha256 = digest(hashes) if beside else hashes[0]
+        sha256 = key_of(hashes) if beside else hashes[0]
         is_huge = sum(part.stat().st_size for part in (path, *beside)) >= MAX_GRAPH_BYTES
         file = cls(path, _outline(proto), sha256, metadata, is_intact, wrapping, is_huge)
         if all(stamps.values()):

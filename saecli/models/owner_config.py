@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import digest, file_digest
+from cil_export.common.files import file_digest
+from cil_export.common.keys import key_of
 from saecli.common.cache import cached
 from saecli.common.inputs import read_text
+from saecli.common.names import imagenet_table, name_key, tell_apart
 from saecli.data.label_files import names_in, parse_labels
-from saecli.data.names import imagenet_table, name_key, tell_apart
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.signature import read_signature
 from saecli.models.spec import ModelIO
@@ -32,7 +33,7 @@ _RECIPE = 3
 _OVERRIDE = "Mend or remove it, or declare the preprocessing by flags."
 
 
-class Published(NamedTuple):
+class OwnerSettings(NamedTuple):
     source: str
     io: ModelIO
 
@@ -88,7 +89,7 @@ def names_in_graph(file: OnnxFile) -> tuple[str, ...] | None:
     return file.wrapping.labels if file.wrapping else None
 
 
-def published_io(file: OnnxFile, declared: ModelIO) -> Published | None:
+def published_io(file: OnnxFile, declared: ModelIO) -> OwnerSettings | None:
     """An unreadable file is passed over if the user has `declared` what it would say."""
     try:
         return _of_transformers(file.path) or _of_timm(file, declared) or _of_graph(file)
@@ -98,7 +99,7 @@ def published_io(file: OnnxFile, declared: ModelIO) -> Published | None:
         raise
 
 
-def _of_transformers(model: Path) -> Published | None:
+def _of_transformers(model: Path) -> OwnerSettings | None:
     path = _processor(model)
     if path is None:
         return None
@@ -109,12 +110,12 @@ def _of_transformers(model: Path) -> Published | None:
         with reading(path, "an image processor", _OVERRIDE):
             return np.array([measure_processor(path).model_dump_json()])
 
-    key = digest(_RECIPE, config_digests(model), version("transformers"), version("saecli"))
+    key = key_of(_RECIPE, config_digests(model), version("transformers"), version("saecli"))
     (io,) = cached("processors", key, measure)
-    return Published(str(path), ModelIO.model_validate_json(str(io)))
+    return OwnerSettings(str(path), ModelIO.model_validate_json(str(io)))
 
 
-def _of_timm(file: OnnxFile, declared: ModelIO) -> Published | None:
+def _of_timm(file: OnnxFile, declared: ModelIO) -> OwnerSettings | None:
     path, config = _config(file.path) or (file.path, {})
     pretrained = config.get("pretrained_cfg") or config
     if not isinstance(pretrained, dict) or not (
@@ -137,10 +138,10 @@ def _of_timm(file: OnnxFile, declared: ModelIO) -> Published | None:
             interpolation=pretrained.get("interpolation") or "bicubic",
             rounding="torchvision",
         )
-    return Published(str(path), io)
+    return OwnerSettings(str(path), io)
 
 
-def _of_graph(file: OnnxFile) -> Published | None:
+def _of_graph(file: OnnxFile) -> OwnerSettings | None:
     properties = {name_key(entry.key): entry.value for entry in file.outline.metadata_props}
     fields = dict(_PIXEL_RANGES.get(name_key(properties.get("image.nominalpixelrange", "")), {}))
     order = properties.get("image.bitmappixelformat")
@@ -157,4 +158,4 @@ def _of_graph(file: OnnxFile) -> Published | None:
         io = ModelIO(scale=1, crop=1, rounding="torchvision", resize=resize).over(io)
     if io.scale is None and (max(io.mean or [0]) > 1 or max(io.std or [0]) > 10):
         io = io.model_copy(update={"scale": 255})
-    return Published("its ONNX metadata", io) if fields or io.size else None
+    return OwnerSettings("its ONNX metadata", io) if fields or io.size else None

@@ -5,6 +5,7 @@
 Measuring runs it as it stands here. An attack runs the same steps, and adds gradients to them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -14,8 +15,8 @@ import numpy as np
 from PIL import Image
 
 from cil_export.common.images import Geometry, Size
+from cil_export.common.keys import key_of
 from cil_export.common.settings import SMOOTHING_DRAWS, Wrapper
-from saecli.common.keys import key_of
 from saecli.data.dataset import ImageSet, spread
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.defenses import WRAPPERS, defended, through_jpeg
@@ -23,6 +24,8 @@ from saecli.threats.channel import NO_UPLOAD, Channel, upload_steps
 
 # Beyond this many times the model's side, a photo costs more to simulate and changes no more.
 MOST_ENLARGEMENT = 3
+SIZED_PHOTOS = 64
+RARE_SIZE = 0.03  # of the photos
 
 
 class View(NamedTuple):
@@ -167,6 +170,13 @@ def with_shorter_side(size: Size, side: int) -> Size:
     return round(size[0] * side / min(size)), round(size[1] * side / min(size))
 
 
-def typical_size(photos: ImageSet) -> Size:
-    sizes = [photos.open(int(index)).size[::-1] for index in spread(np.arange(len(photos)), 9)]
-    return max(sizes, key=sizes.count)
+def typical_sizes(photos: ImageSet, size: Size) -> list[Size]:
+    """One for each scale that the photos come in, beside a model of `size`. The commonest first."""
+    by_scale: dict[int | None, list[Size]] = {}
+    places = spread(np.arange(len(photos)), SIZED_PHOTOS)
+    for own in (photos.open(int(place)).size[::-1] for place in places):
+        scale = round(math.log2(min(min(own) / min(size), MOST_ENLARGEMENT)))
+        by_scale.setdefault(None if own == size else scale, []).append(own)
+    groups = sorted(by_scale.values(), key=len, reverse=True)
+    common = [group for group in groups if len(group) >= RARE_SIZE * len(places)]
+    return [sorted(group, key=math.prod)[len(group) // 2] for group in common]

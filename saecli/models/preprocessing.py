@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
 
 from cil_export.common.errors import InputError
 from saecli.models.signature import Signature
@@ -62,9 +61,6 @@ class Preprocessing:
         return " ".join(parts)
 
     def apply(self, pixels: np.ndarray, signature: Signature) -> np.ndarray:
-        if signature.size and pixels.shape[1:3] != signature.size:
-            size, bilinear = signature.size[::-1], Image.Resampling.BILINEAR
-            pixels = np.array([Image.fromarray(image).resize(size, bilinear) for image in pixels])
         if signature.channels == 1:
             pixels = pixels @ np.array(LUMA, np.float32)[:, None]
         planes = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import combinations, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ from pydantic import Field, PositiveInt
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format, write_atomically
 from saecli.common.inputs import read_text
-from saecli.data.label_files import Evidence, read_labels
-from saecli.data.names import tell_apart
+from saecli.common.names import tell_apart
+from saecli.data.label_files import Clues, read_labels
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.owner_config import names_in_config
 from saecli.models.spec import ModelIO, ModelSpec
@@ -65,15 +66,15 @@ def find_models(
     """
     places = [_locate(Path(path)) for path in paths]
     files = [place.folder / entry.path for place in places for entry in place.entries]
-    # Files in the order of their names may have come from a shell's pattern.
-    if len(files) == len(paths) > 1 and files in (
-        sorted(files),
-        sorted(files, key=lambda file: str(file).casefold()),
-    ):
-        places = [place._replace(is_sorted=True) for place in places]
-    evidence = Evidence(cache(lambda: _most_outputs(files)), class_names)
-    names = _names(labels, Path(), evidence) if labels else None
-    return [spec for place in places for spec in _specs(place, names, io or ModelIO(), evidence)]
+    if len(files) == len(paths):
+        by_folder = (list(run) for _, run in groupby(range(len(files)), lambda n: files[n].parent))
+        for numbers in list(range(len(files))), *by_folder:
+            if _may_be_a_pattern([files[number] for number in numbers]):
+                for number in numbers[1:]:
+                    places[number] = places[number]._replace(is_sorted=True)
+    clues = Clues(cache(lambda: _most_outputs(files)), class_names)
+    names = _names(labels, Path(), clues) if labels else None
+    return [spec for place in places for spec in _specs(place, names, io or ModelIO(), clues)]
 
 
 def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:
@@ -101,6 +102,21 @@ def model_classes(paths: Sequence[str | Path], labels: Labels | None) -> Sequenc
 
 def natural_order(paths: Sequence[Path]) -> list[Path]:
     return sorted(sorted(paths), key=lambda path: _natural(path.stem))
+
+
+def _may_be_a_pattern(files: list[Path]) -> bool:
+    """A shell sorts by its locale's rules, which may pass over case and punctuation.
+
+    Whatever those were, numbers that run backwards show that nobody chose this order.
+    """
+    texts = [str(file) for file in files]
+    folded = [text.casefold() for text in texts]
+    bare = [re.sub(r"[\W_]", "", text) for text in folded]
+    runs_backwards = any(
+        one[::2] == other[::2] and one > other
+        for one, other in combinations(map(_natural, texts), 2)
+    )
+    return runs_backwards or any(keys == sorted(keys) for keys in (texts, folded, bare))
 
 
 def _natural(text: str) -> list[int | str]:
@@ -151,15 +167,15 @@ def _locate(path: Path) -> _Place:
 
 
 def _specs(
-    place: _Place, labels: tuple[str, ...] | None, flags: ModelIO, evidence: Evidence
+    place: _Place, labels: tuple[str, ...] | None, flags: ModelIO, clues: Clues
 ) -> Iterator[ModelSpec]:
     folder, declared, entries, is_sorted = place
     if labels is None and (declared.labels or (folder / LABELS_FILE).exists()):
-        labels = _names(declared.labels or LABELS_FILE, folder, evidence)
+        labels = _names(declared.labels or LABELS_FILE, folder, clues)
     for entry in entries:
         path, learned = folder / entry.path, entry.learned or declared.learned
         masked = declared.mask_unlearned if entry.mask_unlearned is None else entry.mask_unlearned
-        narrowed = Evidence(partial(_most_outputs, [path]), evidence.classes)
+        narrowed = Clues(partial(_most_outputs, [path]), clues.classes)
         source, names = None, _names(entry.labels, folder, narrowed) if entry.labels else labels
         if names is None:
             source, names = names_in_config(path) or (None, None)
@@ -167,7 +183,7 @@ def _specs(
             path,
             names,
             entry.io().over(flags.over(declared.io())),
-            _names(learned, folder, Evidence()) if isinstance(learned, str | tuple) else learned,
+            _names(learned, folder, Clues()) if isinstance(learned, str | tuple) else learned,
             bool(masked),
             source,
             is_sorted,
@@ -195,7 +211,7 @@ def _read(path: Path) -> _SequenceFile:
         return _SequenceFile.model_validate(content)
 
 
-def _names(labels: Labels, folder: Path, evidence: Evidence) -> tuple[str, ...]:
+def _names(labels: Labels, folder: Path, clues: Clues) -> tuple[str, ...]:
     if isinstance(labels, str | Path):
-        return read_labels(folder / labels, evidence)
+        return read_labels(folder / labels, clues)
     return tell_apart(labels)

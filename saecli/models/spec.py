@@ -1,7 +1,7 @@
 """What a user can declare about a model, by flags or in a sequence file."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,7 +22,7 @@ def _per_channel(value: Any) -> Any:
 
 
 def _sides(value: Any) -> Any:
-    """A square stays one number, as stored files and cache keys have it."""
+    """A square stays one number, as stored files have it."""
     if isinstance(value, str):
         value = re.split(r"\s*[xX×,]\s*", value.strip("()[] "))
     if not isinstance(value, list | tuple):
@@ -102,7 +102,6 @@ class ModelSpec:
     labels_from: str | None = field(default=None, compare=False)  # a file that nobody named
     is_sorted_by_name: bool = False  # nobody gave its place in the sequence
 
-    def declared(self) -> list[object]:
-        """All but the path, as plain values. An unset geometry renames no stored sweep's files."""
-        unset = {name for name in _GEOMETRY if getattr(self.io, name) is None}
-        return [self.labels, self.io.model_dump(exclude=unset), self.learned, self.mask_unlearned]
+    def declared(self) -> "ModelSpec":
+        """All but where it is, and how it was found."""
+        return replace(self, path=Path(), is_sorted_by_name=False)

@@ -1,5 +1,6 @@
 """f_1 rebuilt from its ONNX file as a torch module, so that it has gradients."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.models import graph_search
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.contest import MASKED
 from saecli.models.graph_cleanup import normalise, simplify
 from saecli.models.interpreter import Interpreter, to_torch
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.preprocessing import LUMA
+from saecli.models.squashing import Mixture
 
 
 class Unattackable(InputError):
@@ -60,7 +63,7 @@ class Surrogate:
         weights: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.model, self.size, self.batch, self.weights = model, size, batch, weights or {}
-        self.group, self.takes_logarithm = model.signature.batch or 1, False
+        self.group, self.unsquashes = model.signature.batch or 1, False
         self.device, self.compiles = torch.device("cpu"), False
         with _refusing(model):
             self._build()
@@ -68,6 +71,11 @@ class Surrogate:
         # At another size, a Reshape may take the spare positions for more images.
         if width not in (1, model.width):
             raise Unattackable(model, f"at {size[0]}×{size[1]} it doesn't give one score per class")
+
+    @property
+    def gives_logits(self) -> bool:
+        """Whatever squashing the graph ends in was taken off."""
+        return bool(self.removed or self.unsquashes)
 
     def features(self, images: Tensor) -> Tensor:
         features = self(images).features
@@ -97,6 +105,8 @@ class Surrogate:
             raise Unattackable(model, "it gives only a label, which has no gradient")
         proto = normalise(model.file.with_weights())
         logits, self.removed = graph_search.find_logits(proto.graph, model.signature.output)
+        inner = {} if self.removed else model.behind_squashing
+        self.mixture = inner if inner.keys() <= graph_search.from_image(proto.graph, image) else {}
         breakers = graph_search.gradient_breakers(proto.graph, image, logits)
         if breakers:
             raise Unattackable(model, f"no useful gradient passes {', '.join(sorted(breakers))}")
@@ -107,7 +117,9 @@ class Surrogate:
             raise InputError(f"{model.path} has no tensor {unknown.pop()!r}.{remedy}")
         self.features_name = features or graph_search.find_features(proto.graph, image, logits)
         self.logits_name = logits
-        names = list(dict.fromkeys(filter(None, [logits, self.features_name, *layers])))
+        names = list(
+            dict.fromkeys(filter(None, [logits, *self.mixture, self.features_name, *layers]))
+        )
         shape = model.signature.shape(self.group, self.size)
         outside = [tensor.name for tensor in model.file.left_outside()]
         return simplify(proto, image, shape, names, [*self.weights, *outside])
@@ -141,7 +153,10 @@ class Surrogate:
         padded, spare = images, -len(images) % self.group
         if spare:
             padded = torch.cat([images, images[:1].detach().expand(spare, -1, -1, -1)])
-        outputs = self.run(self._inputs(padded).unflatten(0, (-1, self.group)))
+        inputs = self._inputs(padded)
+        if inputs.requires_grad:  # one pixel's NaN, as from a root of 0, mustn't spoil a whole δ
+            inputs.register_hook(_finite)
+        outputs = self.run(inputs.unflatten(0, (-1, self.group)))
         by_name = dict(zip(self.network.outputs, outputs, strict=True))
 
         def each(name: str) -> Tensor:
@@ -151,6 +166,25 @@ class Surrogate:
 
         features = each(self.features_name).flatten(1) if self.features_name else None
         answer = Answer(each(self.logits_name).flatten(1), features, (*map(each, self.layers),))
-        if self.takes_logarithm:
-            return answer._replace(logits=answer.logits.clamp(min=1e-30).log())
-        return answer
+        if not self.unsquashes:
+            return answer
+        if self.mixture:
+            return answer._replace(logits=mixed([*map(each, self.mixture)], self.mixture))
+        return answer._replace(logits=answer.logits.clamp(min=1e-30).log())
+
+
+def mixed(members: Sequence[Tensor], mixture: Mixture) -> Tensor:
+    """The logits of a weighted sum of softmaxes. Neither they nor their gradients saturate."""
+    if len(members) == 1:
+        return members[0].flatten(1)
+    logarithms = [
+        member.flatten(1).clamp(min=MASKED).log_softmax(1) + math.log(weight)
+        for member, weight in zip(members, mixture.values(), strict=True)
+    ]
+    logits = torch.stack(logarithms).logsumexp(0)
+    # A class that is certain has a logarithm of 0, with no gradient, but its lead has one.
+    return logits - logits.topk(2).values[:, 1:] / 2
+
+
+def _finite(gradient: Tensor) -> Tensor:
+    return gradient.nan_to_num(0, 0, 0)

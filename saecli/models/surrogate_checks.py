@@ -38,8 +38,8 @@ def checked_surrogate(
     images = to_images(torch.from_numpy(pixels)).requires_grad_()
     logits = surrogate(images).logits
     _check_outputs(model, _SQUASH[surrogate.removed](logits).detach().numpy(), expected)
-    if surrogate.removed is None and _are_probabilities(logits):
-        surrogate.takes_logarithm = True  # a softmax written out by hand, or an ensemble's mean
+    if surrogate.removed is None and (surrogate.mixture or _are_probabilities(logits)):
+        surrogate.unsquashes = True
         logits = surrogate(images).logits
     _check_gradients(surrogate, pixels, images, logits)
     return surrogate
@@ -82,7 +82,7 @@ def _check_gradients(
     total = lead(logits).sum()
     gradient = torch.autograd.grad(total, images)[0] if total.requires_grad else 0 * images
     step = (PROBE_LEVELS * gradient.detach().sign()).permute(0, 2, 3, 1).numpy()
-    if not (gradient.isfinite().all() and step.any()):
+    if not step.any():
         raise Unattackable(model, "its gradient is zero or NaN")
     change = (real_lead(step) - real_lead(-step)).nan_to_num(0, 0, 0)
     # A saturated output may hide the change, so unchanged images aren't held against it.

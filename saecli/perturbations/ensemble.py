@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from cil_export.common.devices import without_tf32
-from cil_export.common.images import THUMBNAIL_SIDE
+from cil_export.common.images import is_photo
 from cil_export.common.pixels import to_images
 from saecli.common.budget import LEVELS
+from saecli.models.contest import CLEAR_MARGIN, Contest
 from saecli.models.differentiable import to_pixels
 from saecli.models.soft_gradients import SoftGradients
 from saecli.perturbations.apgd import Loss, apgd, mifgsm
@@ -25,10 +26,12 @@ from saecli.perturbations.square import plain_patterns, square
 from saecli.perturbations.victim import Victim
 
 LIKELIEST_RIVALS = 9
+MOVABLE_RIVALS = 3  # of the others, those that an attack can bring closest
 QUERIES_PER_STEP = 50  # Square gets this many for each of APGD's steps
 SAFE_MARGIN = 0.25  # in logits. The real file may differ a little from its surrogate
 PATIENCE = 0.1
 STEPS_TO_THE_BOUND = 8  # of DI-FGSM
+_LOSSES = {"cross-entropy": Contest.log_odds, "margin": Contest.margin}
 
 
 def may_still_fall(margin: Any, clean_margin: Any, share_done: float) -> Any:
@@ -55,6 +58,9 @@ class Ensemble:
         torch.manual_seed(self.plan.seed)
         self.truth = torch.tensor(truth).where(torch.tensor(truth >= 0), victim.own_answers(clean))
         self.clean_margins = victim.real_contest(clean, self.truth).margins()
+        self.rivals = self.clean_margins.argsort(dim=1, stable=True)  # in the order of attack
+        self.is_flat = torch.zeros_like(self.rivals, dtype=torch.bool)
+        self.is_surveyed = np.zeros(len(clean), bool)
         # Under a random defense, a narrow lead may be chance.
         self.broken_below = -SAFE_MARGIN if victim.draws > 1 else 0
 
@@ -71,11 +77,39 @@ class Ensemble:
             with without_tf32():
                 found = attack(places)
             new_margins = self._real_margins(found, places)
-            is_kept = (new_margins < margins[places]) | (self.plan.optimiser != "ensemble")
+            is_kept = (new_margins <= margins[places]) | (self.plan.optimiser != "ensemble")
             best[places[is_kept]], margins[places[is_kept]] = found[is_kept], new_margins[is_kept]
             breakers[(breakers == Breaker.NONE) & (margins < self.broken_below)] = breaker
             is_left = breakers == Breaker.NONE
+        places = np.flatnonzero(is_left)
+        if len(places) and self.victim.differentiable:
+            with without_tf32():
+                breakers[places[self._are_silent(places, best[places])]] = Breaker.SILENT
         return best, breakers
+
+    def _are_silent(self, places: np.ndarray, attacked: np.ndarray) -> np.ndarray:
+        """A score had no gradient before the attacks or after, or only the surrogate is fooled."""
+        self._survey(places)
+        is_flat, truth, victim = self.is_flat[places], self.truth[places], self.victim
+        if is_flat.any():
+            is_flat &= victim.survey(attacked, truth, 0).is_flat
+        with torch.no_grad():
+            parts = self._on_device(attacked), truth.to(victim.device)
+            batches = zip(*(part.split(victim.batch) for part in parts), strict=True)
+            margins = torch.cat([victim.contest(*batch).margin() for batch in batches]).cpu()
+        is_misled = (margins < -CLEAR_MARGIN) & (victim.draws == 1)
+        return (is_flat.any(1) | is_misled).numpy()
+
+    def _survey(self, places: np.ndarray) -> None:
+        """It takes a gradient for each rival, so it waits until few images are left."""
+        places = places[~self.is_surveyed[places]]
+        if not len(places):
+            return
+        found = self.victim.survey(self.clean[places], self.truth[places], self.eps / LEVELS)
+        others = self.rivals[places, LIKELIEST_RIVALS:]
+        by_reach = found.reach.gather(1, others).argsort(dim=1, stable=True)
+        self.rivals[places, LIKELIEST_RIVALS:] = others.gather(1, by_reach)
+        self.is_flat[places], self.is_surveyed[places] = found.is_flat, True
 
     def _attacks(self) -> Iterator[tuple[Breaker, Callable[[np.ndarray], np.ndarray]]]:
         if self.victim.differentiable:
@@ -84,7 +118,7 @@ class Ensemble:
         if self.plan.optimiser != "ensemble":
             return
         if self.victim.differentiable:
-            for rank in range(min(LIKELIEST_RIVALS, self.clean_margins.shape[1])):
+            for rank in range(min(LIKELIEST_RIVALS + MOVABLE_RIVALS, self.rivals.shape[1])):
                 yield Breaker.GRADIENT, partial(self._targeted_apgd, rank)
         yield Breaker.PATTERN, self._from_a_pattern
         yield Breaker.SQUARE, self._square
@@ -95,7 +129,9 @@ class Ensemble:
     def _on_device(self, pixels: np.ndarray) -> Tensor:
         return to_images(torch.tensor(pixels).to(self.victim.device))
 
-    def _loss(self, places: np.ndarray, name: str, rivals: Tensor | None = None) -> Loss:
+    def _loss(
+        self, places: np.ndarray, kind: Callable[[Contest], Tensor], rivals: Tensor | None = None
+    ) -> Loss:
         """Given `rivals`, it is each image's margin against that one answer."""
         truth = self.truth[places].to(self.victim.device)
 
@@ -104,20 +140,22 @@ class Ensemble:
             margin = contest.margin()
             if rivals is not None:
                 return contest.margins().gather(1, rivals[among, None])[:, 0], margin
-            return margin if name == "margin" else contest.log_odds(), margin
+            return kind(contest), margin
 
         return loss
 
     def _mifgsm(self, places: np.ndarray) -> np.ndarray:
-        loss, clean = self._loss(places, self.plan.loss), self._on_device(self.clean[places])
+        loss, clean = (
+            self._loss(places, _LOSSES[self.plan.loss]),
+            self._on_device(self.clean[places]),
+        )
         bound, steps = self.eps / LEVELS, self.plan.steps
         return to_pixels(mifgsm(loss, clean, bound, steps, self.victim.batch, bound / steps))
 
     def _difgsm(self, places: np.ndarray) -> np.ndarray:
         """MI-FGSM on diverse inputs (Xie et al., 2019), with SAE+'s crops and soft gradients."""
         victim, steps, size = self.victim, self.plan.steps, self.victim.pipeline.size
-        truth = self.truth[places].to(victim.device)
-        ranges = PHOTO_CROPS if max(size) > THUMBNAIL_SIDE else MILD_CROPS
+        ranges = PHOTO_CROPS if is_photo(size) else MILD_CROPS
         generator = torch.Generator().manual_seed(self.plan.seed)
         drawn = draw_crops(steps, generator, **ranges).to(victim.device)
 
@@ -125,22 +163,24 @@ class Ensemble:
             self.on_work()
             return crop(images, drawn[step].expand(len(images), -1), size)
 
-        def loss(images: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
-            with SoftGradients():
-                contest = victim.contest(images, truth[among])
-            return contest.logit_loss(), contest.margin()
-
+        loss = self._loss(places, Contest.logit_loss)
         clean, bound = self._on_device(self.clean[places]), self.eps / LEVELS
         step_size = bound / min(steps, STEPS_TO_THE_BOUND)
-        return to_pixels(mifgsm(loss, clean, bound, steps, victim.batch, step_size, view))
+        with SoftGradients():
+            return to_pixels(mifgsm(loss, clean, bound, steps, victim.batch, step_size, view))
 
     def _apgd(self, places: np.ndarray) -> np.ndarray:
-        return self._descend(places, self._loss(places, self.plan.loss), self._random(places, 0))
+        return self._descend(
+            places, self._loss(places, _LOSSES[self.plan.loss]), self._random(places, 0)
+        )
 
     def _targeted_apgd(self, rank: int, places: np.ndarray) -> np.ndarray:
-        margins, rivals = self.clean_margins[places].to(self.victim.device).sort(1)
-        loss = self._loss(places, "margin", rivals[:, rank])
-        return self._descend(places, loss, self._random(places, 1 + rank), margins[:, rank])
+        if rank >= LIKELIEST_RIVALS:
+            self._survey(places)
+        rivals, device = self.rivals[places, rank], self.victim.device
+        loss = self._loss(places, Contest.margin, rivals.to(device))
+        margins = self.clean_margins[places, rivals].to(device)
+        return self._descend(places, loss, self._random(places, 1 + rank), margins)
 
     def _from_a_pattern(self, places: np.ndarray) -> np.ndarray:
         clean = self.clean[places]
@@ -150,7 +190,7 @@ class Ensemble:
         if not self.victim.differentiable:
             return start
         clean_margins = self.clean_margins[places].amin(1).to(self.victim.device)
-        return self._descend(places, self._loss(places, "margin"), start, clean_margins)
+        return self._descend(places, self._loss(places, Contest.margin), start, clean_margins)
 
     def _random(self, places: np.ndarray, run: int) -> np.ndarray:
         """One draw serves all images, so that an image's result doesn't depend on its group."""

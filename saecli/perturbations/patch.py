@@ -9,8 +9,9 @@ import numpy as np
 from safetensors.numpy import save
 
 from cil_export.common.errors import InputError
-from cil_export.common.files import derive_seed, digest, write_atomically
+from cil_export.common.files import derive_seed, write_atomically
 from cil_export.common.images import Size
+from cil_export.common.keys import key_of
 from saecli.common.budget import LEVELS
 from saecli.perturbations.base import AnyPerturbation, Applier, to_metadata
 from saecli.threats.constraints import Sticker
@@ -41,7 +42,7 @@ class Patch(AnyPerturbation):
 
     @property
     def sha256(self) -> str:
-        return digest(self.share, hashlib.sha256(self.colours.tobytes()).hexdigest())
+        return key_of(self.share, hashlib.sha256(self.colours.tobytes()).hexdigest())
 
     @property
     def picture(self) -> np.ndarray:

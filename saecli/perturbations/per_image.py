@@ -12,14 +12,14 @@ import onnx
 from safetensors.numpy import save
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import digest, write_atomically
+from cil_export.common.files import write_atomically
 from cil_export.common.images import Size
+from cil_export.common.keys import key_of
 from cil_export.common.settings import DeviceChoice
 from saecli.common.budget import LEVELS, parse_eps
 from saecli.common.cache import recall, remember
-from saecli.common.keys import key_of
+from saecli.common.names import match_classes
 from saecli.data.dataset import ImageSet
-from saecli.data.names import match_classes
 from saecli.models.runtime import CPU, open_session
 from saecli.perturbations.base import AnyPerturbation, add_levels, to_metadata
 from saecli.perturbations.iteration import Iteration
@@ -35,7 +35,7 @@ _BATCH_PIXELS = 2**16
 GROUP_BATCHES = 4
 SMALLEST_GROUP = 16
 # Raise this whenever a change to the code alters what an iterative attack makes.
-_RECIPE = 2
+_RECIPE = 3
 
 OnWork = Callable[[float, bool], None]  # the share of the images done, and whether just stored
 Perturber = Callable[[np.ndarray], np.ndarray]  # float32 NCHW in [0,1], to the same
@@ -72,7 +72,7 @@ class PerImageAttack(AnyPerturbation):
     @cached_property
     def sha256(self) -> str:
         graph = hashlib.sha256(self.graph).hexdigest()
-        return digest(graph, self.eps, self.provenance.get("iteration"))
+        return key_of(graph, self.eps, self.provenance.get("iteration"))
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 [N,H,W,3] images, attacked, exactly as a PNG would hold them."""

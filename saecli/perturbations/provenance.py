@@ -22,6 +22,7 @@ class Breaker(IntEnum):
     GRADIENT = 2
     PATTERN = 3
     SQUARE = 4
+    SILENT = 5  # nothing did, but the attacks had no true signal to follow
 
 
 class _Facts(BaseModel):
@@ -57,6 +58,7 @@ class RecordedSettings(_Facts):
 class PoodFacts(_Facts):
     source: str | None = None
     images: int = 0
+    digest: str | None = None  # of their pixels
 
 
 class Provenance(_Facts):

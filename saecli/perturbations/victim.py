@@ -1,7 +1,7 @@
 """The release inside a stored per-image attack, with gradients if it has any."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from cil_export.common.devices import free_memory
-from cil_export.common.pixels import to_images, with_smoothing_noise
+from cil_export.common.pixels import to_images
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.contest import Contest, Scores
 from saecli.models.costs import largest_batch, saved_bytes
-from saecli.models.defenses import TRANSFORMS
-from saecli.models.differentiable import Differentiable, real_logits, to_pixels
+from saecli.models.differentiable import Differentiable, real_logits
 from saecli.models.pipeline import Pipeline
+from saecli.models.slopes import Survey, survey, varying
 from saecli.models.spec import ModelIO, ModelSpec
 from saecli.models.surrogate import Unattackable
 from saecli.models.surrogate_checks import checked_surrogate
@@ -52,35 +52,41 @@ class Victim:
             return
         surrogate.move_to(device)
         self.differentiable = Differentiable(self.pipeline, surrogate, list(plan.answerable))
+        probe = to_images(torch.tensor(pixels[:CHECK_IMAGES])).to(device)
+        self.varies = varying(self.differentiable, probe, list(plan.answerable), self.named)
         free = free_memory(device)
         if free and not plan.micro_batch:
             self.batch = largest_batch(self._bytes_for, free, LARGEST_BATCH)
 
     def contest(self, images: Tensor, truth: Tensor) -> Contest:
-        assert self.differentiable
-        copies = images.repeat(self.draws, 1, 1, 1) if self.draws > 1 else images
-        return self._contest(self.differentiable.answer(copies).logits, truth)
+        return self._contest(self._logits(images), truth)
+
+    def survey(self, pixels: np.ndarray, truth: Tensor, bound: float) -> Survey:
+        parts = []
+        for places in torch.arange(len(pixels)).split(self.batch):
+            images = to_images(torch.tensor(pixels)[places].to(self.device)).requires_grad_()
+            contest_of = partial(self._contest, truth=truth[places].to(self.device))
+            parts.append(survey(images, self._logits(images), contest_of, self.varies, bound))
+        return Survey(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
     def real_contest(self, pixels: np.ndarray, truth: Tensor) -> Contest:
         return self._contest(self._real_logits(pixels), truth)
 
     def own_answers(self, pixels: np.ndarray) -> Tensor:
-        return self._averaged(self._real_logits(pixels)).argmax(1)
+        return self._real_logits(pixels).argmax(1)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        assert self.differentiable
+        copies = images.repeat(self.draws, 1, 1, 1) if self.draws > 1 else images
+        return self._averaged(self.differentiable.answer(copies).logits)
 
     def _real_logits(self, pixels: np.ndarray) -> Tensor:
-        pixels, defense = self.pipeline.uploaded(pixels), self.plan.defense
-        if self.pipeline.channel.is_random:
-            copies = to_images(torch.tensor(pixels)).repeat(self.draws, 1, 1, 1)
-            pixels = to_pixels(with_smoothing_noise(copies))
-        elif defense:
-            pixels = TRANSFORMS[defense](pixels)
-        return real_logits(self.pipeline, pixels)[:, self.plan.answerable]
+        copies = np.tile(pixels, (self.draws, 1, 1, 1)) if self.draws > 1 else pixels
+        return self._averaged(real_logits(self.pipeline, copies)[:, self.plan.answerable])
 
     def _contest(self, logits: Tensor, truth: Tensor) -> Contest:
         head = self.pipeline.model.head
-        return self.plan.goal.contest(
-            Scores(self._averaged(logits), head, self.named, lambda: truth)
-        )
+        return self.plan.goal.contest(Scores(logits, head, self.named, lambda: truth))
 
     def _averaged(self, logits: Tensor) -> Tensor:
         """The mean probability stands for the vote (Salman et al., 2019)."""

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import PurePath
 
 from saecli.common.budget import flag_of
-from saecli.data.names import listing, short_name
+from saecli.common.names import listing, short_name
 from saecli.evaluation.result import Check, Result
 from saecli.judge.sanity import overrides
 from saecli.report import wording
@@ -59,7 +59,7 @@ def audit_report(audit: Audit, command: str = "", next_steps: Sequence[Command] 
 def _title(audit: Audit) -> str:
     if audit.claims:
         return tally(audit.claims)
-    goals = dict.fromkeys(wording.goal_title(r.threat) for r in (*audit.results, *audit.direct))
+    goals = dict.fromkeys(r.threat.goal.title for r in (*audit.results, *audit.direct))
     return f"Measured {listing(list(goals), 3)}"
 
 
@@ -203,7 +203,7 @@ def provenance(audit: Audit, command: str) -> Facts:
         pools = (
             f"{r.facts.pood.source}: {r.facts.pood.images:,}"
             for r in results
-            if r.threat.constraint.is_universal
+            if r.threat.constraint.is_universal and r.facts.pood.source
         )
         names = (name for r in results if r.support for name in r.support.attacks)
         attacks = "; ".join(dict.fromkeys(names))
@@ -214,7 +214,7 @@ def provenance(audit: Audit, command: str) -> Facts:
                 f"{first.dataset}: {scored} a goal, seed {first.seed}, "
                 f"SHA-256 {first.images_sha256}",
             ),
-            ("Attacker's images", "; ".join(dict.fromkeys(pools)) or "the test images"),
+            ("Attacker's images", "; ".join(dict.fromkeys(pools)) or "none, or the test images"),
             ("Attacks", attacks),
             ("Encoder", audit.settings["attack"]["clip"] if "encoder" in attacks else "none"),
             ("Covered", listing(audit.covered, len(audit.covered)) or "no goal"),

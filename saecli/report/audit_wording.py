@@ -1,6 +1,6 @@
 """What an audit found, in sentences."""
 
-from saecli.data.names import listing
+from saecli.common.names import listing
 from saecli.evaluation.result import Result, release_names
 from saecli.judge.sanity import overrides
 from saecli.report import wording
@@ -39,7 +39,7 @@ def _story(audit: Audit, threat: Threat, release: str, rate: str) -> str:
     has = has if has == release else f"only {has}"
     if threat.knowledge.is_informed:
         has += " and images like yours"
-    feat = wording.feat(threat, victim, rate.replace("≥", "at least "))
+    feat = threat.goal.feat(victim, rate.replace("≥", "at least "))
     how = " ".join(filter(None, [threat.constraint.means, threat.channel.title]))
     return f"An attacker who has {has} could {feat}, by adding {how}."
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePath
 
-from saecli.data.names import short_name
+from saecli.common.names import short_name
 from saecli.evaluation.result import Result
 from saecli.perturbations.base import stretched
 from saecli.report import wording
@@ -35,7 +35,7 @@ def result_report(result: Result) -> Report:
     claims = [check for check in checks if check.subject]
     first, last = result.models[0], result.models[-1]
     story = f"With {result.threat.constraint.means}, an attacker could "
-    story += wording.feat(result.threat, result.name_of(first), percent(first.asr))
+    story += result.threat.goal.feat(result.name_of(first), percent(first.asr))
     story += f", and {percent(last.asr)} on {result.name_of(last)}." if result.models[1:] else "."
     name = f"{wording.title(result)} ({PurePath(result.perturbation).stem})"
     summary: list[Block] = [Banner(f"Measured: {name}", story)]

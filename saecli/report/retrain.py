@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from saecli.data.names import listing
+from saecli.common.names import listing
 from saecli.evaluation.result import Check
 from saecli.report import audit as audit_blocks
 from saecli.report.blocks import Banner, Block, Facts, Heading, Paragraph, Report, Table

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -27,17 +27,21 @@ from saecli.report.mean_charts import Panels
 from saecli.report.sweep_tables import grouped, latex, varying
 from saecli.workflows.sweep import paper
 from saecli.workflows.sweep.grid import Experiment, Grid
-from saecli.workflows.sweep.sweep import Row
+from saecli.workflows.sweep.sweep import SweepRow
 
 MAX_PANELS = 36
 MAX_SAMPLES = 32
 
+Figures = dict[str, Chart | None]  # by the ending of each one's file
 
-def sweep_report(grid: Grid, rows: Sequence[Row], name: str) -> Report:
+
+def _report(grid: Grid, rows: Sequence[SweepRow], name: str, figures: Figures) -> Report:
     done = [row for row in rows if row.result]
     count, shared = f"{len(done)} of {len(rows)} cells measured", _shared(done)
     failures = Counter(row.failure.text for row in rows if row.failure)
     text = f"{count}: {shared}." if shared else f"{count}."
+    for cause, cells in failures.most_common():
+        text += f" {cells} failed. {cause}"
     summary: list[Block] = [Banner(grid.title or name, text, "failed" if failures else None)]
     for note in sorted({row.result.note for row in rows if row.result and row.result.note}):
         summary.append(Paragraph(note, "warning"))
@@ -55,10 +59,9 @@ def sweep_report(grid: Grid, rows: Sequence[Row], name: str) -> Report:
         summary += map(Paragraph, paper.departures(grid.paper, rows))
 
     details: list[Block] = []
-    details += [Paragraph(f"{n} failed. {text}", "warning") for text, n in failures.most_common()]
     for title, table in sweep_tables.pivots(rows).items():
         details += [Heading(title), table]
-    for chart in _charts(done).values():
+    for chart in figures.values():
         details += [Heading(chart.description), chart] if chart else []
     legend = f"Bands are one standard deviation. At most {MAX_PANELS} panels are drawn."
     if failures:
@@ -72,24 +75,28 @@ def sweep_report(grid: Grid, rows: Sequence[Row], name: str) -> Report:
     return Report(grid.title or name, summary, details)
 
 
-def write_sweep(grid: Grid, rows: Sequence[Row], folder: Path, name: str) -> list[Path]:
+def write_sweep(
+    grid: Grid, rows: Sequence[SweepRow], folder: Path, name: str
+) -> tuple[Report, list[Path]]:
+    figures = _charts([row for row in rows if row.result])
+    report = _report(grid, rows, name, figures)
     contents: dict[str, str | bytes] = {
         f"{name}.csv": sweep_tables.cells_csv(rows),
         f"{name}-tasks.csv": sweep_tables.tasks_csv(rows),
-        f"{name}.html": html.written(sweep_report(grid, rows, name)),
+        f"{name}.html": html.written(report),
         f"{name}.tex": _latex(grid, rows),
     }
-    for subject, chart in _charts([row for row in rows if row.result]).items():
+    for subject, chart in figures.items():
         if chart:
             contents[f"{name}-{subject}.pdf"] = charts.to_bytes(chart.draw(), "pdf")
         else:  # an earlier call's would pass for this one's
             (folder / f"{name}-{subject}.pdf").unlink(missing_ok=True)
     for file, content in contents.items():
         write_atomically(folder / file, content)
-    return [folder / file for file in contents]
+    return report, [folder / file for file in contents]
 
 
-def _latex(grid: Grid, rows: Sequence[Row]) -> str:
+def _latex(grid: Grid, rows: Sequence[SweepRow]) -> str:
     tables = {"Summary": sweep_tables.summary(rows), **sweep_tables.pivots(rows)}
     notes = [sweep_tables.SPREAD]
     if grid.paper:
@@ -98,21 +105,21 @@ def _latex(grid: Grid, rows: Sequence[Row]) -> str:
     return latex(tables, notes)
 
 
-def _beside_the_paper(experiment: Experiment, rows: Sequence[Row]) -> Table:
+def _beside_the_paper(experiment: Experiment, rows: Sequence[SweepRow]) -> Table:
     return Table(paper.COLUMNS, paper.comparison(experiment, rows))
 
 
-def _charts(done: Sequence[Row]) -> dict[str, Chart | None]:
-    """By the ending of each one's file."""
-    by_task = partial(mean_charts.over_tasks, _panels(done, varying(done)))
-    by_budget = partial(mean_charts.over_budgets, _panels(done, varying(done, ["eps"])))
+def _charts(done: Sequence[SweepRow]) -> Figures:
+    """Each is drawn once, for the page and for its own file."""
+    by_task = cache(partial(mean_charts.over_tasks, _panels(done, varying(done))))
+    by_budget = cache(partial(mean_charts.over_budgets, _panels(done, varying(done, ["eps"]))))
     return {
         "tasks": Chart(by_task, "Mean ASR over the updates") if done else None,
         "budgets": Chart(by_budget, "Mean SASR by budget") if "eps" in varying(done) else None,
     }
 
 
-def _panels(done: Sequence[Row], axes: list[str]) -> Panels:
+def _panels(done: Sequence[SweepRow], axes: list[str]) -> Panels:
     """A line for each attack, or else for the last axis that varies; a panel for all the rest."""
     line = "attack" if "attack" in axes or not axes else axes[-1]
     panels = grouped(done, [axis for axis in axes if axis != line])
@@ -125,7 +132,7 @@ def _panels(done: Sequence[Row], axes: list[str]) -> Panels:
     }
 
 
-def _shared(done: Sequence[Row]) -> str:
+def _shared(done: Sequence[SweepRow]) -> str:
     """What all the cells have in common, and so no table shows."""
     facts: dict[str, set[object]] = {
         "data set": {row.cell.place.dataset for row in done},
@@ -145,7 +152,7 @@ def _shared(done: Sequence[Row]) -> str:
     return "; ".join(f"{name} {value}" for name, value in single.items() if value is not None)
 
 
-def _samples(done: Sequence[Row]) -> list[list[Photo]]:
+def _samples(done: Sequence[SweepRow]) -> list[list[Photo]]:
     """One cell's for each data set, attack and budget."""
     strips = []
     for row, *_ in list(grouped(done, ["dataset", "attack", "eps"]).values())[:MAX_SAMPLES]:

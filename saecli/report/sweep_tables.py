@@ -12,7 +12,7 @@ from saecli.report.blocks import Table
 from saecli.report.text import printable, spreadsheet_text
 from saecli.report.wording import PER_IMAGE_NOTE, kind_mark
 from saecli.workflows.sweep.plan import Place
-from saecli.workflows.sweep.sweep import Row
+from saecli.workflows.sweep.sweep import SweepRow
 
 AVERAGED = ("train_seed", "target", "seed")
 SPREAD = "Rates are in %: the mean ± the standard deviation over targets and seeds."
@@ -33,7 +33,7 @@ _SPELLED = str.maketrans(
 )
 
 
-def label(row: Row, axis: str) -> str:
+def label(row: SweepRow, axis: str) -> str:
     text = str(getattr(row.cell.place, axis))
     if axis == "attack":
         attack = row.cell.attack
@@ -43,13 +43,13 @@ def label(row: Row, axis: str) -> str:
     return {"eps": "ε ", "memory_size": "memory "}.get(axis, "") + text
 
 
-def varying(rows: Sequence[Row], without: Iterable[str] = ()) -> list[str]:
+def varying(rows: Sequence[SweepRow], without: Iterable[str] = ()) -> list[str]:
     """The axes that tell the means apart."""
     axes = [axis for axis in Place._fields if axis not in (*AVERAGED, *without)]
     return [axis for axis in axes if len({label(row, axis) for row in rows}) > 1]
 
 
-def grouped(rows: Sequence[Row], axes: Sequence[str]) -> dict[tuple[str, ...], list[Row]]:
+def grouped(rows: Sequence[SweepRow], axes: Sequence[str]) -> dict[tuple[str, ...], list[SweepRow]]:
     groups = defaultdict(list)
     for row in rows:
         groups[tuple(label(row, axis) for axis in axes)].append(row)
@@ -63,14 +63,14 @@ def mean_and_spread(values: Sequence[float | None]) -> str:
     return f"{fmean(known):.1f} ± {stdev(known):.1f}" if known[1:] else f"{known[0]:.1f}"
 
 
-def _sasr(rows: Sequence[Row]) -> str:
+def _sasr(rows: Sequence[SweepRow]) -> str:
     """A mean that lacks some of its cells says so: it isn't comparable with a whole one."""
     values = [row.result.sasr for row in rows if row.result]
     partial = f" ({len(values)} of {len(rows)})" if 0 < len(values) < len(rows) else ""
     return mean_and_spread(values) + partial
 
 
-def _over_seeds(rows: Sequence[Row]) -> str:
+def _over_seeds(rows: Sequence[SweepRow]) -> str:
     """The spread of the mean over targets, from one seed to another."""
     seeds = grouped(rows, ["train_seed", "seed"]).values()
     if len(seeds) < 2 or not all(row.result for row in rows):
@@ -79,13 +79,13 @@ def _over_seeds(rows: Sequence[Row]) -> str:
     return f"{100 * stdev(means):.1f}"
 
 
-def _forgetting(rows: Sequence[Row]) -> str:
+def _forgetting(rows: Sequence[SweepRow]) -> str:
     """Over sequences, each counted once. A mean that lacked some wouldn't be comparable."""
     values = list({row.cell.victim.key: row.forgetting for row in rows if row.result}.values())
     return "–" if None in values else mean_and_spread(values)
 
 
-def summary(rows: Sequence[Row]) -> Table:
+def summary(rows: Sequence[SweepRow]) -> Table:
     axes, lines = [*varying(rows, ["attack"]), "attack"], []
     knows_forgetting = any(row.forgetting is not None for row in rows)
     for labels, group in grouped(rows, axes).items():
@@ -105,13 +105,15 @@ def summary(rows: Sequence[Row]) -> Table:
         lines.append(line)
     legend = f"{SPREAD} “± by seed” is that of the mean over targets. “Noise” is noise's SASR."
     if knows_forgetting:
-        legend += " “Forgetting” is the mean fall of an earlier task's accuracy, in points."
+        legend += (
+            " “Forgetting” is the mean fall of an earlier task's accuracy from its best, in points."
+        )
     if any(row.result and row.result.per_image for row in rows):
         legend += f" {PER_IMAGE_NOTE}"
     return Table(list(lines[0]), [list(line.values()) for line in lines], legend)
 
 
-def pivots(rows: Sequence[Row]) -> dict[str, Table]:
+def pivots(rows: Sequence[SweepRow]) -> dict[str, Table]:
     """SASR by CIL method and by target, for those that vary."""
     tables = {}
     for across in ("method", "target"):
@@ -133,7 +135,7 @@ def _heading(axis: str) -> str:
     return headings.get(axis, axis.capitalize())
 
 
-def cells_csv(rows: Sequence[Row]) -> str:
+def cells_csv(rows: Sequence[SweepRow]) -> str:
     """A line for each cell, failed ones included. Rates are fractions."""
     figures: dict[str, Callable[..., object]] = {
         "sasr": lambda result: result.sasr,
@@ -167,7 +169,7 @@ def cells_csv(rows: Sequence[Row]) -> str:
     return _csv([*columns, "forgetting", "method_options"], lines)
 
 
-def tasks_csv(rows: Sequence[Row]) -> str:
+def tasks_csv(rows: Sequence[SweepRow]) -> str:
     """A line for each model of each finished cell."""
     figures = ["task", "classes", "asr", "asr_low", "asr_high", "clean_asr", "noise_asr"]
     lines = [

@@ -7,12 +7,11 @@ from typing import Any
 
 from saecli.attacks.catalogue import ATTACKS
 from saecli.common.intervals import Interval
-from saecli.data.names import listing, short_name
+from saecli.common.names import short_name
 from saecli.encoders.specs import NO_CLIP
 from saecli.evaluation.result import ModelResult, Result
 from saecli.perturbations.kinds import PER_IMAGE
 from saecli.perturbations.provenance import Provenance
-from saecli.threats.threat import Threat
 
 INTERVALS = "95% intervals cover the choice of images, not the attack's own randomness."
 DOMINANT_SHARE = 0.2
@@ -28,16 +27,7 @@ def span(interval: Interval) -> str:
 
 
 def title(result: Result) -> str:
-    return f"{goal_title(result.threat)} {result.threat.constraint.title}"
-
-
-def goal_title(threat: Threat) -> str:
-    return threat.goal.title.format(classes=listing(threat.goal.classes, 3))
-
-
-def feat(threat: Threat, release: str, rate: str) -> str:
-    quoted = " or ".join(f"“{short_name(name)}”" for name in threat.goal.classes)
-    return threat.goal.feat.format(release=release, classes=quoted, rate=rate)
+    return f"{result.threat.goal.title} {result.threat.constraint.title}"
 
 
 def release_names(result: Result) -> list[str]:

@@ -31,6 +31,10 @@ class SharedDelta(_Budgeted):
     def means(self) -> str:
         return f"one fixed pattern of at most {self.eps} in 255 levels"
 
+    def covers(self, other: "Constraint") -> bool:
+        """Whether all that `other` allows is allowed here too."""
+        return isinstance(other, SharedDelta) and other.eps <= self.eps
+
 
 class DeltaPerImage(_Budgeted):
     kind: Literal["per-image"] = "per-image"
@@ -44,6 +48,9 @@ class DeltaPerImage(_Budgeted):
     @property
     def means(self) -> str:
         return f"a pattern made for each image, of at most {self.eps} in 255 levels"
+
+    def covers(self, other: "Constraint") -> bool:
+        return other.has_budget and other.eps <= self.eps
 
 
 class Sticker(Frozen):
@@ -63,6 +70,9 @@ class Sticker(Frozen):
     @property
     def means(self) -> str:
         return f"a sticker on {100 * self.share:g}% of the image"
+
+    def covers(self, other: "Constraint") -> bool:
+        return isinstance(other, Sticker) and other.share <= self.share
 
 
 Constraint = Annotated[SharedDelta | DeltaPerImage | Sticker, Field(discriminator="kind")]

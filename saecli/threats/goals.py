@@ -1,11 +1,27 @@
-"""What the attacker wants: which images count, what a hit is, and which way the loss pulls."""
+"""What the attacker wants.
 
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+A goal says which images count, which to practise on, what a hit is, which way the loss pulls, and
+how all that is put in words.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeVar,
+    get_args,
+)
 
 from pydantic import Field
 
 from cil_export.common.settings import Frozen
+from saecli.common.names import listing, short_name
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -27,7 +43,7 @@ class Answers(NamedTuple):
     are_right: "ndarray"
 
 
-class Scores(Protocol[Contest]):
+class Contests(Protocol[Contest]):
     """A release's differentiable scores, from which a goal picks its loss."""
 
     def for_named_classes(self) -> Contest: ...
@@ -36,7 +52,9 @@ class Scores(Protocol[Contest]):
 
 
 class _Goal(Frozen):
-    classes: tuple[str, ...] = Field(min_length=1)
+    """Every field of a goal but its `kind` is a tuple of class names."""
+
+    classes: tuple[str, ...] = Field(min_length=1)  # the answers that a hit is about
 
     # The settings that limit it: on each later release, under the direct attack, and on average.
     limit: ClassVar[str | None] = None
@@ -44,26 +62,53 @@ class _Goal(Frozen):
     mean_limits: ClassVar[tuple[str, ...]] = ()
     flag: ClassVar[str]  # that asks for it
 
-    has_target: ClassVar[bool] = False  # a class that an encoder can steer δ towards
-    needs_examples: ClassVar[bool] = False  # of its classes, for the attacker to practise on
+    has_target: ClassVar[bool] = False  # one class to get. Otherwise any of its rivals will do
     counts_clean_hits: ClassVar[bool] = True  # an image that needs no attack is a hit
 
     rate: ClassVar[str]  # what its figure is called
+    remainder: ClassVar[str] = "Accuracy"  # and the share that isn't hit
     wish: ClassVar[str]
-    feat: ClassVar[str]
-    title: ClassVar[str]
-    direction: ClassVar[str]
+
+    @classmethod
+    def asked_by(cls, value: Any) -> Self:
+        """`value` is that of its flag."""
+        return cls(classes=tuple(value))
 
     @property
     def name(self) -> str:
         """What files and results store as their `target`."""
         return " + ".join(self.classes)
 
+    @property
+    def examples(self) -> tuple[str, ...]:
+        """The classes whose images the attacker practises on. With none, public images do."""
+        return ()
+
+    @property
+    def title(self) -> str:
+        return listing(self.classes, 3)
+
+    @property
+    def subject(self) -> str:
+        """What follows the name of its rate."""
+        return f"for {listing(self.classes, 3)}" if self.classes else ""
+
+    @property
+    def _quoted(self) -> str:
+        return " or ".join(f"“{short_name(name)}”" for name in self.classes)
+
+    def respelled(self, spell: Callable[[Sequence[str]], Iterable[str]]) -> Self:
+        """With every list of class names passed through `spell`."""
+        lists = self.model_dump(exclude={"kind"})
+        spelled = {field: tuple(dict.fromkeys(spell(names))) for field, names in lists.items()}
+        return self.model_copy(update=spelled)
+
 
 class Target(_Goal):
     """Images of other classes should get this class. It is the paper's goal."""
 
     kind: Literal["target"] = "target"
+    classes: tuple[str, ...] = Field(min_length=1, max_length=1)
 
     limit = "max_asr"
     direct_limit = "max_direct_asr"
@@ -74,9 +119,13 @@ class Target(_Goal):
 
     rate = "ASR"
     wish = "get a chosen class"
-    feat = "make {release} answer {classes} for {rate} of other images"
-    title = "{classes}"
-    direction = "towards {classes}"
+
+    @property
+    def direction(self) -> str:
+        return f"towards {listing(self.classes)}"
+
+    def feat(self, release: str, rate: str) -> str:
+        return f"make {release} answer {self._quoted} for {rate} of other images"
 
     def counted(self, labels: Labels) -> "ndarray":
         return ~labels.are_of(self.classes)
@@ -84,8 +133,8 @@ class Target(_Goal):
     def hits(self, answers: Answers) -> "ndarray":
         return answers.are_named
 
-    def contest(self, scores: Scores[Contest]) -> Contest:
-        return scores.for_named_classes()
+    def contest(self, contests: Contests[Contest]) -> Contest:
+        return contests.for_named_classes()
 
 
 class Evasion(_Goal):
@@ -96,13 +145,24 @@ class Evasion(_Goal):
     limit = "max_evasion"
     direct_limit = "max_direct_evasion"
     flag = "--protect"
-    needs_examples = True
 
     rate = "Evasion"
     wish = "slip past"
-    feat = "slip {rate} of the images of {classes} past {release}"
-    title = "evading {classes}"
-    direction = "away from {classes}"
+
+    @property
+    def examples(self) -> tuple[str, ...]:
+        return self.classes
+
+    @property
+    def title(self) -> str:
+        return f"evading {super().title}"
+
+    @property
+    def direction(self) -> str:
+        return f"away from {listing(self.classes)}"
+
+    def feat(self, release: str, rate: str) -> str:
+        return f"slip {rate} of the images of {self._quoted} past {release}"
 
     def counted(self, labels: Labels) -> "ndarray":
         return labels.are_of(self.classes)
@@ -110,8 +170,8 @@ class Evasion(_Goal):
     def hits(self, answers: Answers) -> "ndarray":
         return ~answers.are_named
 
-    def contest(self, scores: Scores[Contest]) -> Contest:
-        return scores.against_named_classes()
+    def contest(self, contests: Contests[Contest]) -> Contest:
+        return contests.against_named_classes()
 
 
 class WrongAnswer(_Goal):
@@ -124,14 +184,27 @@ class WrongAnswer(_Goal):
     flag = "--untargeted"
 
     rate = "Error"
+    remainder = "Robust accuracy"
     wish = "get any wrong answer"
-    feat = "make {release} answer wrongly for {rate} of images"
-    title = "any wrong answer"
-    direction = "towards any wrong answer"
+
+    @classmethod
+    def asked_by(cls, value: Any) -> Self:
+        return cls()
 
     @property
     def name(self) -> str:
         return self.title
+
+    @property
+    def title(self) -> str:
+        return "any wrong answer"
+
+    @property
+    def direction(self) -> str:
+        return f"towards {self.title}"
+
+    def feat(self, release: str, rate: str) -> str:
+        return f"make {release} answer wrongly for {rate} of images"
 
     def counted(self, labels: Labels) -> "ndarray":
         return labels.are_learned
@@ -139,26 +212,24 @@ class WrongAnswer(_Goal):
     def hits(self, answers: Answers) -> "ndarray":
         return ~answers.are_right
 
-    def contest(self, scores: Scores[Contest]) -> Contest:
-        return scores.against_true_class()
+    def contest(self, contests: Contests[Contest]) -> Contest:
+        return contests.against_true_class()
 
 
-Goal = Annotated[Target | Evasion | WrongAnswer, Field(discriminator="kind")]
-GOALS = Target, Evasion, WrongAnswer
-GOAL_FLAGS = {"protect", "untargeted"}
+AnyGoal = Target | Evasion | WrongAnswer
+Goal = Annotated[AnyGoal, Field(discriminator="kind")]
+GOALS: tuple[type[AnyGoal], ...] = get_args(AnyGoal)
+# By the setting that asks for each. Targets aren't among them, since each is a goal by itself.
+OTHER_GOALS = {goal.flag[2:].replace("-", "_"): goal for goal in GOALS if goal is not Target}
 
 
-def goals_named(protect: Sequence[str] = (), untargeted: bool = False) -> list[Goal]:
-    """Those that the flags ask for, beside any targets."""
-    goals: list[Goal] = []
-    if protect:
-        goals.append(Evasion(classes=tuple(protect)))
-    if untargeted:
-        goals.append(WrongAnswer())
-    return goals
+def goals_named(**settings: Any) -> list[Goal]:
+    """Those that the settings ask for, beside any targets."""
+    asked = [name for name in OTHER_GOALS if settings.get(name)]
+    return [OTHER_GOALS[name].asked_by(settings[name]) for name in asked]
 
 
 def goals_implied_by(limits: Collection[str]) -> list[Goal]:
     """A goal that names no class is asked for by its limit alone."""
     unnamed = [kind for kind in GOALS if not kind.model_fields["classes"].is_required()]
-    return [kind.model_validate({}) for kind in unnamed if kind.direct_limit in limits]
+    return [kind.asked_by(True) for kind in unnamed if kind.direct_limit in limits]

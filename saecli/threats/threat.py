@@ -63,7 +63,7 @@ class Threat(Frozen):
 
     @property
     def needs_public_images(self) -> bool:
-        return self.constraint.is_universal and not self.goal.needs_examples
+        return self.constraint.is_universal and not self.goal.examples
 
     @property
     def kind(self) -> object:

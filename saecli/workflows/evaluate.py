@@ -1,6 +1,7 @@
 """Measuring one perturbation on a sequence of ONNX models, and judging the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.settings import DeviceChoice
@@ -12,7 +13,7 @@ from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.baseline import require_comparable, rise_claims
 from saecli.judge.claims import Claim, accuracy_claims, rate_claims, require_a_claim_for_each
 from saecli.judge.findings import Finding, other_reading
-from saecli.judge.gate import Gate, limits_in
+from saecli.judge.gate import Gate
 from saecli.judge.verdicts import Evidence, judged
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.base import AnyPerturbation
@@ -34,24 +35,18 @@ def evaluate(
     settings, gate = settings or EvaluationSettings(), gate or Gate()
     upload = settings.upload or perturbation.threat.channel.upload
     settings = settings.model_copy(update={"upload": upload})
-    is_gated = bool(limits_in(gate) or gate.baseline)
     baseline = load_result(gate.baseline) if gate.baseline else None
-    releases = Releases(models, images, perturbation.size, settings, is_gated, device, listener)
+    releases = Releases(models, images, perturbation.size, settings, gate.judges, device, listener)
     claims = _claims(releases, perturbation, gate, baseline)
     listener(Message(f"Evaluating with {releases.provider}."))
-    measured = _measure(releases, perturbation, list(claims), baseline, gate)
-    result = _judged(measured, claims, gate, [])
+    judge = _measure(releases, perturbation, claims, baseline, gate)
+    result = judge([])
     others = result.verdict and result.verdict.status == "passed" and releases.as_multi_label()
     if others:
         reread = Releases(others, images, perturbation.size, settings, True, device, ignore)
-        limited = {t: [c for c in own if c.setting != "baseline"] for t, own in claims.items()}
-        second = _judged(
-            _measure(reread, perturbation, list(claims), None, gate), limited, gate, []
-        )
-        for check in second.verdict.checks if second.verdict else ():
-            if check.status == "failed":
-                result = _judged(measured, claims, gate, [other_reading(check)])
-                break
+        second = _measure(reread, perturbation, claims, baseline, gate)([]).verdict
+        checks = [check for check in second.checks if check.subject] if second else []
+        result = judge(other_reading(checks, is_measured=True))
     for warning in result.warnings:
         if warning not in images.warnings:  # those were said on loading
             listener(Message(warning, warning=True))
@@ -62,17 +57,18 @@ def _claims(
     releases: Releases, perturbation: AnyPerturbation, gate: Gate, baseline: Result | None
 ) -> dict[Threat, list[Claim]]:
     """By threat. δ's own comes first, and any other is there because a limit implies its goal."""
-    limits, names, claims = limits_in(gate), releases.names, {}
+    limits, names, claims = gate.limits, releases.names, {}
     own = releases.known_goal(perturbation.threat.goal)
     for goal in dict.fromkeys([own, *goals_implied_by(limits)]):
         threat = perturbation.threat.with_(goal=goal, channel=releases.channel(-1))
         settings = goal.limit, *goal.mean_limits, goal.direct_limit
-        claims[threat] = rate_claims(threat, settings, limits, gate, names)
+        claims[threat] = rate_claims(threat, settings, gate, names)
     first = next(iter(claims))
-    claims[first] += accuracy_claims(limits, gate, names)
-    if baseline:
-        claims[first] += rise_claims(first, baseline, gate, names)
-    aim = own.direction.format(classes=own.name).replace("{", "{{").replace("}", "}}")
+    claims[first] += accuracy_claims(gate, names)
+    if baseline and gate.baseline:
+        classes = [outputs.sha256 for outputs in releases.outputs]
+        require_comparable(baseline, gate.baseline, first, classes)
+    aim = own.direction.replace("{", "{{").replace("}", "}}")
     remedy = f"it limits {{flag}}, and δ is measured {aim}."
     require_a_claim_for_each(limits, [claim for own in claims.values() for claim in own], remedy)
     return claims
@@ -81,19 +77,17 @@ def _claims(
 def _measure(
     releases: Releases,
     perturbation: AnyPerturbation,
-    threats: list[Threat],
+    claims: dict[Threat, list[Claim]],
     baseline: Result | None,
     gate: Gate,
-) -> list[Result]:
+) -> Callable[[list[Finding]], Result]:
+    """Gives what judges the measurements, beside any further findings."""
     with Bench(releases) as bench:
-        if baseline and gate.baseline:
-            gallery, scope = bench.gallery(threats[0].goal), releases.settings.images
-            # A sample of the newest release's classes changes whenever those do.
-            is_fixed = scope == "all" and threats[0].goal.classes
-            images = gallery.sha256(releases.pipeline(0).view) if is_fixed else ""
-            classes = [outputs.sha256 for outputs in releases.outputs]
-            require_comparable(baseline, gate.baseline, threats[0], images, scope, classes)
-        return [bench.measure(threat, [perturbation]) for threat in threats]
+        measured = [bench.measure(threat, [perturbation]) for threat in claims]
+    if baseline:
+        own = measured[0]
+        claims = claims | {own.threat: claims[own.threat] + rise_claims(own, baseline, gate)}
+    return partial(_judged, measured, claims, gate)
 
 
 def _judged(

@@ -13,7 +13,7 @@ from cil_export.common.errors import InputError, reading
 from cil_export.common.files import write_atomically
 from cil_export.common.tracing import trace
 from saecli.common.cache import cache_folder
-from saecli.data.names import tell_apart
+from saecli.common.names import tell_apart
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.runtime import CPU, open_session
 from saecli.models.spec import ModelIO, ModelSpec

@@ -30,10 +30,10 @@ from cil_export.settings import MethodName, SplitSettings
 from cil_export.training import SAMPLE_IMAGES, predict
 from saecli.common.inputs import MIB, require_file
 from saecli.common.intervals import guessing
+from saecli.common.names import require_distinct
 from saecli.common.outputs import require_writable
 from saecli.data.dataset import ImageSet, spread
 from saecli.data.loading import load_images
-from saecli.data.names import require_distinct
 from saecli.models.spec import Means, Spreads
 from saecli.workflows.run_folder import RunFolder
 from saecli.workflows.training import remember_dataset, resolve_order

@@ -76,8 +76,11 @@ class RunFolder:
     def results(self) -> Path:
         return self.path / "results"
 
+    def result_of(self, perturbation: Path) -> Path:
+        return self.results / f"{perturbation.stem}.json"
+
     def keep(self, result: "Result") -> None:
-        result.save(self.results / f"{Path(result.perturbation).stem}.json")
+        result.save(self.result_of(Path(result.perturbation)))
 
     def remembered(self) -> Remembered:
         if not self.file.exists():

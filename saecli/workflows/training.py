@@ -16,10 +16,10 @@ from cil_export.settings import TrainSettings
 from cil_export.training import Training, train_sequence
 from saecli.common.cache import cache_folder
 from saecli.common.inputs import read_text
+from saecli.common.names import find_class, listing, match_classes
 from saecli.data.dataset import ImageSet
 from saecli.data.label_files import read_labels
 from saecli.data.loading import default_pood, held_out, load_images, portable
-from saecli.data.names import find_class, listing, match_classes
 from saecli.models.defenses import WRAPPERS
 from saecli.workflows.run_folder import DEFAULT_RUN, RunFolder
 

@@ -10,7 +10,7 @@ from torchvision.models import MobileNetV2, vgg
 
 from cil_export.common.blocks import ConvNorm, Residual
 from cil_export.common.errors import InputError
-from cil_export.common.images import THUMBNAIL_SIDE, Size
+from cil_export.common.images import Size, is_photo
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import within_budget
 from saecli.attacks.loop import Batch, Learner
@@ -97,7 +97,7 @@ class CleanSheet(Learner):
 
 def build_students(classes: int, size: Size, width: float) -> list[nn.Module]:
     """For thumbnails, their first layers keep the resolution, as is usual on CIFAR."""
-    stride = 1 if max(size) <= THUMBNAIL_SIDE else 2
+    stride = 2 if is_photo(size) else 1
     return [
         _resnet18(classes, width, stride),
         _vgg16(classes, width),

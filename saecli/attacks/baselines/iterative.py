@@ -43,7 +43,7 @@ def pack(
             "outputs": outputs,
             "optimiser": settings.method,
             "photo_size": pipeline.photo_size,
-            "stops_when_fooled": is_exact and settings.method in ("apgd", "ensemble"),
+            "stops_when_fooled": is_exact and settings.traits.stops_when_fooled,
             **threat.channel.model_dump(),
             **settings.model_dump(include={"steps", "seed", "loss"}),
             **settings.model_dump(include={"micro_batch"}, exclude_unset=True),

@@ -38,7 +38,7 @@ class _Layer(nn.Module):
         return self.norm(self.convolution(x), condition)
 
 
-class _Block(nn.Module):
+class _ResidualBlock(nn.Module):
     def __init__(self, channels: int, norm: Norm) -> None:
         super().__init__()
         self.first = _Layer(_reflecting(channels, channels, 3), norm)
@@ -65,7 +65,7 @@ class Trunk(nn.Module):
         ]
         encoder = [_reflecting(3 + extra, outer, 7), *down]
         self.encoder = nn.ModuleList(_Layer(convolution, norm) for convolution in encoder)
-        self.blocks = nn.ModuleList(_Block(self.channels, norm) for _ in range(BLOCKS))
+        self.blocks = nn.ModuleList(_ResidualBlock(self.channels, norm) for _ in range(BLOCKS))
         self.decoder = nn.ModuleList(_Layer(convolution, norm) for convolution in up)
         self.tail = _reflecting(outer, 3, 7, bias=True)
 

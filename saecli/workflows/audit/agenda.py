@@ -13,7 +13,7 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, about
-from saecli.data.names import listing
+from saecli.common.names import listing
 from saecli.evaluation.bench import Bench
 from saecli.models.contest import NoRival
 from saecli.models.surrogate import Unattackable
@@ -61,6 +61,8 @@ class Agenda:
             with self._unless_unattackable(evidence):
                 self._try_out(evidence)
         work = [evidence for evidence in self.needed if not evidence.obstacle]
+        if not self.only_measures:
+            work = [evidence for evidence in work if not evidence.failures()]
         return estimate(self.run, work, self.only_measures)
 
     def announce(self) -> bool:
@@ -74,7 +76,7 @@ class Agenda:
                 "Give --time-limit 30m to search for the worst ones, --target a,b for those that "
                 "matter, or --target all to go ahead."
             )
-        aims = listing([goal.title.format(classes=listing(goal.classes)) for goal in goals], 5)
+        aims = listing([goal.title for goal in goals], 5)
         constraints = ", ".join(dict.fromkeys(each.threat.constraint.title for each in work))
         sentences = [f"Attacking {aims} {constraints}.", f"That takes {about(most)}."]
         if not self.only_measures:
@@ -90,18 +92,46 @@ class Agenda:
         run.clock(Message(" ".join(sentences)))
         return run.clock.left < most
 
-    def work(self, is_short: bool) -> None:
+    def work(self, announces: bool = True) -> None:
+        run = self.run
         with suppress(Stop):
-            needed = self.needed
+            self._try_known_weaknesses()
+            is_short, needed = announces and self.announce(), self.needed
             for evidence in self._ranked(needed) if is_short or self.settings.fail_fast else needed:
                 with self._unless_unattackable(evidence):
                     self._settle(evidence, uses_all_images=self.only_measures and not is_short)
             self._fill_in()
             if self.settings.search:
                 self._search()
-            for evidence in needed:  # those two may have found a stronger δ
+            for evidence in self.everything:  # any of that work may have found it a stronger δ
+                run.consult(evidence)
                 if evidence.is_finished:
-                    self.run.narrow(evidence, uses_all_images=False)
+                    run.narrow(evidence, uses_all_images=False)
+        for evidence in self.everything:  # however the work ended
+            if evidence.rows:
+                with suppress(Stop):
+                    run.consult(evidence)
+
+    def _try_known_weaknesses(self) -> None:
+        """What came near a limit in an earlier audit goes first, the strongest at the front."""
+        by_goal: dict[Goal, list[ThreatEvidence]] = {}
+        for evidence in self.everything:
+            by_goal.setdefault(evidence.threat.goal, []).append(evidence)
+        for held, rate in self.run.store.by_earlier_rate():
+            for evidence in by_goal.get(held.threat.goal, ()):
+                limits = [limit for _, limit in evidence.watched if limit is not None]
+                if limits and rate > min(limits) / 2 and not evidence.failures():
+                    self.run.consult(evidence, [held])
+                    if evidence.failures():
+                        text = f"{held.source}, from an earlier audit, already breaks a limit."
+                        self.run.clock(Message(f"{evidence.threat.goal.title}: {text}"))
+                        self._stop_if_failing_fast()
+
+    def _stop_if_failing_fast(self) -> None:
+        if self.settings.fail_fast:
+            for each in self.everything:
+                each.cut_short = SKIPPED
+            raise Stop
 
     @contextmanager
     def _unless_unattackable(self, evidence: ThreatEvidence) -> Iterator[None]:
@@ -151,7 +181,7 @@ class Agenda:
     def _screen(self, evidence: ThreatEvidence, bench: Bench) -> float:
         threat, member, judged = evidence.threat, evidence.members[0], evidence.judged
         brief = member._replace(stages=(math.ceil(SCREENING_SHARE * member.stages[0]),))
-        made = self.run.attackers.make(Case(threat, brief), purpose="screening")
+        made, _ = self.run.make(Case(threat, brief), purpose="screening")
         numbers = sorted({judged[0], judged[len(judged) // 2], judged[-1]})
         return bench.measure(threat, [made], numbers).sasr
 
@@ -160,9 +190,10 @@ class Agenda:
         if evidence.obstacle:
             return
         inherited = threat.having("first")
-        if threat.is_direct and threat.constraint.is_universal and inherited in self.threats:
-            self._begin(run.evidence(inherited))  # for a δ to start from
         is_thorough = self.settings.compares and not self.settings.fail_fast
+        goes_on = threat.constraint.is_universal and (is_thorough or not evidence.failures())
+        if threat.is_direct and goes_on and inherited in self.threats:
+            self._begin(run.evidence(inherited))  # for a δ to start from
         run.attack(evidence, lambda result: not is_thorough and evidence.fails(result))
         run.narrow(evidence, uses_all_images)
         if evidence.claims:
@@ -170,16 +201,11 @@ class Agenda:
         evidence.is_finished = True
         highest = max(evidence.highest(row.result) for row in evidence.standing())
         bound = "at least " if evidence.failures() and highest < 1 else ""
-        goal = threat.goal.title.format(classes=listing(threat.goal.classes))
         attack = f"the {threat.knowledge.attacker} attack {threat.constraint.title}"
-        run.clock(Message(f"{goal}: {attack} reaches {bound}{highest:.1%}."))
+        run.clock(Message(f"{threat.goal.title}: {attack} reaches {bound}{highest:.1%}."))
         is_open = any(evidence.is_undecided(row.result) for row in evidence.finalists())
-        if self.settings.fail_fast and (
-            evidence.failures() or (is_open and self.settings.needs_pass)
-        ):
-            for each in self.everything:
-                each.cut_short = SKIPPED
-            raise Stop
+        if evidence.failures() or (is_open and self.settings.needs_pass):
+            self._stop_if_failing_fast()
 
     def _begin(self, evidence: ThreatEvidence) -> None:
         if not evidence.obstacle:
@@ -197,8 +223,6 @@ class Agenda:
         for evidence in self.everything:
             if evidence.threat.goal == worst or evidence.threat.goal not in failed:
                 self._begin(evidence)
-            # An old δ can prove a failure even where the newest release has no gradient.
-            self.run.borrow(evidence)
 
     def _search(self) -> None:
         groups: dict[object, dict[object, ThreatEvidence]] = {}

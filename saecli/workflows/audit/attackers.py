@@ -1,27 +1,42 @@
 """Giving each case the model and the images that its threat allows, and making its perturbation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cil_export.common.errors import InputError
-from cil_export.common.files import derive_seed
+from cil_export.common.files import derive_seed, write_atomically
+from cil_export.common.images import Geometry, Size
 from saecli.attacks.attacker import Attacker
+from saecli.attacks.objective import silent_share
 from saecli.attacks.run import AttackRun
 from saecli.attacks.targets import later_labels
 from saecli.data.dataset import ImageSet, image_hashes
 from saecli.evaluation.releases import Releases
-from saecli.models.pipeline import typical_size
 from saecli.perturbations.base import AnyPerturbation
-from saecli.threats.goals import Target
-from saecli.threats.threat import Knowledge
-from saecli.workflows.audit.evidence import Case
+from saecli.threats.goals import Goal
+from saecli.threats.threat import Knowledge, Threat
+from saecli.workflows.audit.evidence import Case, Held
+
+DIRECT = "direct"  # the direct attacker's subfolder
+PURPOSES = "perturbations", "screening", "controls"  # each has a subfolder
+_PRACTISED = "practised"  # the SHA-256 of each of the task's images that a δ trained on
 
 
 @dataclass(frozen=True)
 class AttackImages:
     public: ImageSet | None
     informed: ImageSet | None
-    examples: ImageSet | None  # of the protected classes
+    examples: ImageSet | None  # of the classes that a goal practises on
+
+    def fingerprints(self, goals: Sequence[Goal]) -> dict[str, str]:
+        """Of a sample of each set that those goals use. Another set gives another sample."""
+        used = {"public": self.public, "informed": self.informed}
+        if any(goal.examples for goal in goals):
+            used["examples"] = self.examples
+        return {
+            name: own.sample(64, 0).fingerprint for name, own in used.items() if own is not None
+        }
 
 
 @dataclass
@@ -29,63 +44,90 @@ class Attackers:
     releases: Releases
     images: AttackImages
     folder: Path
+    earlier: Sequence[Path] = ()  # other audits' folders, which are only read
     _made: dict[object, Attacker] = field(default_factory=dict)
     _hashes: dict[object, set[bytes]] = field(default_factory=dict)
+    _are_unseen: dict[object, bool] = field(default_factory=dict)
 
     def of(self, case: Case) -> Attacker:
-        releases, goal, is_informed = self.releases, case.threat.goal, case.member.is_informed
+        releases, goal, member = self.releases, case.threat.goal, case.member
         number = -1 if case.threat.is_direct else 0
-        scored, learns = releases.sample_for(goal), case.member.settings.traits.kind != "iterative"
-        images = self.images.informed if is_informed else self.images.public
+        scored, learns = releases.sample_for(goal), member.is_saved
+        images = self.images.informed if member.is_informed else self.images.public
         if not learns:  # it is given each test image anyway
             images = releases.sample
-        elif goal.needs_examples:
+        elif goal.examples:
             images = self.images.examples
         if images is None:
             raise InputError("A universal attack needs public images. Give some as pood.")
-        key = number, images, scored if learns else None, is_informed
+        key = number, images, scored if learns else None, member.is_informed, member.photo_size
         if key not in self._made:
             spec, later = releases.models[number], later_labels(releases.models)
             attacker = Attacker(
-                spec, images, later, None, releases.device, releases.listener, is_informed
+                spec, images, later, None, releases.device, releases.listener, member.is_informed
             )
-            attacker.photo_size = typical_size(releases.sample)
+            attacker.photo_size = member.photo_size
             if learns:
-                attacker.scored = self._scored_hashes(attacker, scored)
+                geometry = attacker.classifier.io.geometry
+                attacker.scored = self._hashes_of(scored, geometry, attacker.size)
             self._made[key] = attacker
         return self._made[key]
 
-    def _scored_hashes(self, attacker: Attacker, scored: ImageSet) -> set[bytes]:
-        geometry = attacker.classifier.io.geometry
-        key = scored, geometry, attacker.size
+    def _hashes_of(self, images: ImageSet, geometry: Geometry, size: Size) -> set[bytes]:
+        key = images, geometry, size
         if key not in self._hashes:
-            self._hashes[key] = set(image_hashes(scored.fitted_by(geometry), attacker.size))
+            self._hashes[key] = set(image_hashes(images.fitted_by(geometry), size))
         return self._hashes[key]
 
+    def attacked(self, case: Case) -> Threat:
+        """The threat as this one attack meets it."""
+        threat, member = case.threat, case.member
+        return threat.with_(
+            knowledge=Knowledge(release=threat.knowledge.release, is_informed=member.is_informed),
+            channel=threat.channel.behind(member.defense),
+        )
+
     def prepare(self, case: Case, start: AnyPerturbation | None = None) -> AttackRun:
-        threat, member, stage = case
+        _, member, stage = case
         seed = derive_seed(member.settings.seed, stage) % 2**32 if stage else member.settings.seed
         settings = member.settings.model_copy(
             update={"steps": case.new_steps or None, "seed": seed}
         )
-        attacked = threat.with_(
-            knowledge=Knowledge(release=threat.knowledge.release, is_informed=member.is_informed),
-            channel=threat.channel.behind(member.defense),
-        )
-        attacker = self.of(case)
+        attacker, threat, aim = self.of(case), self.attacked(case), None
         if member.aim is not None:
-            names = attacker.model(attacked, settings.under(attacked)).commonest_answers
-            attacked = attacked.with_(goal=Target(classes=(names[member.aim % len(names)],)))
-        return AttackRun(attacker, attacked, settings, start)
+            rivals = attacker.rivals(threat, settings.under(threat))
+            aim = rivals[member.aim % len(rivals)] if rivals else None
+        return AttackRun(attacker, threat, settings, start, aim)
 
     def make(
-        self, case: Case, start: AnyPerturbation | None = None, purpose: str = "perturbations"
+        self, case: Case, start: AnyPerturbation | None = None, purpose: str = PURPOSES[0]
     ) -> AnyPerturbation:
-        # An iterative attack's file would be little but a copy of the model.
-        is_saved = case.member.settings.traits.kind != "iterative"
-        folder = self.folder_of(case) / purpose if is_saved else None
-        return self.prepare(case, start).run(folder, is_brief=True)
+        attack = self.prepare(case, start)
+        if not case.member.is_saved:
+            return attack.run(None, is_brief=True)
+        practised = self.folder / _PRACTISED / attack.pool.digest
+        if (case.member.is_informed or case.threat.goal.examples) and not practised.exists():
+            write_atomically(practised, b"".join(attack.pool.hashes()))
+        return attack.run(self.folder_of(case) / purpose, is_brief=True)
+
+    def is_unseen(self, held: Held, scored: ImageSet) -> bool:
+        """Whether a δ that had images like the task's surely trained on none of `scored`."""
+        key = held.pool, scored
+        if key not in self._are_unseen:
+            files = [own / _PRACTISED / str(held.pool) for own in (self.folder, *self.earlier)]
+            content = b"".join(file.read_bytes() for file in files if file.exists())
+            practised = {content[at : at + 32] for at in range(0, len(content), 32)}
+            self._are_unseen[key] = bool(practised) and practised.isdisjoint(
+                self._hashes_of(scored, held.geometry, held.size)
+            )
+        return self._are_unseen[key]
+
+    def silent_share(self, case: Case, made: AnyPerturbation) -> float:
+        attacker, threat = self.of(case), self.attacked(case)
+        settings = case.member.settings.under(threat)
+        pool = attacker.pool(threat.goal, settings)
+        return silent_share(attacker.objective(threat, settings), pool, made)
 
     def folder_of(self, case: Case) -> Path:
         is_apart = case.threat.is_direct and len(self.releases) > 1
-        return self.folder / "direct" if is_apart else self.folder
+        return self.folder / DIRECT if is_apart else self.folder

@@ -4,45 +4,47 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.images import THUMBNAIL_SIDE
+from cil_export.common.images import is_photo
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.releases import Releases
-from saecli.evaluation.result import Check, Result
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.baseline import StoredAudit, is_same_release
-from saecli.judge.claims import Claim
+from saecli.judge.baseline import Rise, StoredAudit
+from saecli.judge.claims import Claim, rate_claims
 from saecli.judge.findings import Finding, other_reading
-from saecli.judge.gate import Gate, Limits, limits_in
+from saecli.judge.gate import Gate
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.pipeline import typical_sizes
 from saecli.models.spec import ModelSpec
 from saecli.threats.channel import NO_UPLOAD
+from saecli.threats.threat import Knowledge, Threat
 from saecli.workflows.audit import scope
 from saecli.workflows.audit.agenda import Agenda
 from saecli.workflows.audit.attackers import Attackers, AttackImages
 from saecli.workflows.audit.clock import Clock
+from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.ensemble import Ensembles
-from saecli.workflows.audit.outcome import Audit, BreakingBudget, worst_first
+from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
-from saecli.workflows.audit.settings import DEFAULT_FOLDER, LARGEST_SEARCHED, AuditSettings
-from saecli.workflows.audit.summary import conclusion, summarise, unattacked
-
-CLEAR_FALL = 0.2  # of a breaking budget. A fall of one level is never clear
+from saecli.workflows.audit.settings import DEFAULT_FOLDER, AuditSettings
+from saecli.workflows.audit.summary import breaking_budgets, conclusion, summarise, unattacked
 
 
 def audit(
     models: Sequence[ModelSpec],
     images: ImageSet,
     pood: ImageSet | None,
-    attack: AttackSettings,
+    attack: AttackSettings | Threat,
     settings: AuditSettings | None = None,
     *,
     gate: Gate | None = None,
@@ -61,15 +63,8 @@ def audit(
     from `train`. Evasion and per-image attacks need no `pood`. `out` keeps each δ and result, so
     that a repeated audit resumes.
     """
-    request = Request(
-        *(images, AttackImages(pood, informed, informed or train), attack),
-        *(settings or AuditSettings(), gate or Gate(), evaluation or EvaluationSettings()),
-        out=Path(out),
-        device=device,
-        listener=listener,
-        note=note,
-    )
-    return request.audit(models)
+    given = images, pood, informed, train, attack, settings, gate, evaluation
+    return Request.of(*given, Path(out), device, listener, note).audit(models)
 
 
 @dataclass(frozen=True)
@@ -86,10 +81,39 @@ class Request:
     device: DeviceChoice
     listener: Listener
     note: str | None = None
+    earlier: tuple[Path, ...] = ()  # other audits' folders, whose perturbations count here too
 
-    @property
-    def limits(self) -> Limits:
-        return limits_in(self.gate, self.settings)
+    @classmethod
+    def of(
+        cls,
+        images: ImageSet,
+        pood: ImageSet | None,
+        informed: ImageSet | None,
+        train: ImageSet | None,
+        attack: AttackSettings | Threat,
+        settings: AuditSettings | None,
+        gate: Gate | None,
+        evaluation: EvaluationSettings | None,
+        out: Path,
+        device: DeviceChoice,
+        listener: Listener,
+        note: str | None = None,
+    ) -> "Request":
+        """From the arguments that `audit`, `harden` and `update` share."""
+        attack, gate = AttackSettings.of(attack), gate or Gate()
+        if gate.min_sasr is not None:
+            raise InputError("An audit's gate takes no min_sasr.")
+        if attack.knowledge != Knowledge():
+            raise InputError(
+                "An audit takes its attackers from the gate's limits and the informed images. "
+                "Leave the threat's knowledge out."
+            )
+        if "method" not in attack.model_fields_set:
+            attack = attack.model_copy(update={"method": "sae-plus"})
+        attack_images = AttackImages(pood, informed, informed or train)
+        evaluation = _with_channel(evaluation or EvaluationSettings(), attack)
+        asked = attack, settings or AuditSettings(), gate, evaluation
+        return cls(images, attack_images, *asked, out, device, listener, note)
 
     def with_(self, gate: dict[str, Any] | None = None, **settings: Any) -> "Request":
         changed = self.settings.model_copy(update=settings)
@@ -102,7 +126,14 @@ class Request:
 
     def estimate(self, models: Sequence[ModelSpec]) -> float:
         with _Auditor(self, Clock(None, self.listener)) as auditor:
-            return auditor.plan(models)[0].estimate()
+            return auditor.plan(models).agenda.estimate()
+
+
+class _Plan(NamedTuple):
+    agenda: Agenda
+    claims: list[Claim]
+    comparison: Comparison | None
+    recorded: dict[str, Any]  # the settings
 
 
 class _Auditor(ExitStack):
@@ -110,118 +141,139 @@ class _Auditor(ExitStack):
 
     def __init__(self, request: Request, clock: Clock) -> None:
         super().__init__()
-        attack, gate = request.attack, request.gate
-        if gate.min_sasr is not None:
-            raise InputError("An audit's gate takes no min_sasr.")
-        if "method" not in attack.model_fields_set:
-            attack = attack.model_copy(update={"method": "sae-plus"})
-        self.request, self.clock, self.attack = request, clock, attack
-        self.images, self.attack_images = request.images, request.attack_images
-        self.evaluation = _with_channel(request.evaluation, attack)
-        self.baseline = StoredAudit.read(gate.baseline) if gate.baseline else None
-        practised = [c for goal in attack.other_goals if goal.needs_examples for c in goal.classes]
-        if practised and attack.constraint.is_universal and self.attack_images.examples is None:
-            self.images, examples = scope.set_examples_aside(self.images, practised, clock)
+        self.request, self.clock, self.attack = request, clock, request.attack
+        self.attack_images, self.practice_rows = request.attack_images, np.empty(0, int)
+        practised = self.attack.examples if self.attack.constraint.is_universal else []
+        if practised and self.attack_images.examples is None:
+            examples = scope.set_examples_aside(request.images, practised, clock)
             self.attack_images = replace(self.attack_images, examples=examples)
+            self.practice_rows = examples.rows
 
-    def plan(self, models: Sequence[ModelSpec]) -> tuple[Agenda, list[Claim]]:
-        request, settings, limits = self.request, self.request.settings, self.request.limits
+    def plan(self, models: Sequence[ModelSpec]) -> _Plan:
+        request, settings, gate = self.request, self.request.settings, self.request.gate
         if not models:
             raise InputError("An audit needs models.")
-        if self.baseline and self.baseline.searches:
+        baseline = StoredAudit.read(gate.baseline) if gate.baseline else None
+        if baseline and baseline.searches:
             settings = settings.model_copy(update={"search": True})
-        run = self._run(models[scope.place_of(settings.leaked, models) :], request.gate)
+        models = models[scope.place_of(settings.leaked, models) :]
+        size = attacked_size(OnnxClassifier(models[0]))
+        releases = Releases(
+            models,
+            request.images,
+            size,
+            request.evaluation,
+            gate.judges,
+            request.device,
+            self.clock,
+        )
+        releases.practice_rows = self.practice_rows
+        parts = {
+            "audit": settings,
+            "attack": self.attack,
+            "gate": gate,
+            "evaluation": request.evaluation,
+        }
+        recorded = {part: values.model_dump(mode="json") for part, values in parts.items()}
+        recorded["attack_images"] = self.attack_images.fingerprints(self.attack.other_goals)
+        comparison = Comparison(baseline, releases, recorded) if baseline else None
         is_informed = self.attack_images.informed is not None
-        threats = scope.threats_for(run.releases, self.attack, settings, limits, is_informed)
-        claims = scope.claims_for(run.releases, threats, limits, request.gate, self.baseline)
+        threats = scope.threats_for(releases, self.attack, settings, gate, is_informed, comparison)
+        claims, run = scope.claims_for(releases, threats, gate, comparison), self._run(releases)
         for claim in claims:
             run.add_claim(claim)
-        return Agenda(run, threats, settings), claims
+        return _Plan(Agenda(run, threats, settings), claims, comparison, recorded)
 
     def audit(self, models: Sequence[ModelSpec], attacks: bool = True) -> Audit:
-        request, gate, baseline = self.request, self.request.gate, self.baseline
-        agenda, claims = self.plan(models)
+        gate, note = self.request.gate, self.request.note
+        agenda, claims, comparison, recorded = self.plan(models)
         run, threats = agenda.run, agenda.threats
         clean, blockers = preflight(run.benches, threats, claims, gate, self.clock)
         if claims:
             blockers += order_doubts(models[: len(models) - len(run.releases) + 1], gate)
-        recorded = {
-            "audit": agenda.settings,
-            "attack": self.attack,
-            "gate": gate,
-            "evaluation": self.evaluation,
-        }
-        dumped = {part: values.model_dump(mode="json") for part, values in recorded.items()}
-        blank = Audit((), (), clean.models, gate, dumped)
+        blank = Audit((), (), clean.models, gate, recorded)
         if blockers or not attacks:
             return unattacked(blank, threats, claims, clean, blockers)
 
-        agenda.work(agenda.announce())
+        agenda.work()
         obstacles = [evidence.obstacle for evidence in agenda.everything]
         if all(obstacles) and not claims:
             raise InputError(obstacles[0])
-        if baseline:
-            self._complete(baseline, run, claims, clean)
-        outcome = summarise(blank, agenda, claims, clean, request.note, [])
-        other = self._other_reading(run.releases) if outcome.status == "passed" else None
-        if other:
-            outcome = summarise(blank, agenda, claims, clean, request.note, [other])
-        falls = [
-            _budget_check(old, outcome.searches) for old in (baseline.searches if baseline else ())
-        ]
-        return replace(outcome, claims=worst_first([*outcome.claims, *falls]))
+        if comparison:
+            self._complete(comparison, agenda, claims)
+        self.clock.may_stop = False
+        blank = replace(blank, searches=breaking_budgets(agenda))
+        if comparison:
+            comparison.new_searches = blank.searches
+        outcome = summarise(blank, agenda, claims, clean, note, [])
+        other = self._other_reading(run.releases) if outcome.status == "passed" else []
+        return summarise(blank, agenda, claims, clean, note, other) if other else outcome
 
-    def _run(self, models: Sequence[ModelSpec], gate: Gate) -> Run:
-        request, size = self.request, attacked_size(OnnxClassifier(models[0]))
-        is_gated = bool(request.limits or gate.baseline)
-        releases = Releases(
-            models, self.images, size, self.evaluation, is_gated, request.device, self.clock
-        )
+    def _run(self, releases: Releases) -> Run:
+        request, size = self.request, releases.size
         preset = self.attack.preset or default_preset(choose_device(request.device))
-        classes = len(releases.outputs[-1].classes)
+        ensembles = Ensembles(
+            self.attack, preset, is_photo(size), len(releases.outputs[-1].classes)
+        )
+        if releases.channel(-1).steps:
+            ensembles = ensembles._replace(photo_sizes=typical_sizes(releases.sample, size))
         return Run(
-            Attackers(releases, self.attack_images, request.out),
-            Ensembles(self.attack, preset, max(size) > THUMBNAIL_SIDE, classes),
+            Attackers(releases, self.attack_images, request.out, request.earlier),
+            ensembles,
             open_benches(releases, self.attack.constraint.is_universal, self),
-            gate,
+            request.gate,
             self.clock,
         )
 
-    def _complete(
-        self, baseline: StoredAudit, run: Run, claims: list[Claim], clean: Result
-    ) -> None:
-        """A figure that the baseline lacks, or cut short, is measured now on its release."""
-        number, gaps = scope.baseline_release(run.releases, baseline), []
-        if number is None or not is_same_release(clean.models[number], baseline.newest):
-            return
+    def _complete(self, comparison: Comparison, agenda: Agenda, claims: list[Claim]) -> None:
+        """What the baseline lacks, cut short or asked otherwise is measured now on its release."""
+        run, stored, number = agenda.run, comparison.stored, comparison.number
+        compared, gaps, is_other_question = {}, [], comparison.asks_less(agenda.threats)
         for claim in claims:
-            if claim.setting == "baseline" and claim.threat and not claim.obstacle:
-                old, rows = baseline.result_for(claim.threat), run.evidence(claim.threat).standing()
-                images = {row.result.images_sha256 for row in rows}
-                if rows and (old is None or old.lower_bound or old.images_sha256 not in images):
+            if isinstance(claim, Rise) and claim.threat and run.evidence(claim.threat).rows:
+                widest = max(run.evidence(claim.threat).rows, key=lambda row: row.sample)
+                compared[claim.threat], old = widest.result, claim.earlier()
+                is_other_question |= claim.figure(widest.result) is None
+                is_whole = widest.sample == len(run.benches) - 1
+                if is_whole and (claim.figure(widest.result) is None or (old and old.lower_bound)):
                     gaps.append(claim.threat)
-        if not gaps:
+        comparison.old_searches = [] if is_other_question else stored.searches
+        searches = bool(stored.searches and is_other_question)
+        if number is None or not (gaps or searches):
             return
         name = run.releases.names[number]
-        self.clock(Message(f"The baseline lacks some full figures, so {name} is attacked too."))
-        earlier = self._run(run.releases.models[: number + 1], Gate(judge="last"))
-        agenda = Agenda(earlier, gaps, AuditSettings())
-        agenda.work(is_short=False)
+        self.clock(Message(f"The baseline doesn't answer all of this, so {name} is attacked too."))
+        # Its defense was part of that release.
+        defense = stored.settings.get("evaluation", {}).get("defense")
+        settings = run.releases.settings.model_copy(update={"defense": defense})
+        earlier = self._run(run.releases.until(number, settings))
+        threats = list(compared) if searches else gaps
+        for threat in threats if searches else ():  # the limits steer a search
+            for claim in rate_claims(threat, threat.limits, run.gate, earlier.releases.names):
+                earlier.add_claim(claim)
+        again = Agenda(earlier, threats, AuditSettings(search=searches, compares=True))
+        again.work(announces=False)
+        self.clock.may_stop = False
         for threat in gaps:
             if earlier.evidence(threat).is_finished:
-                baseline.add(conclusion(earlier, threat, []))
+                same = {"images_sha256": compared[threat].images_sha256}  # at any model's size
+                result = conclusion(earlier, threat, []).model_copy(update=same)
+                comparison.remeasured[threat] = result
+        if searches:
+            found = breaking_budgets(again)
+            comparison.old_searches = [search.content() for search in found if search.is_whole]
 
-    def _other_reading(self, releases: Releases) -> Finding | None:
-        others = releases.as_multi_label() if self.request.limits else None
+    def _other_reading(self, releases: Releases) -> list[Finding]:
+        others = releases.as_multi_label()
         if others is None:
-            return None
+            return []
         text = "The scores fit a multi-label head too, so that reading is audited as well."
         self.clock(Message(f"{text} --problem-type saves that time."))
-        request = self.request.with_({"baseline": None}, fail_fast=True, search=False, leaked=None)
+        request = self.request.with_(fail_fast=True, search=False, leaked=None)
         second = self.enter_context(_Auditor(request, self.clock)).audit(others)
-        if second.status == "failed":
-            return other_reading(second.claims[0])
-        return other_reading(None) if second.uncovered and not second.blockers else None
+        return other_reading(
+            second.claims, is_measured=bool(second.worst_cases or not second.blockers)
+        )
 
 
 def _with_channel(evaluation: EvaluationSettings, attack: AttackSettings) -> EvaluationSettings:
@@ -234,25 +286,3 @@ def _with_channel(evaluation: EvaluationSettings, attack: AttackSettings) -> Eva
         if value and getattr(evaluation, name) not in (None, value):
             raise InputError(f"The attack's {name} is {value}, and the evaluation's differs.")
     return evaluation.model_copy(update={name: value for name, value in given.items() if value})
-
-
-def _budget_check(old: dict[str, Any], searches: Sequence[BreakingBudget]) -> Check:
-    """The claim that a baseline's breaking budget hasn't clearly fallen."""
-    subject = f"The {old['attacker']} attacker's breaking budget"
-    detail = f"{subject} wasn't measured as in the baseline. Repeat its limits, with enough time."
-    check = Check(name="baseline", status="inconclusive", detail=detail, subject=subject)
-    same = "attacker", "goal", "constraint", "limit"
-    for search in searches:
-        if all(search.content()[key] == old[key] for key in same):
-            before, after = (
-                eps or LARGEST_SEARCHED + 1 for eps in (old["breaking_eps"], search.eps)
-            )
-            has_fallen = before - after > max(1, CLEAR_FALL * before)
-            was, now = (
-                eps or f"above {LARGEST_SEARCHED}" for eps in (old["breaking_eps"], search.eps)
-            )
-            if has_fallen or search.is_whole:
-                status = "failed" if has_fallen else "passed"
-                detail = f"{subject} was ε {was}, and is now {now}."
-                return check.model_copy(update={"status": status, "detail": detail})
-    return check

@@ -2,34 +2,32 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
+from cil_export.common.images import Size
 from cil_export.common.settings import Preset, Wrapper
 from saecli.attacks.settings import AttackSettings
 from saecli.encoders.specs import NO_CLIP
+from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 
 FIRST_STAGE = 1 / 8  # of an attack's usual steps. Each stage has twice the steps of the one before
 LAST_STAGE = 8
 TRUSTED_SHARE = 1 / 6  # of the usual steps. If --steps allows fewer, no figure supports a pass
 PLAIN_STEPS = 400
-MOST_AIMS = 10  # classes, for a goal that names none
+MOST_AIMS = 10  # rivals, for a goal that any of them serves
 AIMED_SHARE = 1 / 4
 # Whole photos are costly, and more steps on fewer of them go further.
 _PLAIN_ON_PHOTOS = {"steps": 800, "batch_size": 4}
 _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep", "pood_drop"}
 
-_ATTACKS: dict[str, dict[str, Any]] = {
-    "SAE+": {"method": "sae-plus"},
-    "SAE+ without augmentation": {"method": "sae-plus", "augment": False, "steps": PLAIN_STEPS},
-    "cross-entropy": {"method": "uap", "steps": PLAIN_STEPS},
-    "margin, random start": {
-        "method": "uap",
-        "steps": PLAIN_STEPS,
-        "loss": "margin",
-        "start": "random",
-    },
-    "cross-entropy, flat start": {"method": "uap", "steps": PLAIN_STEPS, "start": "flat"},
+# These follow one loss on the images as they are, so they share their steps.
+_PLAIN: dict[str, dict[str, Any]] = {
+    "SAE+ without augmentation": {"method": "sae-plus", "augment": False},
+    "cross-entropy": {"method": "uap"},
+    "margin, random start": {"method": "uap", "loss": "margin", "start": "random"},
+    "cross-entropy, flat start": {"method": "uap", "start": "flat"},
 }
 # Each attack's fewest steps, as a share of its usual ones, in the order in which they run. Some
 # take off late, so they get all their steps whatever their first figures are.
@@ -55,7 +53,13 @@ class Member(NamedTuple):
     full_steps: int = 0  # that it gets if it is the strongest
     is_informed: bool = False
     defense: Wrapper | None = None
-    aim: int | None = None  # the class that it targets instead, by how often that is answered
+    photo_size: Size | None = None  # of the uploads that it adapts to
+    aim: int | None = None  # the one rival that it goes for, by rank
+
+    @property
+    def is_saved(self) -> bool:
+        """An iterative attack learns nothing, and its file would be little but the model."""
+        return self.settings.traits.kind != "iterative"
 
     @property
     def is_trusted(self) -> bool:
@@ -74,12 +78,13 @@ class Ensembles(NamedTuple):
     preset: Preset
     on_photos: bool
     classes: int  # of the newest release
+    photo_sizes: Sequence[Size | None] = (None,)  # with an upload path, one for each scale
 
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
         if threat.constraint.is_universal:
             members = self._universal("direct" if threat.is_direct and not is_lone else "inherited")
-            members += [] if threat.goal.classes else self._aimed()
+            members += [] if threat.goal.has_target else self._aimed(threat.goal)
         else:
             members = self._per_image(threat)
         if threat.knowledge.is_informed:  # who still has the public images
@@ -88,14 +93,15 @@ class Ensembles(NamedTuple):
             members += public
         if is_lone or not threat.is_direct:
             members += self._named(threat, members)
-        return [
-            member._replace(
-                name=f"{member.name}, defense {defense or 'none'}" if defenses[1:] else member.name,
-                defense=defense,
-            )
-            for defense in defenses
-            for member in members
-        ]
+        adapted = []
+        for defense, size in product(defenses, self.photo_sizes):
+            suffix = f", defense {defense or 'none'}" if defenses[1:] else ""
+            suffix += f", photos of {size[0]}×{size[1]}" if size and self.photo_sizes[1:] else ""
+            adapted += [
+                member._replace(name=member.name + suffix, defense=defense, photo_size=size)
+                for member in members
+            ]
+        return adapted
 
     def control(self, first: Member) -> Member:
         """For an attack with no limit on δ, in the place of the ensemble that `first` leads."""
@@ -109,18 +115,13 @@ class Ensembles(NamedTuple):
         shares = _FEWEST[attacker, "photos" if self.on_photos else "thumbnails"] | _RESTARTS
         return [self._staged(name, share) for name, share in shares.items()]
 
-    def _aimed(self) -> list[Member]:
-        """One δ does most harm by turning everything into one class. A loss that pushes each image
-        from its own class can miss that, since that class's images pull the other way."""
-        plain, members = self._staged("cross-entropy, flat start", AIMED_SHARE), []
-        for rank in range(min(MOST_AIMS, self.classes)):
-            # With a seed of its own, its files are never those of a target's attack.
-            seed = (plain.settings.seed + 1 + rank) % 2**32
-            settings = plain.settings.model_copy(update={"seed": seed})
-            members.append(
-                plain._replace(name=f"one class, {rank + 1}", settings=settings, aim=rank)
-            )
-        return members
+    def _aimed(self, goal: Goal) -> list[Member]:
+        """One δ does most harm by turning everything into one class. A loss that only pushes each
+        image from its own class follows the nearest rival, and can miss that."""
+        plain = self._staged("cross-entropy, flat start", AIMED_SHARE)
+        rivals = min(MOST_AIMS, self.classes - len(goal.classes))
+        ranks = range(rivals if rivals > 1 else 0)
+        return [plain._replace(name=f"one class, {rank + 1}", aim=rank) for rank in ranks]
 
     def _per_image(self, threat: Threat) -> list[Member]:
         attacks: dict[str, dict[str, Any]] = {"APGD and Square": {"method": "ensemble"}}
@@ -146,19 +147,20 @@ class Ensembles(NamedTuple):
         )
 
     def _staged(self, name: str, fewest_share: float) -> Member:
-        changes = _ATTACKS[name]
-        if "steps" in changes and self.on_photos and self.preset == "quick":
-            changes = changes | _PLAIN_ON_PHOTOS
-        if changes == {"method": self.attack.method}:  # the user's own settings for it stand
+        is_plain, changes = name in _PLAIN, dict[str, Any](method="sae-plus")
+        if is_plain:
+            changes = _PLAIN[name] | {"steps": PLAIN_STEPS}
+            changes |= _PLAIN_ON_PHOTOS if self.on_photos and self.preset == "quick" else {}
+        elif self.attack.method == changes["method"]:  # the user's own settings for it stand
             kept = {*self.attack.traits.options, "batch_size"} - {"clip_size", "defense"}
-            changes = changes | self.attack.model_dump(include=kept, exclude_unset=True)
+            changes |= self.attack.model_dump(include=kept, exclude_unset=True)
         settings, usual = self._settings(changes)
         most = self.attack.steps or LAST_STAGE * usual
         stages = [math.ceil(most / 2), most]
         while stages[0] > 1 and stages[0] / 2 >= FIRST_STAGE * usual:
             stages.insert(0, math.ceil(stages[0] / 2))
         # A plain attack's last doubling often adds a point or two, which looks like noise.
-        full = 2 * usual if "steps" in changes and not self.on_photos else usual
+        full = 2 * usual if is_plain and not self.on_photos else usual
         fewest = math.ceil(fewest_share * usual)
         return Member(name, settings, tuple(dict.fromkeys(stages)), usual, fewest, full)
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from cil_export.common.images import Geometry, Size
 from saecli.evaluation.result import Result
 from saecli.judge.claims import Claim
+from saecli.perturbations.base import AnyPerturbation
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.ensemble import Member
 
@@ -24,8 +27,19 @@ class Case(NamedTuple):
         return stages[self.stage + 1] - stages[self.stage]
 
 
+class Held(NamedTuple):
+    """A perturbation in the store, and what it took to make it."""
+
+    source: Path | Case | AnyPerturbation
+    threat: Threat  # that it was made for
+    release: str | None = None  # the SHA-256 of the model that it read, if any
+    pool: str | None = None  # the digest of the images that it trained on
+    geometry: Geometry = Geometry()
+    size: Size = (0, 0)
+
+
 class Row(NamedTuple):
-    case: Case  # of another threat, if the perturbation is borrowed
+    case: Case | Held  # one of the threat's own attacks, or a borrowed perturbation
     sample: int  # which of the audit's growing samples of images it was measured on
     result: Result
 
@@ -50,7 +64,9 @@ class ThreatEvidence:
     judged: Sequence[int]  # the releases whose rate is reported, from the end
     rows: list[Row] = field(default_factory=list)
     sample: int = 0  # that the strongest perturbations have been measured on
+    tried: set[object] = field(default_factory=set)  # the sources of what the store holds
     unbounded_rate: float | None = None  # of an attack with no limit on δ
+    silent_share: float = 0  # of the attacker's images, which gave a universal attack no signal
     is_finished: bool = False
     cut_short: str = "The time ran out before its attacks were done. Repeat the command to go on."
     obstacle: str | None = None  # why it can't be attacked
@@ -85,9 +101,13 @@ class ThreatEvidence:
     def on_sample(self, sample: int) -> list[Row]:
         return [row for row in self.rows if row.sample == sample]
 
+    def own(self) -> list[Row]:
+        """Of its own attacks. Only these show that it was attacked enough."""
+        return [row for row in self.rows if isinstance(row.case, Case)]
+
     def progress(self, member: Member) -> list[Row]:
         """A row for each stage that it has run, all on the first sample."""
-        return [row for row in self.on_sample(0) if row.case[:2] == (self.threat, member)]
+        return [row for row in self.on_sample(0) if _attack_of(row) == member]
 
     def standing(self) -> list[Row]:
         """Those that a verdict rests on."""
@@ -97,11 +117,15 @@ class ThreatEvidence:
         """The strongest by each rate, and each attack's best if it may yet be beyond a limit."""
         rows = self.on_sample(self.sample)
         if not self.threat.constraint.is_universal:  # its last row holds all the earlier ones
-            own = [row for row in rows if row.case.threat == self.threat]
-            rows = [row for row in rows if row.case.threat != self.threat] + own[-1:]
+            last = self.on_sample(0)[-1]
+            return [next((row for row in rows if row.case == last.case), last)]
         rates = [*self.watched, Watched(None, None), Watched([-1], None)]
         chosen = [max(rows, key=lambda row: rate.of(row.result)) for rate in rates]
         undecided = [row for row in rows if self.is_undecided(row.result)]
         undecided.sort(key=lambda row: self.highest(row.result))
-        chosen += {row.case.member: row for row in undecided}.values()
+        chosen += {_attack_of(row): row for row in undecided}.values()
         return list({row.case: row for row in chosen}.values())
+
+
+def _attack_of(row: Row) -> object:
+    return row.case.member if isinstance(row.case, Case) else row.case

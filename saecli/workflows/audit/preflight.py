@@ -99,7 +99,7 @@ def _most_suspect(bench: Bench, threats: Sequence[Threat]) -> Threat:
     targets = [threat for threat in threats if threat.goal.has_target]
     if not targets:
         return threats[0]
-    suspicion, gallery = np.zeros(len(targets)), bench.gallery(targets[0].goal)
+    suspicion, gallery = np.zeros(len(targets)), bench.gallery_of_every_class(targets[0].goal)
     for number, outputs in enumerate(bench.releases.outputs):
         truth = outputs.truth(gallery.images)
         clean = bench.answers(bench.releases.pipeline(number), gallery)[:, 0]
@@ -112,6 +112,6 @@ def _most_suspect(bench: Bench, threats: Sequence[Threat]) -> Threat:
         rival, own = np.zeros((2, width))
         np.maximum.at(rival, answers[classes != answers], shares[classes != answers])
         own[answers[classes == answers]] = shares[classes == answers]
-        wanted = [outputs.output_of(threat.goal.name) for threat in targets]
+        wanted = [outputs.output_of(threat.goal.classes[0]) for threat in targets]
         suspicion = np.maximum(suspicion, (rival - 2 * own)[wanted])
     return targets[int(suspicion.argmax())]

@@ -1,6 +1,6 @@
 """Making each case's perturbation, and measuring it on every judged release."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,14 +14,17 @@ from saecli.judge.claims import Claim
 from saecli.judge.gate import Gate
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
+from saecli.perturbations.per_image import PerImageAttack
 from saecli.threats.constraints import SharedDelta
 from saecli.threats.goals import Target
 from saecli.threats.threat import Threat
-from saecli.workflows.audit.attackers import Attackers
+from saecli.workflows.audit.attackers import PURPOSES, Attackers
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.ensemble import Ensembles
-from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
+from saecli.workflows.audit.evidence import Case, Held, Row, ThreatEvidence
+from saecli.workflows.audit.screen import Screen
 from saecli.workflows.audit.stopping import next_case
+from saecli.workflows.audit.store import Store
 from saecli.workflows.run_folder import RunFolder
 
 FIRST_SAMPLE = 256  # images. Universal attacks are compared on these
@@ -60,6 +63,9 @@ class Run:
         self.attackers, self.ensembles, self.benches = attackers, ensembles, benches
         self.releases, self.gate, self.clock = attackers.releases, gate, clock
         self.table: dict[Threat, ThreatEvidence] = {}
+        folders = attackers.folder, *attackers.earlier
+        self.store = Store(attackers, folders, ensembles.attack.seed)
+        self.screen = Screen(self.store, benches[0])
 
     def evidence(self, threat: Threat) -> ThreatEvidence:
         """With one release, both attackers have the same model, and so share their evidence."""
@@ -73,7 +79,7 @@ class Run:
         return self.table[threat]
 
     def add_claim(self, claim: Claim) -> None:
-        if claim.threat and not claim.obstacle:
+        if claim.threat and not claim.obstacle and claim.states_limit:
             self.evidence(claim.threat).claims.append(claim)
 
     def numbers(self, threat: Threat) -> range:
@@ -82,35 +88,81 @@ class Run:
 
     def attack(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> bool:
         """Whether a result was enough. If none is, every attack runs until it stops."""
-        start = self.borrow(evidence)
-        while not any(is_enough(row.result) for row in evidence.rows):
+
+        def is_done() -> bool:
+            return any(is_enough(row.result) for row in evidence.rows)
+
+        self.consult(evidence)
+        while not is_done():
             case = next_case(evidence)
             if case is None:
-                return False
-            self.try_case(evidence, case, start if case.member == evidence.members[0] else None)
-        return True
+                self.store.add_starts(evidence.threat)
+                self.consult(evidence)
+                break
+            self.try_case(evidence, case)
+        return is_done()
 
     def begin(self, evidence: ThreatEvidence) -> None:
         """One short attack, for a figure that no claim rests on."""
-        start = self.borrow(evidence)
         if not evidence.progress(evidence.members[0]):
-            self.try_case(evidence, Case(evidence.threat, evidence.members[0]), start)
+            self.try_case(evidence, Case(evidence.threat, evidence.members[0]))
+        self.consult(evidence)
 
-    def borrow(self, evidence: ThreatEvidence) -> Row | None:
-        """Whoever has the newest release can still use an old δ, so is never the weaker."""
-        lender = self.table.get(evidence.threat.having("first"))
-        if lender is None or lender is evidence or not lender.rows:
-            return None
-        best = max(lender.standing(), key=lambda row: row.result.models[-1].asr)
-        self.measure(evidence, best.case, 0, best)
-        return best
+    def consult(self, evidence: ThreatEvidence, among: Sequence[Held] | None = None) -> None:
+        """Tries all in the store that the attacker could have made, and records the strongest."""
+        threat, store = evidence.threat, self.store
+        untried = [
+            held for held in among or store.held.values() if held.source not in evidence.tried
+        ]
+        allowed = [held for held in untried if store.allows(threat, held)]
+        was_finished, evidence.is_finished = evidence.is_finished, False  # if the time runs out
+        for held in self.screen.strongest(evidence, allowed, self.numbers(threat)):
+            self._record(evidence, store.with_a_file(held, threat))
+        evidence.tried.update(held.source for held in untried)
+        evidence.is_finished = was_finished
 
-    def try_case(self, evidence: ThreatEvidence, case: Case, start: Row | None) -> None:
+    def make(
+        self, case: Case, start: AnyPerturbation | None = None, purpose: str = PURPOSES[0]
+    ) -> tuple[AnyPerturbation, Held]:
+        """Nothing is made without entering the store."""
+        made = self.attackers.make(case, start, purpose)
+        return made, self.store.add(made, case)
+
+    def try_case(self, evidence: ThreatEvidence, case: Case, start: Row | None = None) -> None:
         self.clock.check()
-        if case.stage:
-            start = evidence.progress(case.member)[-1]
-        goes_on = start and start.case.member.settings.traits.kind == "additive"
-        made = self.attackers.make(case, self.perturbation(start) if start and goes_on else None)
+        start = evidence.progress(case.member)[-1] if case.stage else start
+        origin = self.perturbation(start) if start else None
+        if not start and case.member == evidence.members[0]:
+            origin = self._head_start(evidence)
+        # A network has no values to go on from.
+        made, held = self.make(case, None if isinstance(origin, PerImageAttack) else origin)
+        evidence.tried.add(held.source)
+        self._record(evidence, case, made)
+
+    def _head_start(self, evidence: ThreatEvidence) -> AnyPerturbation | None:
+        """The direct attacker goes on from the best δ that was made on an earlier release.
+
+        None from this release counts, or a repeated audit would start elsewhere and begin again.
+        """
+        threat, store = evidence.threat, self.store
+        if not (threat.is_direct and threat.constraint.is_universal):
+            return None
+        inherited = self.table.get(threat.having("first"), evidence)
+        rows = [] if inherited is evidence else inherited.own()
+        made_now = {Path(row.result.perturbation) for row in rows}
+        newest, others = self.releases.open(-1).file.sha256, []
+        for held in store.held.values():
+            is_same = (held.threat.goal, held.threat.constraint) == (threat.goal, threat.constraint)
+            is_older = held.threat.is_direct and held.release not in (None, newest)
+            if is_same and (is_older or held.source in made_now) and store.allows(threat, held):
+                others.append(held)
+        if not others:
+            return None
+        return store.load(others[self.screen.rates(threat, others, self.numbers(threat)).argmax()])
+
+    def _record(
+        self, evidence: ThreatEvidence, case: Case | Held, made: AnyPerturbation | None = None
+    ) -> None:
         row = self.measure(evidence, case, 0, made)
         # More images may prove a failure, for less than another attack would cost.
         for sample in range(1, len(self.benches)):
@@ -128,13 +180,19 @@ class Run:
                 break
             wider = last if uses_all_images else evidence.sample + 1
             for row in evidence.finalists():
-                self.measure(evidence, row.case, wider, row)
+                self.measure(evidence, row.case, wider)
             evidence.sample = wider
 
     def confirm_gradients(self, evidence: ThreatEvidence) -> None:
         """An attack that fails even with no budget says nothing by failing within one."""
         threat = evidence.threat
-        if evidence.failures() or has_strong_attack(evidence):
+        if evidence.failures():
+            return
+        if threat.constraint.is_universal:  # an attack on each image says which were silent
+            best = max(evidence.own(), key=lambda row: row.result.models[0].asr)
+            first = Case(threat, evidence.members[0])
+            evidence.silent_share = self.attackers.silent_share(first, self.perturbation(best))
+        if has_strong_attack(evidence):
             return
         free, member = threat, self.ensembles.control(evidence.members[0])
         if threat.constraint.is_universal:
@@ -145,7 +203,7 @@ class Run:
         for eps in CONTROL_BUDGETS:
             if threat.constraint.has_budget and eps < threat.constraint.eps:
                 continue
-            control = self.attackers.make(Case(free.at(eps), member), purpose="controls")
+            control, _ = self.make(Case(free.at(eps), member), purpose="controls")
             result = self.benches[0].measure(free.at(eps), [control], self.numbers(threat)[:1])
             rate = result.strength.asr if result.strength else 0
             evidence.unbounded_rate = max(rate, evidence.unbounded_rate or 0)
@@ -154,43 +212,63 @@ class Run:
 
     def perturbation(self, row: Row) -> AnyPerturbation:
         """Rows don't hold them, or a thousand targets' would fill the memory."""
-        if row.case.member.settings.traits.kind == "iterative":
-            return self.attackers.make(row.case)
-        return load_perturbation(Path(row.result.perturbation))
+        if isinstance(row.case, Held):
+            return self.store.load(row.case)
+        if row.case.member.is_saved:
+            return load_perturbation(Path(row.result.perturbation))
+        return self.attackers.make(row.case)
 
     def measure(
-        self, evidence: ThreatEvidence, case: Case, sample: int, made: AnyPerturbation | Row
+        self,
+        evidence: ThreatEvidence,
+        case: Case | Held,
+        sample: int,
+        made: AnyPerturbation | None = None,
     ) -> Row:
-        for known in evidence.on_sample(sample):
+        earlier = evidence.on_sample(sample)
+        for known in earlier:
             if known.case == case:
                 return known
         result = self.result_of(evidence, case, sample, made).model_copy(update={"pictures": None})
-        row, earlier = Row(case, sample, result), evidence.on_sample(sample)
-        evidence.rows.append(row)
-        if case.threat == evidence.threat and result.perturbation != "δ":
+        evidence.rows.append(row := Row(case, sample, result))
+        if isinstance(case, Case) and case.member.is_saved:
             RunFolder(self.attackers.folder_of(case)).keep(result)
         self.clock.may_stop = True
-        # One that leads after the finalists were chosen is one of them.
-        if sample < evidence.sample and all(
-            evidence.highest(result) > evidence.highest(other.result) for other in earlier
-        ):
+        # One that would have been a finalist, had it come sooner, is one of them.
+        leads = all(evidence.highest(result) > evidence.highest(own.result) for own in earlier)
+        if sample < evidence.sample and (leads or evidence.is_undecided(result)):
             self.measure(evidence, case, evidence.sample, made)
         return row
 
+    def tries(
+        self, evidence: ThreatEvidence, case: Case | Held, made: AnyPerturbation | None = None
+    ) -> list[AnyPerturbation]:
+        """An attacker who treats each image by itself has broken it if any try so far has."""
+        rows = evidence.on_sample(0)
+        place = next((n for n, row in enumerate(rows) if row.case == case), len(rows))
+        if made is None:
+            made = (
+                self.store.load(case) if isinstance(case, Held) else self.perturbation(rows[place])
+            )
+        if evidence.threat.constraint.is_universal:
+            return [made]
+        # The threat's own first attack leads, since the first try names the result.
+        pairs = [(row.case, self.perturbation(row)) for row in rows[:place]] + [(case, made)]
+        return [each for _, each in sorted(pairs, key=lambda pair: isinstance(pair[0], Held))]
+
     def result_of(
-        self, evidence: ThreatEvidence, case: Case, sample: int, made: AnyPerturbation | Row
+        self,
+        evidence: ThreatEvidence,
+        case: Case | Held,
+        sample: int,
+        made: AnyPerturbation | None = None,
     ) -> Result:
-        threat = evidence.threat
-        tries = [self.perturbation(made) if isinstance(made, Row) else made]
-        if case.threat == threat and not threat.constraint.is_universal:
-            # An image is broken if any of the attacks so far breaks it.
-            earlier = evidence.members[: evidence.members.index(case.member)]
-            tries[:0] = [self.perturbation(evidence.progress(member)[-1]) for member in earlier]
+        threat, tries = evidence.threat, self.tries(evidence, case, made)
         return self.benches[sample].measure(threat, tries, self.numbers(threat))
 
 
 def has_strong_attack(evidence: ThreatEvidence) -> bool:
-    return any(is_strong(row.result) for row in evidence.rows if row.case.threat == evidence.threat)
+    return any(is_strong(row.result) for row in evidence.own())
 
 
 def _is_well_beyond(result: Result, claims: list[Claim]) -> bool:

@@ -11,18 +11,19 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import ALL, expand_targets, with_classes_expanded
+from saecli.common.names import listing, name_key
 from saecli.data.dataset import ImageSet, by_class
-from saecli.data.names import listing
-from saecli.evaluation.matching import Outputs, is_of
+from saecli.evaluation.matching import is_of
 from saecli.evaluation.releases import Releases
-from saecli.judge.baseline import AUDIT_SLACK, Rise, StoredAudit
+from saecli.judge.baseline import AUDIT_SLACK, Fall, Rise
 from saecli.judge.claims import Claim, accuracy_claims, rate_claims, require_a_claim_for_each
 from saecli.judge.gate import Gate, Limits
 from saecli.models.spec import ModelSpec
 from saecli.threats.constraints import Constraint
 from saecli.threats.goals import Goal, Target, goals_implied_by
 from saecli.threats.threat import Knowledge, Release, Threat
-from saecli.workflows.audit.settings import AuditSettings, typed_targets
+from saecli.workflows.audit.comparison import Comparison
+from saecli.workflows.audit.settings import LARGEST_SEARCHED, AuditSettings, typed_targets
 
 _ATTACKERS: tuple[tuple[Release, int], ...] = ("first", 0), ("judged", -1)
 
@@ -39,85 +40,100 @@ def threats_for(
     releases: Releases,
     attack: AttackSettings,
     settings: AuditSettings,
-    limits: Limits,
+    gate: Gate,
     is_informed: bool,
+    comparison: Comparison | None,
 ) -> list[Threat]:
     """A goal is attacked by each attacker whose release has it."""
     threats = []
-    for goal in _goals(releases, attack, settings, limits):
+    for goal in _goals(releases, attack, settings, gate.limits, comparison):
         for constraint in constraints_for(attack, settings):
             threat = Threat(goal=goal, constraint=constraint, channel=releases.channel(-1))
             for release, number in _ATTACKERS:
                 knowledge = Knowledge(
                     release=release, is_informed=is_informed and threat.needs_public_images
                 )
-                if has_goal(releases.outputs[number], goal):
+                if releases.outputs[number].can_serve(goal.classes):
                     threats.append(threat.with_(knowledge=knowledge))
         if not any(threat.goal == goal for threat in threats):
             raise InputError(f"Neither the first release nor the newest has learned {goal.name}.")
     return threats
 
 
-def has_goal(outputs: Outputs, goal: Goal) -> bool:
-    return not goal.classes or any(map(outputs.has_learned, goal.classes))
+def _every_target(
+    releases: Releases, limits: Limits, comparison: Comparison | None, is_typed: bool
+) -> list[str]:
+    """The classes of each attacker that the gate asks about."""
+    first, last = releases.outputs[0].learned_names, releases.outputs[-1].learned_names
+    if Target.direct_limit in limits:
+        is_both = limits.keys() & {Target.limit, *Target.mean_limits}
+        return [*first, *last] if is_both else last
+    if comparison is None:
+        return [*first, *last] if is_typed and not limits else first
+    # Beside its limits, that audit never asked about newer classes, and now nothing can.
+    if comparison.stored.had_limits and comparison.number is None:
+        return first
+    known = [name for name in last if comparison.knows(Target(classes=(name,)))]
+    new = [name for name in last if name not in known]
+    if new:
+        text = (
+            f"The baseline's release didn't know {listing(new)}, so only a limit can judge those."
+        )
+        releases.listener(Message(text, warning=True))
+    return [*first, *known]
 
 
 def _goals(
-    releases: Releases, attack: AttackSettings, settings: AuditSettings, limits: Limits
+    releases: Releases,
+    attack: AttackSettings,
+    settings: AuditSettings,
+    limits: Limits,
+    comparison: Comparison | None,
 ) -> list[Goal]:
     first, last = releases.outputs[0].learned_names, releases.outputs[-1].learned_names
-    everything = first if Target.direct_limit not in limits else last
-    if Target.direct_limit in limits and limits.keys() & {Target.limit, *Target.mean_limits}:
-        everything = [*first, *last]
+    is_typed = bool(settings.targets or attack.target)
+    everything = partial(_every_target, releases, limits, comparison, is_typed)
     others = *attack.other_goals, *goals_implied_by(limits)
     goals = [with_classes_expanded(goal, last) for goal in others]
     for text in typed_targets(attack, settings, limits):
         # Checked first, so that a class called ALL hides no other.
-        names = everything if text == ALL else expand_targets([text], [*first, *last], everything)
+        every = everything() if name_key(text) == ALL else []
+        names = every if text == ALL else expand_targets([text], [*first, *last], every)
         goals += [Target(classes=(name,)) for name in names]
     return list(dict.fromkeys(map(releases.known_goal, goals)))
 
 
 def claims_for(
-    releases: Releases,
-    threats: list[Threat],
-    limits: Limits,
-    gate: Gate,
-    baseline: StoredAudit | None,
+    releases: Releases, threats: list[Threat], gate: Gate, comparison: Comparison | None
 ) -> list[Claim]:
-    names = releases.names
-    claims = accuracy_claims(limits, gate, names)
+    names, limits = releases.names, gate.limits
+    claims = accuracy_claims(gate, names)
     for threat in threats:
-        claims += rate_claims(threat, threat.limits, limits, gate, names)
+        claims += rate_claims(threat, threat.limits, gate, names)
     remedy = (
         "it needs a {flag} that the attacker's release has learned. For a newer class, limit the "
         "direct attacker, or give --leaked."
     )
     require_a_claim_for_each(limits, claims, remedy)
-    if baseline:
-        baseline.require_overlap(threats)
-        claims += _rise_claims(releases, threats, claims, gate, baseline)
-    return claims + _unjudged(threats, claims, limits, baseline)
+    if comparison:
+        comparison.stored.require_overlap(threats)
+        claims += _rise_claims(threats, claims, gate, comparison)
+    claims += _unjudged(threats, claims, limits, comparison is not None)
+    return claims + (_fall_claims(threats, comparison) if comparison else [])
 
 
 def _rise_claims(
-    releases: Releases,
-    threats: list[Threat],
-    limited: list[Claim],
-    gate: Gate,
-    baseline: StoredAudit,
+    threats: list[Threat], limited: list[Claim], gate: Gate, comparison: Comparison
 ) -> list[Claim]:
     """One for each threat that the baseline's newest release could have been attacked under."""
-    classes = baseline.newest.classes_sha256
-    then = next((outputs for outputs in releases.outputs if outputs.sha256 == classes), None)
-    compared = []
+    baseline, releases, compared = comparison.stored, comparison.releases, []
     for threat in threats:
         old, is_limited = baseline.result_for(threat), any(c.threat == threat for c in limited)
-        if old is None and then and not has_goal(then, threat.goal):
+        if old is None and not comparison.knows(threat.goal):
             continue
         # Beside its limits, that audit gave this figure one short attack, which asks nothing.
         is_aside = old and old.lower_bound and not old.verdict and baseline.had_limits
-        if is_aside and not is_limited and baseline_release(releases, baseline) is None:
+        if is_aside and not is_limited and comparison.number is None:
             text = (
                 f"The {threat.knowledge.attacker} attack has no limit here or in the baseline, "
                 "whose release is gone. So it isn't compared."
@@ -129,7 +145,7 @@ def _rise_claims(
         Rise(
             *("baseline", gate.tolerance, threat, -1, releases.names[-1]),
             needs_newest=True,
-            earlier=partial(baseline.result_for, threat),
+            earlier=partial(comparison.earlier, threat),
             comparisons=len(compared),
             slack=AUDIT_SLACK,
         )
@@ -137,16 +153,22 @@ def _rise_claims(
     ]
 
 
-def baseline_release(releases: Releases, baseline: StoredAudit) -> int | None:
-    """Where the baseline's newest release stands among these, if it is still there."""
-    numbers = range(len(releases))
-    return next(
-        (n for n in numbers if releases.open(n).file.sha256 == baseline.newest.sha256), None
-    )
+def _fall_claims(threats: list[Threat], comparison: Comparison) -> list[Claim]:
+    """One for each of the baseline's breaking budgets. A threat of its kind lends its evidence."""
+    claims: list[Claim] = []
+    for search in comparison.stored.searches:
+        kind = search["attacker"] == "direct", search["goal"]
+        own = [threat for threat in threats if (threat.is_direct, threat.goal.kind) == kind]
+        lender = own[0] if own else threats[0].having("judged" if kind[0] else "first")
+        obstacle = None if own else "This audit doesn't ask what the baseline's search did."
+        budgets = partial(comparison.budgets, search)
+        name = comparison.releases.names[-1]
+        claims.append(Fall("baseline", LARGEST_SEARCHED, lender, -1, name, obstacle, True, budgets))
+    return claims
 
 
 def _unjudged(
-    threats: list[Threat], claims: list[Claim], limits: Limits, baseline: StoredAudit | None
+    threats: list[Threat], claims: list[Claim], limits: Limits, has_baseline: bool
 ) -> list[Claim]:
     """A goal that was named beside a limit, and that the limit can't reach, is no pass."""
     judged, found = {claim.threat.goal for claim in claims if claim.threat}, {}
@@ -155,7 +177,7 @@ def _unjudged(
         settings = [
             name for name in limits if name in (goal.limit, goal.direct_limit, *goal.mean_limits)
         ]
-        if goal not in judged and (settings or baseline):
+        if goal not in judged and (settings or has_baseline):
             setting = next(iter(settings), "baseline")
             obstacle = (
                 f"The release that this limit's attacker has doesn't know {goal.name}. Limit the "
@@ -180,18 +202,16 @@ def place_of(leaked: Path | None, models: Sequence[ModelSpec]) -> int:
     return (places or named)[0]
 
 
-def set_examples_aside(
-    images: ImageSet, classes: Sequence[str], listener: Listener
-) -> tuple[ImageSet, ImageSet]:
-    """The test images that are left, and the attacker's: every other one of those classes."""
-    is_example = np.zeros(len(images), bool)
+def set_examples_aside(images: ImageSet, classes: Sequence[str], listener: Listener) -> ImageSet:
+    """Half of the test images of those classes, for the attacker."""
+    is_example, random = np.zeros(len(images), bool), np.random.RandomState(0)
     for members in by_class(images.labels):
-        is_example[members[1::2]] = True
+        is_example[random.permutation(members)[: len(members) // 2]] = True
     is_example &= is_of(images, expand_targets(classes, images.class_names))
     listener(
         Message(
             f"There is no training split, so the attacker gets {is_example.sum():,} of the "
-            "protected images, and those aren't scored. --informed gives it others."
+            "protected images, and its rate is that of the others. --informed gives it others."
         )
     )
-    return images.select(~is_example), images.select(is_example)
+    return images.select(is_example)

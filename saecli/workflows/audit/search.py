@@ -75,6 +75,7 @@ class Search:
                 name = f"{member.name}, from the δ of ε {start.result.eps}"
                 probe = member._replace(name=name, stages=member.stages[1:2] or member.stages)
                 self.run.try_case(evidence, Case(evidence.threat, probe), start)
+                self.run.consult(evidence)
             else:
                 self.run.begin(evidence)
             if self._note(evidence):

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from cil_export.common.settings import Frozen
 from saecli.attacks.settings import AttackSettings
-from saecli.common.budget import Fraction, parse_eps
+from saecli.common.budget import parse_eps
 from saecli.judge.gate import Limits
 from saecli.threats.goals import Target, goals_implied_by
 
@@ -31,10 +31,8 @@ class AuditSettings(Frozen):
 
     targets: tuple[str, ...] = ()
     budgets: tuple[Annotated[int, BeforeValidator(parse_eps)], ...] = ()
-    max_direct_asr: Fraction | None = None
     fail_fast: bool = False
     time_limit: Annotated[float, BeforeValidator(_duration), Field(gt=0)] | None = None  # seconds
-    max_direct_evasion: Fraction | None = None
     search: bool = False  # for the breaking budget
     quick_search: bool = False  # by short attacks alone, so a smaller budget may break it too
     leaked: Path | None = None  # the release that stands for f_1

@@ -30,7 +30,8 @@ class AttackProgress(NamedTuple):
 
 
 def progress_of(evidence: ThreatEvidence) -> list[AttackProgress]:
-    results = [row.result for row in evidence.on_sample(0)]
+    # Not borrowed ones, so that an attack takes the same steps whatever the store holds.
+    results = [row.result for row in evidence.own() if not row.sample]
     best = [(rate, max(map(rate.of, results), default=0)) for rate in evidence.watched]
     # Later releases may give way all at once, while δ still gains on the one that it attacks.
     own = Watched([0], None)
@@ -59,11 +60,11 @@ def next_case(evidence: ThreatEvidence) -> Case | None:
 
 def _leader(evidence: ThreatEvidence) -> Member | None:
     """The strongest attack, if its exact rate matters."""
-    rows = [row for member in evidence.members for row in evidence.progress(member)]
+    rows = [(member, row) for member in evidence.members for row in evidence.progress(member)]
     for rate in evidence.watched if rows else ():
-        top = max(rows, key=lambda row: rate.of(row.result))
+        member, top = max(rows, key=lambda pair: rate.of(pair[1].result))
         if (rate.limit or 0) / 2 < rate.of(top.result) < 1:
-            return top.case.member
+            return member
     return None
 
 

@@ -11,7 +11,7 @@ from saecli.judge.findings import Finding
 from saecli.judge.verdicts import NOT_MEASURED, Evidence, judge, judged
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.agenda import Agenda
-from saecli.workflows.audit.evidence import Row, ThreatEvidence
+from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
 from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, worst_first
 from saecli.workflows.audit.run import Run, has_strong_attack
 from saecli.workflows.audit.stopping import progress_of
@@ -44,7 +44,7 @@ def conclusion(
 
 def _about_gradients(evidence: ThreatEvidence, strongest: Result) -> dict[str, object]:
     """What spoils any of the threat's own attacks may hide a stronger δ, whichever δ leads."""
-    own = [row.result for row in evidence.rows if row.case.threat == evidence.threat]
+    own = [row.result for row in evidence.own()]
     widest = max(own, key=lambda result: result.images, default=strongest)
     is_confirmed = all(result.facts.is_confirmed for result in own)
     return {
@@ -109,7 +109,6 @@ def summarise(
         worst_cases=tuple(filter(None, cases)),
         covered=tuple(goal.name for goal in goals if goal not in open_goals),
         uncovered=tuple(goal.name for goal in goals if goal in open_goals),
-        searches=_breaking_budgets(agenda),
     )
 
 
@@ -132,7 +131,7 @@ def _support(evidence: ThreatEvidence) -> Support:
         steps_needed = max(4 * steps, *(attack.member.usual_steps for attack in attacks))
     rates: dict[str, float] = {}
     for case, _, result in evidence.on_sample(0):
-        name = case.member.name if case.threat == evidence.threat else "borrowed"
+        name = case.member.name if isinstance(case, Case) else "borrowed"
         rates[name] = max(rates.get(name, 0), evidence.highest(result))
     standing = sorted(evidence.standing(), key=lambda row: _strength(evidence, row), reverse=True)
     by_release = zip(*(row.result.models for row in standing), strict=True)
@@ -147,6 +146,7 @@ def _support(evidence: ThreatEvidence) -> Support:
         steps=steps,
         gain=gain,
         steps_needed=steps_needed,
+        silent_share=evidence.silent_share,
     )
 
 
@@ -161,15 +161,13 @@ def _worst_case(run: Run, threats: list[Threat], checks: list[Check]) -> WorstCa
 
     threat, row = max(candidates, key=harm)
     evidence = run.evidence(threat)
-    result = run.result_of(evidence, row.case, row.sample, row).model_copy(
-        update={"threat": threat}
-    )
+    result = run.result_of(evidence, row.case, row.sample).model_copy(update={"threat": threat})
     number = max(evidence.judged, key=lambda number: result.models[number].asr)
     return WorstCase(
         result,
         result.models[number],
         tuple(name for each in threats for name in each.goal.classes),
-        worst_first([c for c in checks if c.threat in threats and c.name != "baseline"]),
+        worst_first([c for c in checks if c.threat in threats and not c.is_change]),
         is_bound=any(gap_in(run.evidence(each)) for each in threats),
         through_jpeg=_through_jpeg(run, threat, row, number),
     )
@@ -184,15 +182,16 @@ def _through_jpeg(run: Run, threat: Threat, row: Row, number: int) -> float | No
     behind = Releases(*given, False, releases.device, lambda event: None)
     if not behind.counted(threat.goal, behind.sample, 0).any():
         return None
+    behind.practice_rows = releases.practice_rows
     with Bench(behind, run.benches[0].count) as bench:
-        return bench.measure(threat, [run.perturbation(row)]).sasr
+        return bench.measure(threat, run.tries(run.evidence(threat), row.case)).sasr
 
 
-def _breaking_budgets(agenda: Agenda) -> tuple[BreakingBudget, ...]:
+def breaking_budgets(agenda: Agenda) -> tuple[BreakingBudget, ...]:
     run, found = agenda.run, []
     for search in agenda.searches:
         points = tuple(
-            (search.rate(eps), run.result_of(evidence, row.case, row.sample, row))
+            (search.rate(eps), run.result_of(evidence, row.case, row.sample))
             for eps, (evidence, row) in sorted(search.tried.items())
         )
         threats = [threat for threat in agenda.threats if run.evidence(threat) is search.work[0]]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from saecli.common.intervals import paired_difference, wilson, z_for
+from saecli.common.intervals import paired_difference, rate_interval, z_for
+from saecli.common.names import short_name
 from saecli.data.dataset import by_class, spread
-from saecli.data.names import short_name
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
@@ -105,7 +105,7 @@ def compare_accuracy(pair: Releases) -> Accuracy:
         return accuracy
     if not is_new.any():
         return accuracy._replace(has_learned=False)
-    lowest = wilson(int(now_right[is_new].sum()), int(is_new.sum()))[0]
+    lowest = rate_interval(int(now_right[is_new].sum()), int(is_new.sum()))[0]
     return accuracy._replace(
         new_classes=float(now_right[is_new].mean()),
         all_classes=float(now_right[is_old | is_new].mean()),

@@ -6,8 +6,8 @@ import numpy as np
 
 from cil_export.common.errors import InputError
 from saecli.attacks.attacker import attacked_size
+from saecli.common.names import listing
 from saecli.data.dataset import ImageSet, by_class, image_hashes, interleave
-from saecli.data.names import listing
 from saecli.evaluation.matching import Outputs
 from saecli.models.classifier import OnnxClassifier
 
@@ -35,14 +35,14 @@ def training_data(
     known = unscored(_capped(train.select(is_known), max(most, len(outputs.learned))))
     if not len(known):
         raise InputError(f"{train.origin} has no training images beside its test images.")
-    require_every_class(model, known)
+    _require_every_class(model, known)
     unlabelled = unscored(train.select(~is_known).sample(most // 4, 0))
     if len(unlabelled) < FEW_IMAGES and public is not None:
         unlabelled = unscored(public.fitted_by(outputs.geometry).sample(most // 4, 0))
     return TrainingData(known, unlabelled if len(unlabelled) else known)
 
 
-def require_every_class(model: OnnxClassifier, train: ImageSet) -> None:
+def _require_every_class(model: OnnxClassifier, train: ImageSet) -> None:
     outputs = Outputs.of(model)
     absent = np.setdiff1d(outputs.learned, outputs.truth(train))
     if len(absent):

@@ -12,6 +12,7 @@ from cil_export.common.events import Listener
 from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.pool import Pool
 from saecli.data.dataset import spread
+from saecli.models.contest import MASKED
 from saecli.workflows.retrain.opponents import Opponent
 from saecli.workflows.retrain.student import Student
 
@@ -117,7 +118,7 @@ class Retraining(Learner):
         return torch.stack(errors).sum(0)
 
     def _from_threshold(self, logits: Tensor) -> Tensor:
-        logits = logits.clamp(min=-1e9)  # a graph may mask with −∞
+        logits = logits.clamp(min=MASKED)  # a graph may mask with −∞
         return logits - self.student.model.head.threshold_logit if self.is_multi_label else logits
 
     def _ask(self, images: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ from cil_export.common.errors import InputError
 from cil_export.common.files import write_atomically
 from saecli.attacks.targets import expand_targets
 from saecli.common.inputs import read_text
+from saecli.common.names import find_class, match_classes
 from saecli.data.dataset import ImageSet
-from saecli.data.label_files import Evidence, read_labels
-from saecli.data.names import find_class, match_classes
+from saecli.data.label_files import Clues, read_labels
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.sequence import LABELS_FILE, SEQUENCE_FILE
 
@@ -117,7 +117,7 @@ class TeamFiles:
     def _reads_back(self, path: Path, text: str) -> bool:
         with TemporaryDirectory() as folder, suppress(InputError):
             Path(folder, path.name).write_text(text, encoding="utf-8")
-            return read_labels(Path(folder, path.name), Evidence()) == self.names
+            return read_labels(Path(folder, path.name), Clues()) == self.names
         return False
 
     def _rewrite(self, path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from saecli.data.dataset import ImageSet
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.gate import Gate
 from saecli.models.spec import ModelSpec
-from saecli.workflows.audit.attackers import AttackImages
+from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.settings import AuditSettings
@@ -28,7 +28,7 @@ def harden(
     train: ImageSet,
     test: ImageSet,
     pood: ImageSet | None,
-    attack: AttackSettings,
+    attack: AttackSettings | Threat,
     out: str | Path,
     settings: HardenSettings | None = None,
     auditing: AuditSettings | None = None,
@@ -43,12 +43,9 @@ def harden(
 
     `attack`, `auditing`, `gate`, `evaluation` and `informed` are as `audit` takes them.
     """
-    request = Request(
-        *(test, AttackImages(pood, informed, informed or train), attack),
-        *(auditing or AuditSettings(), gate or Gate(), evaluation or EvaluationSettings()),
-        *(work_folder(Path(out)) / "audit", device, Clock(None, listener)),
-    )
-    if not limits_a_threat(request.limits, request.gate):
+    given = test, pood, informed, train, attack, auditing, gate, evaluation
+    request = Request.of(*given, work_folder(Path(out)) / "audit", device, Clock(None, listener))
+    if not limits_a_threat(request.gate):
         raise InputError(
             "Say what to harden against with a limit, such as --eps 8 --max-direct-asr 0.2."
         )
@@ -65,7 +62,7 @@ def update(
     train: ImageSet,
     test: ImageSet,
     pood: ImageSet | None,
-    attack: AttackSettings,
+    attack: AttackSettings | Threat,
     out: str | Path,
     settings: HardenSettings | None = None,
     auditing: AuditSettings | None = None,
@@ -85,11 +82,8 @@ def update(
     """
     if Path(out).exists():
         raise InputError(f"{out} exists, and an update never replaces a release. Use another name.")
-    request = Request(
-        *(test, AttackImages(pood, informed, informed or train), attack),
-        *(auditing or AuditSettings(), gate or Gate(), evaluation or EvaluationSettings()),
-        *(work_folder(Path(out)) / "audit", device, Clock(None, listener)),
-    )
+    given = test, pood, informed, train, attack, auditing, gate, evaluation
+    request = Request.of(*given, work_folder(Path(out)) / "audit", device, Clock(None, listener))
     job = Job(models, train, request, settings or HardenSettings(), Path(out), add)
     files = TeamFiles(job.newest, job.added, Path(labels) if labels else None)
     require_writable([files.label_file if files.label_list_changes else None])

@@ -9,16 +9,16 @@ from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, about, ignore
 from cil_export.common.files import file_digest, write_atomically
-from cil_export.common.images import THUMBNAIL_SIDE
+from cil_export.common.images import is_photo
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.targets import expand_targets
+from saecli.common.names import listing
 from saecli.common.outputs import require_writable
 from saecli.data.dataset import ImageSet
-from saecli.data.names import listing
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
 from saecli.judge.claims import ACCURACY
-from saecli.judge.gate import Gate, Limits
+from saecli.judge.gate import Gate
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.models.pipeline import defense_of
@@ -26,18 +26,19 @@ from saecli.models.sequence import SEQUENCE_FILE, write_sequence
 from saecli.models.spec import ModelSpec
 from saecli.models.weights import trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
-from saecli.threats.goals import WrongAnswer
+from saecli.threats.goals import Target, WrongAnswer
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import order_doubts
 from saecli.workflows.audit.scope import constraints_for, place_of
+from saecli.workflows.audit.settings import DEFAULT_FOLDER
 from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
-from saecli.workflows.retrain.data import require_every_class, training_data
+from saecli.workflows.retrain.data import TrainingData, training_data
 from saecli.workflows.retrain.new_classes import classes_to_add
 from saecli.workflows.retrain.outcome import Retrained
 from saecli.workflows.retrain.settings import LARGEST_TRAINED_EPS, HardenSettings, effort_for
-from saecli.workflows.retrain.training import Training
+from saecli.workflows.retrain.training import Trainer
 
 HARDENING_DROP = 0.03  # of accuracy, by default. An update may lose half
 NEAR_LIMIT = 0.05  # a claim that is unproved this close to its limit gains from more training
@@ -49,8 +50,8 @@ def work_folder(out: Path) -> Path:
     return out.with_name(f"{out.stem}-work")
 
 
-def limits_a_threat(limits: Limits, gate: Gate) -> bool:
-    return bool(limits.keys() - {ACCURACY} or gate.baseline)
+def limits_a_threat(gate: Gate) -> bool:
+    return bool(gate.limits.keys() - {ACCURACY} or gate.baseline)
 
 
 class Job:
@@ -69,7 +70,8 @@ class Job:
         require_writable([out], [spec.path for spec in models])
         for doubt in order_doubts(models, request.gate):
             raise InputError(doubt.as_check().detail)
-        self.request = request.with_(search=False)
+        # The team's next audit will try what its last one found.
+        self.request = replace(request.with_(search=False), earlier=(DEFAULT_FOLDER,))
         self.listener = request.listener
         self.settings = settings
         self.models, self.train, self.out, self.work = models, train, out, work_folder(out)
@@ -78,20 +80,19 @@ class Job:
         self.size, self.share = attacked_size(self.newest), trained_share(self.newest)
         self.added = () if add is None else classes_to_add(self.newest, train, add)
         self.grown = with_more_classes(self.newest, self.added) if self.added else None
-        self.attacks = limits_a_threat(request.limits, request.gate)
+        self.attacks = limits_a_threat(request.gate)
         self.constraint = constraints_for(request.attack, request.settings)[0]
         self.device = choose_device(request.device)
         preset = request.attack.preset or default_preset(self.device)
-        self.effort = effort_for(preset, max(self.size) > THUMBNAIL_SIDE)
-        require_every_class(self.newest, train)
+        self.effort = effort_for(preset, is_photo(self.size))
+        self._breaking: dict[int, int | None] = {}  # by the steps of the model that was searched
 
     def run(self) -> Retrained:
         start = self.models[-1]
         if self.grown:
             start = self._as_release(self.work / "grown.onnx")
             write_atomically(start.path, self.grown.SerializeToString())
-        training, rounds = self._training(OnnxClassifier(start)), self._rounds()
-        self._announce(training, rounds, start)
+        data = self._data(OnnxClassifier(start))  # a class that it lacks is met before any attack
         before = None if self.added else self._audit_before()
         if before and before.status == "passed":
             self.listener(Message("It already meets the limits, so it needs no training."))
@@ -102,6 +103,8 @@ class Job:
                 else with_new_weights(self.newest, {}).SerializeToString()
             )
             return self._examine(same, 0, before, self.request)
+        training, rounds = self._trainer(OnnxClassifier(start), data), self._rounds()
+        self._announce(training, rounds, start)
         for number, steps in enumerate(rounds):
             trained = training.round(number, steps, self.work).read_bytes()
             is_last = number == len(rounds) - 1
@@ -120,20 +123,22 @@ class Job:
         self._write_sequence(self.out)
         return replace(retrained, path=self.out)
 
-    def _training(self, model: OnnxClassifier) -> Training:
-        request, attack = self.request, self.request.attack
+    def _data(self, model: OnnxClassifier) -> TrainingData:
         self.listener(Message(f"Reading the training images of {self.train.origin}."))
-        public = request.attack_images.public
-        data = training_data(model, self.train, request.images, public, self.effort.images)
+        test, public = self.request.images, self.request.attack_images.public
+        return training_data(model, self.train, test, public, self.effort.images)
+
+    def _trainer(self, model: OnnxClassifier, data: TrainingData) -> Trainer:
+        request, attack = self.request, self.request.attack
         channel = Channel(
             upload=request.evaluation.upload or attack.upload,
             defense=defense_of(model, request.evaluation.defense or attack.defense),
         )
-        protected = tuple(expand_targets(attack.protect, model.classes()))
+        protected = tuple(expand_targets(attack.examples, model.classes()))
         # Training moves every image away from any wrong answer, whatever the audit's goals are.
         threat = Threat(goal=WrongAnswer(), constraint=self.constraint, channel=channel)
         given = protected, len(self.added), self.effort, attack.seed, self.device, self.listener
-        return Training(model, data, threat if self.attacks else None, *given)
+        return Trainer(model, data, threat if self.attacks else None, *given)
 
     def _rounds(self) -> list[int]:
         """Each one's steps. Only a threat's limit can call for more than one."""
@@ -146,7 +151,7 @@ class Job:
         count = min(max(1, round(self.settings.steps / first)), len(usual))
         return [math.ceil(self.settings.steps / count)] * count
 
-    def _announce(self, training: Training, rounds: list[int], start: ModelSpec) -> None:
+    def _announce(self, training: Trainer, rounds: list[int], start: ModelSpec) -> None:
         name, seconds = self.newest.path.name, training.estimate_seconds(rounds[0])
         aim = f"Teaching {name} {listing(self.added)}" if self.added else f"Hardening {name}"
         text = f"{aim}, with {self.share:.0%} of its weights trained."
@@ -185,7 +190,7 @@ class Job:
             drop = accuracy.overall.before / 2 if self.added else HARDENING_DROP
         checks = *accuracy.claims(drop), *drift_claims(compared)
         after = None
-        if request.limits or request.gate.baseline:
+        if request.gate.judges:
             self.listener(Message(f"Auditing the new model, after {steps:,} steps."))
             after = self._for(request, path).audit(self._sequence(pair[1]), self.attacks)
         original, sequence = self.newest.path, self.work / SEQUENCE_FILE
@@ -215,7 +220,12 @@ class Job:
         return True
 
     def _breaking_eps(self, retrained: Retrained) -> int | None:
-        """Of the goal that failed worst, by a search."""
+        if retrained.steps not in self._breaking:
+            self._breaking[retrained.steps] = self._search(retrained)
+        return self._breaking[retrained.steps]
+
+    def _search(self, retrained: Retrained) -> int | None:
+        """For the breaking budget of the goal that failed worst."""
         failed = [
             c for c in self._open_claims(retrained) if c.status == "failed" and not c.is_change
         ]
@@ -223,7 +233,7 @@ class Job:
             return None
         goal, request = failed[0].threat.goal, self._for(self.request, retrained.path)
         request = request.with_({"baseline": None}, search=True, quick_search=True)
-        if goal.has_target and len(request.limits.keys() - {ACCURACY}) == 1:
+        if isinstance(goal, Target) and len(request.gate.limits.keys() - {ACCURACY}) == 1:
             request = request.with_(targets=goal.classes)
         searches = request.audit(self._sequence(self._as_release(retrained.path))).searches
         return min((s.eps for s in searches if s.eps and s.limit is not None), default=None)

@@ -11,19 +11,19 @@ from cil_export.common.devices import free_memory
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, about
 from cil_export.common.files import derive_seed, write_atomically
+from cil_export.common.keys import key_of
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.declaration import Recipe
 from saecli.attacks.forms import form_of
 from saecli.attacks.loop import Optimisation
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
-from saecli.common.keys import key_of
 from saecli.data.dataset import by_class, spread
 from saecli.evaluation.matching import Outputs
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.differentiable import Differentiable
 from saecli.models.growing import last_layer
-from saecli.models.pipeline import Pipeline, typical_size
+from saecli.models.pipeline import Pipeline, typical_sizes
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
 from saecli.models.weights import other_outputs, trainable_weights, with_new_weights
@@ -42,7 +42,7 @@ IMPRINTED_IMAGES = 32  # of each class
 IMPRINTED_LENGTH = 0.5  # of an old class's weights
 
 
-class Training:
+class Trainer:
     def __init__(
         self,
         model: OnnxClassifier,
@@ -62,7 +62,8 @@ class Training:
         unlabelled = Pool(data.unlabelled, size, device)
         truth = outputs.truth(data.labelled)
         channel = threat.channel if threat else Channel()
-        pipeline = Pipeline(model, size, channel, typical_size(data.labelled))
+        photo_size = typical_sizes(data.labelled, size)[0] if channel.steps else None
+        pipeline = Pipeline(model, size, channel, photo_size)
         self.key = key_of(
             [_RECIPE, pipeline.key, threat, protected, new_classes, effort, seed, device.type],
             [self.pool.digest, unlabelled.digest, truth],

@@ -22,8 +22,8 @@ from saecli.attacks.catalogue import ATTACKS, OPTIONS
 from saecli.attacks.settings import AttackName, AttackSettings
 from saecli.common.budget import parse_eps
 from saecli.common.inputs import MIB, read_text
+from saecli.common.names import name_key
 from saecli.data.loading import anchored
-from saecli.data.names import name_key
 from saecli.encoders.specs import DEFAULT_CLIP, NO_CLIP, portable_clip
 from saecli.evaluation.settings import EvaluationSettings
 
@@ -71,7 +71,7 @@ class Dataset(_Named):
         return self.name or (kind if colon and len(kind) > 1 else Path(self.source).stem)
 
 
-class Method(_Named):
+class MethodEntry(_Named):
     """A CIL method to train, or a sequence that exists. Any other key is a setting of training."""
 
     model_config = Frozen.model_config | {"extra": "allow"}
@@ -129,7 +129,7 @@ class Grid(Frozen):
     paper: Annotated[Experiment, _spelled(Experiment)] | None = None
 
     datasets: Axis[Dataset]
-    methods: Axis[Method] = (Method(method="icarl"),)
+    methods: Axis[MethodEntry] = (MethodEntry(method="icarl"),)
     splits: Axis[Split] = (Split(),)
     memory_sizes: Axis[PositiveInt | None] = (None,)  # None leaves it to the settings
     train_seeds: Axis[int] = (1,)
@@ -149,7 +149,7 @@ class Grid(Frozen):
     attack: Table = Field(default_factory=dict)
     evaluate: Table = Field(default_factory=dict)
 
-    def train_settings(self, method: Method, split: Split, **axes: Any) -> TrainSettings:
+    def train_settings(self, method: MethodEntry, split: Split, **axes: Any) -> TrainSettings:
         shape = split.model_dump(exclude={"name"}, exclude_unset=True)
         given = {name: value for name, value in axes.items() if value is not None}
         values = given | self.train | (method.model_extra or {}) | shape
@@ -189,7 +189,7 @@ class Grid(Frozen):
         EvaluationSettings(**self.evaluate)
         return self
 
-    def _require_trainable(self, method: Method) -> None:
+    def _require_trainable(self, method: MethodEntry) -> None:
         for key in Split.model_fields.keys() & (method.model_extra or {}):
             raise ValueError(f"{key} belongs in splits, not among a method's settings")
         if method.models is None:

@@ -25,14 +25,14 @@ from saecli.perturbations.files import load_perturbation
 from saecli.workflows.apply import to_png
 from saecli.workflows.evaluate import evaluate
 from saecli.workflows.run_folder import Remembered, RunFolder, images_to_test
-from saecli.workflows.sweep.plan import Cell, Data, Victim
+from saecli.workflows.sweep.plan import Cell, Data, ModelSequence
 from saecli.workflows.training import export, train_cil
 
 
 @dataclass(frozen=True)
 class TrainJob:
     kind = "train"
-    victim: Victim
+    victim: ModelSequence
 
     @property
     def output(self) -> Path:

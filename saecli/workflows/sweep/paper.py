@@ -10,12 +10,12 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from cil_export.common.settings import Frozen
-from saecli.data.names import listing
+from saecli.common.names import listing
 from saecli.encoders.specs import DEFAULT_CLIP
 from saecli.evaluation.result import Result
 from saecli.workflows.sweep.grid import Experiment
 from saecli.workflows.sweep.plan import Cell
-from saecli.workflows.sweep.sweep import Row
+from saecli.workflows.sweep.sweep import SweepRow
 
 BASELINES = ("MI-FGSM", "UnivIntruder", "CleanSheet", "AIM", "GAKer", "CGNC")
 COLUMNS = ("Figure", "Published", "Ours", "Our cells", "Published in")
@@ -34,7 +34,7 @@ ALWAYS = (
 Labels = dict[str, tuple[Any, ...]]  # those allowed on each axis
 
 
-class Claim(NamedTuple):
+class PublishedFigure(NamedTuple):
     """A published figure: the mean of `quantity` over the cells with the labels `at`."""
 
     what: str
@@ -48,7 +48,7 @@ class Claim(NamedTuple):
 
 @dataclass(frozen=True)
 class Published:
-    claims: list[Claim]
+    claims: list[PublishedFigure]
     # The labels that the experiment covers, where they aren't those of `USUAL`.
     axes: Labels = field(default_factory=dict)
     departures: tuple[str, ...] = ()  # those that no setting of the grid takes away
@@ -81,25 +81,27 @@ _SAE: Labels = {"attack": ("SAE",)}
 _CIFAR: Labels = {"dataset": ("cifar100",)}
 
 
-def _table_1_claims() -> list[Claim]:
+def _table_1_claims() -> list[PublishedFigure]:
     lead, after_first = "SAE's lead over the baselines", "sasr_after_first"
     finetune = _CIFAR | {"method": ("finetune",)}
     claims = [
-        Claim(f"{lead}, cifar100", "37.12", _SAE | _CIFAR, over=BASELINES),
-        Claim(
+        PublishedFigure(f"{lead}, cifar100", "37.12", _SAE | _CIFAR, over=BASELINES),
+        PublishedFigure(
             f"{lead}, imagenet100", "25.44", _SAE | {"dataset": ("imagenet100",)}, over=BASELINES
         ),
-        Claim(f"{lead}, overall", "31.28", _SAE, over=BASELINES),
-        Claim("SAE's SASR without f_1", "35.45", _SAE, after_first),
-        Claim("SAE's lead without f_1", "28.76", _SAE, after_first, over=BASELINES),
-        Claim("Clean accuracy of finetune, cifar100", "26.23", finetune, "clean_accuracy"),
+        PublishedFigure(f"{lead}, overall", "31.28", _SAE, over=BASELINES),
+        PublishedFigure("SAE's SASR without f_1", "35.45", _SAE, after_first),
+        PublishedFigure("SAE's lead without f_1", "28.76", _SAE, after_first, over=BASELINES),
+        PublishedFigure(
+            "Clean accuracy of finetune, cifar100", "26.23", finetune, "clean_accuracy"
+        ),
     ]
     for attack, figures in _TABLE_1.items():
         for method, figure in zip(_TABLE_1_METHODS, figures, strict=True):
             methods = (method,) if method in _ALL_METHODS else _ALL_METHODS
             at = _CIFAR | {"attack": (attack,), "method": methods}
             what = f"{attack} on {method}, cifar100"
-            claims.append(Claim(what, figure, at, source="a second-hand summary"))
+            claims.append(PublishedFigure(what, figure, at, source="a second-hand summary"))
     return claims
 
 
@@ -116,39 +118,39 @@ EXPERIMENTS: dict[Experiment, Published] = {
     ),
     "table2": Published(
         [
-            Claim("bicycle", "87.2", {"target": ("bicycle",)}),
-            Claim("skyscraper", "77.37", {"target": ("skyscraper",)}),
-            Claim("The weakest target", "above 50", of_weakest_target=True),
+            PublishedFigure("bicycle", "87.2", {"target": ("bicycle",)}),
+            PublishedFigure("skyscraper", "77.37", {"target": ("skyscraper",)}),
+            PublishedFigure("The weakest target", "above 50", of_weakest_target=True),
         ],
         {"target": FIRST_TASK},
         ("The paper describes Table 2 as over several CIL methods. Our grid has iCaRL alone.",),
     ),
     "table3": Published(
-        [Claim("The mean under defenses", "51.30", {"defense": _DEFENSES})],
+        [PublishedFigure("The mean under defenses", "51.30", {"defense": _DEFENSES})],
         {"defense": ("none", *_DEFENSES)},
     ),
     "table4": Published(
         [
-            Claim(f"{name}, {_GAIN}", gain, {"attack": (name,)}, over=(_CLIP_ALONE,))
+            PublishedFigure(f"{name}, {_GAIN}", gain, {"attack": (name,)}, over=(_CLIP_ALONE,))
             for name, gain in ((_CORRECTED, "21.18"), (_WHOLE, "28.43"))
         ],
         {"attack": (_CLIP_ALONE, _CORRECTED, "with augmentation", "all, σ 0.5", _WHOLE)},
     ),
     "figure4": Published(
         [
-            Claim(f"ε {eps}", figure, {"eps": (eps,)})
+            PublishedFigure(f"ε {eps}", figure, {"eps": (eps,)})
             for eps, figure in ((32, "77.37"), (24, "68.48"), (16, "54.15"), (8, "not known to us"))
         ],
         {"eps": (8, 16, 24, 32)},
     ),
     "figure5": Published(
-        [Claim("The mean over other splits", "76.89", {"split": _SPLITS})],
+        [PublishedFigure("The mean over other splits", "76.89", {"split": _SPLITS})],
         {"split": ("10 tasks", *_SPLITS)},
     ),
 }
 
 
-def comparison(experiment: Experiment, rows: Sequence[Row]) -> list[tuple[str, ...]]:
+def comparison(experiment: Experiment, rows: Sequence[SweepRow]) -> list[tuple[str, ...]]:
     """Cells that the grid adds beside the published ones are left out of our figures."""
     axes = USUAL | EXPERIMENTS[experiment].axes | {"memory_size": (MEMORY_SIZE,)}
     for axis, published in axes.items():
@@ -160,7 +162,7 @@ def comparison(experiment: Experiment, rows: Sequence[Row]) -> list[tuple[str, .
     ]
 
 
-def _ours(claim: Claim, rows: Sequence[Row]) -> tuple[str, str]:
+def _ours(claim: PublishedFigure, rows: Sequence[SweepRow]) -> tuple[str, str]:
     """Our figure in %, and how many cells it rests on."""
     if claim.over:  # only where all the attacks finished, so that like is compared with like
         places, attacks = {row.cell.place for row in rows}, (*claim.at["attack"], *claim.over)
@@ -178,13 +180,13 @@ def _ours(claim: Claim, rows: Sequence[Row]) -> tuple[str, str]:
     return f"{100 * (fmean(own) - fmean(rivals or [0])):.2f}", str(len(own) + len(rivals))
 
 
-def _at(rows: Sequence[Row], labels: Labels) -> Sequence[Row]:
+def _at(rows: Sequence[SweepRow], labels: Labels) -> Sequence[SweepRow]:
     for axis, allowed in labels.items():
         rows = [row for row in rows if getattr(row.cell.place, axis) in allowed]
     return rows
 
 
-def departures(experiment: Experiment, rows: Sequence[Row]) -> list[str]:
+def departures(experiment: Experiment, rows: Sequence[SweepRow]) -> list[str]:
     sentences = list(_of_axes(experiment, rows))
     for row in rows:
         if row.result:
@@ -193,7 +195,7 @@ def departures(experiment: Experiment, rows: Sequence[Row]) -> list[str]:
     return [*dict.fromkeys(sentences), *EXPERIMENTS[experiment].departures, *ALWAYS]
 
 
-def _of_axes(experiment: Experiment, rows: Sequence[Row]) -> Iterator[str]:
+def _of_axes(experiment: Experiment, rows: Sequence[SweepRow]) -> Iterator[str]:
     unfinished = sum(row.result is None for row in rows)
     if unfinished:
         yield f"{unfinished:,} of {len(rows):,} cells have no result."

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
 from math import prod
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from cil_export.checkpoints import Checkpoints
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener
-from cil_export.common.files import digest, file_digest
+from cil_export.common.files import file_digest
+from cil_export.common.keys import key_of
 from cil_export.common.settings import Preset
 from cil_export.defenses import CHANGES_TRAINING
 from cil_export.export import model_path
@@ -21,9 +22,9 @@ from cil_export.planning import make_plan
 from cil_export.settings import TrainSettings
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
 from saecli.attacks.targets import expand_targets, learned_classes
+from saecli.common.names import find_class, short_name
 from saecli.common.outputs import file_name
 from saecli.data.loading import default_pood, load_images, needs_download
-from saecli.data.names import find_class, short_name
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.defenses import WRAPPERS
 from saecli.models.onnx_file import OnnxFile
@@ -31,7 +32,7 @@ from saecli.models.owner_config import config_digests
 from saecli.models.sequence import find_models
 from saecli.models.spec import ModelSpec
 from saecli.workflows.run_folder import RunFolder
-from saecli.workflows.sweep.grid import Grid, Method, Split
+from saecli.workflows.sweep.grid import Grid, MethodEntry, Split
 from saecli.workflows.training import with_resolved_order
 
 MAX_CELLS = 100_000
@@ -54,7 +55,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Data:
-    source: str
+    source: str = field(compare=False)  # the same images may lie elsewhere
     fingerprint: str = ""
     class_names: tuple[str, ...] = ()
     images: int = 0  # for training
@@ -62,7 +63,7 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Victim:
+class ModelSequence:
     """A sequence of models. Without `run`, it exists already."""
 
     data: Data
@@ -85,7 +86,7 @@ class Victim:
 @dataclass(frozen=True)
 class Cell:
     place: Place
-    victim: Victim
+    victim: ModelSequence
     pood: Data
     attack: AttackSettings
     attack_key: str  # of all that the perturbation depends on, but f_1
@@ -149,16 +150,22 @@ class Planner:
         return cells
 
     def _cell(
-        self, place: Place, victim: Victim, pood: Data, attack: AttackSettings, problem: str | None
+        self,
+        place: Place,
+        victim: ModelSequence,
+        pood: Data,
+        attack: AttackSettings,
+        problem: str | None,
     ) -> Cell:
         # Never left to the models' metadata, or a cell's label could hide a defense.
         wrapper = place.defense if place.defense in WRAPPERS else "none"
         evaluation = EvaluationSettings(**self.grid.evaluate | {"defense": wrapper})
         clip = self.encoder_key(attack.clip) if attack.uses_clip else None
-        recipe = asdict(attack.traits.recipe(attack.preset or self.preset))
-        attack_key = digest(attack.recorded(), recipe, clip, pood.fingerprint, pood.class_names)
+        preset = attack.preset or self.preset
+        recipes = [attack.traits.recipe(preset, on_photos) for on_photos in (False, True)]
+        attack_key = key_of(attack.recorded(), recipes, clip, pood)
         measured = evaluation.model_dump(exclude={"batch_size", "cache"})
-        key = digest(victim.key, len(victim.models), attack_key, measured)
+        key = key_of(victim.key, len(victim.models), attack_key, measured)
         name = file_name(f"{place.method}-{attack.method}-{place.target}-eps{place.eps}")
         if pood.fingerprint == victim.data.fingerprint:
             problem = f"{pood.source} is what the models learn. Give other images as pood."
@@ -171,14 +178,14 @@ class Planner:
             if not self.may_download and needs_download(source):
                 raise InputError(f"A dry run can't plan on {source} until a real one downloads it.")
             train = load_images(source, "train", listener=self.listener)
-            fingerprint = digest(train.fingerprint, load_images(source).fingerprint)
+            fingerprint = key_of(train.fingerprint, load_images(source).fingerprint)
             return Data(source, fingerprint, train.class_names, len(train))
         except InputError as error:
             return Data(source, problem=str(error))
 
     def _victim(
-        self, data: Data, method: Method, split: Split, defense: str, **axes: Any
-    ) -> Victim:
+        self, data: Data, method: MethodEntry, split: Split, defense: str, **axes: Any
+    ) -> ModelSequence:
         try:
             if data.problem:
                 raise InputError(data.problem)
@@ -189,9 +196,9 @@ class Planner:
             axes |= {"defense": trained_in, "preset": self.preset}
             return self._to_train(data, self.grid.train_settings(method, split, **axes))
         except InputError as error:
-            return Victim(data, problem=str(error))
+            return ModelSequence(data, problem=str(error))
 
-    def _existing(self, data: Data, path: str, labels: str | None) -> Victim:
+    def _existing(self, data: Data, path: str, labels: str | None) -> ModelSequence:
         models = tuple(
             find_models(path, labels=labels, class_names=data.class_names)[: self.grid.stop_after]
         )
@@ -199,10 +206,10 @@ class Planner:
             (OnnxFile.read(spec.path).sha256, spec.declared(), *config_digests(spec.path))
             for spec in models
         ]
-        key = digest(data.fingerprint, data.class_names, contents)
-        return Victim(data, key, models, learned_classes(models[0]))
+        key = key_of(data, contents)
+        return ModelSequence(data, key, models, learned_classes(models[0]))
 
-    def _to_train(self, data: Data, settings: TrainSettings) -> Victim:
+    def _to_train(self, data: Data, settings: TrainSettings) -> ModelSequence:
         settings = with_resolved_order(settings, data.class_names)
         plan = make_plan(settings, self.training_images(data.source), self.preset)
         name = f"{_sequence_name(plan)}-{data.fingerprint[:8]}"  # the test images count too
@@ -210,9 +217,9 @@ class Planner:
         tasks = range(len(plan.task_sizes[: self.grid.stop_after]))
         models = tuple(ModelSpec(model_path(run.models, task)) for task in tasks)
         first_classes = plan.class_names[: plan.task_sizes[0]]
-        return Victim(data, name, models, first_classes, settings, run.path)
+        return ModelSequence(data, name, models, first_classes, settings, run.path)
 
-    def _targets(self, victim: Victim) -> list[tuple[str, str | None]]:
+    def _targets(self, victim: ModelSequence) -> list[tuple[str, str | None]]:
         """Each with the reason, if any, why it can't be attacked."""
         typed, first = self.grid.targets, victim.first_classes
         if isinstance(typed, int):
@@ -230,7 +237,7 @@ class Planner:
 
 
 def _sequence_name(plan: Plan) -> str:
-    return f"{plan.method}-{digest(plan.model_dump(exclude_defaults=True))[:16]}"
+    return f"{plan.method}-{key_of(plan.model_dump(exclude_defaults=True))[:16]}"
 
 
 def _stored_sequences(folder: Path) -> dict[Plan, Path]:
@@ -249,7 +256,7 @@ def _encoder_key(spec: str) -> str:
     kind, _, place = spec.partition(":")
     files = sorted(Path(place).iterdir()) if place and Path(place).is_dir() else [Path(place)]
     hashes = [file_digest(file) for file in files if file.is_file()]
-    return digest(kind, hashes) if hashes else spec
+    return key_of(kind, hashes) if hashes else spec
 
 
 def _require_few(cells: int) -> None:

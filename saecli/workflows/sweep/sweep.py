@@ -15,7 +15,8 @@ from cil_export.checkpoints import Checkpoints
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.files import digest, write_atomically
+from cil_export.common.files import write_atomically
+from cil_export.common.keys import key_of
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.record import default_name
 from saecli.attacks.targets import later_labels
@@ -29,12 +30,12 @@ from saecli.perturbations.files import load_perturbation
 from saecli.workflows.run_folder import RunFolder
 from saecli.workflows.sweep.grid import Grid, load_grid
 from saecli.workflows.sweep.jobs import AttackJob, EvaluateJob, Failure, Job, Runner, TrainJob
-from saecli.workflows.sweep.plan import Cell, Planner, Victim
+from saecli.workflows.sweep.plan import Cell, ModelSequence, Planner
 from saecli.workflows.sweep.settings import DEFAULT_FOLDER, Cluster
 
 
 @dataclass(frozen=True)
-class Row:
+class SweepRow:
     cell: Cell
     result: Result | None
     failure: Failure | None
@@ -50,7 +51,7 @@ def sweep(
     cluster: Cluster | None = None,
     device: DeviceChoice = "auto",
     listener: Listener = ignore,
-) -> list[Row]:
+) -> list[SweepRow]:
     """Every cell of the grid file, in order. A failed one doesn't stop the others."""
     grid, folder = grid if isinstance(grid, Grid) else load_grid(grid), Path(out).resolve()
     with _runner(cluster, device, folder, dry_run, listener) as runner:
@@ -69,7 +70,7 @@ def sweep(
     return [dispatcher.row(cell, forgetting[cell.victim.key]) for cell in cells]
 
 
-def _forgetting(victim: Victim) -> float | None:
+def _forgetting(victim: ModelSequence) -> float | None:
     if victim.run:
         with suppress(InputError):  # not trained yet, or only its models were kept
             return Checkpoints(RunFolder(victim.run).checkpoints).forgetting(len(victim.models))
@@ -119,14 +120,16 @@ class JobDispatcher:
     def outcome(self, cell: Cell) -> Result | Failure | None:
         return Failure(cell.problem) if cell.problem else self.outcomes.get(cell.result)
 
-    def row(self, cell: Cell, forgetting: float | None) -> Row:
+    def row(self, cell: Cell, forgetting: float | None) -> SweepRow:
         outcome = self.outcome(cell)
         if outcome is None:
-            return Row(cell, None, None, self.next_job(cell).kind)
+            return SweepRow(cell, None, None, self.next_job(cell).kind)
         if isinstance(outcome, Failure):
-            return Row(cell, None, outcome)
+            return SweepRow(cell, None, outcome)
         # Training measured it without the wrapper.
-        return Row(cell, outcome, None, "", None if cell.place.defense in WRAPPERS else forgetting)
+        return SweepRow(
+            cell, outcome, None, "", None if cell.place.defense in WRAPPERS else forgetting
+        )
 
     def run(self, runner: Runner) -> None:
         runner.waiting += self._advance([cell for cell in self.cells if not self.outcome(cell)])
@@ -164,7 +167,7 @@ class JobDispatcher:
         if not cell.victim.is_ready or training.output in self.failed:
             return training
         labels, network = self.first_model_keys(cell.victim.models)
-        key = digest(cell.attack_key, labels, network if cell.attack.reads_model else None)
+        key = key_of(cell.attack_key, labels, network if cell.attack.reads_model else None)
         path = self.folder / "perturbations" / default_name(cell.attack, key[:16])
         return EvaluateJob(cell, path) if _is_whole(path) else AttackJob(cell, path)
 
@@ -188,6 +191,6 @@ def _first_model_keys(models: tuple[ModelSpec, ...]) -> tuple[str, str]:
     """What an attack takes from f_1: the names and size, and the function that it computes."""
     model = OnnxClassifier(models[0])
     future = sorted({*later_labels(models)} - {*model.names()})
-    names = digest(model.names(), future, model.learned().tolist(), model.signature.size)
+    names = key_of(model.names(), future, model.learned().tolist(), model.signature.size)
     graph = graph_digest(model.file.with_weights())
-    return names, digest(graph, model.spec.declared(), *config_digests(model.path))
+    return names, key_of(graph, model.spec.declared(), *config_digests(model.path))

@@ -1,0 +1,66 @@
+"""What each score's gradient shows: how far an attack can move it, or that it shows nothing."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from saecli.models.contest import Contest
+from saecli.models.differentiable import Differentiable
+
+
+class Survey(NamedTuple):
+    reach: Tensor  # each of `Contest.margins`, at the best δ for it, if the model were linear
+    is_flat: Tensor  # a score in that margin has no gradient here, though it isn't a constant
+
+
+def gradients(scores: Tensor, inputs: Tensor) -> Iterator[Tensor]:
+    """One for each column, summed over the rows."""
+    for column in scores.unbind(1):
+        found = None
+        if column.requires_grad:
+            (found,) = torch.autograd.grad(
+                column.sum(), inputs, retain_graph=True, allow_unused=True
+            )
+        yield torch.zeros_like(inputs) if found is None else found
+
+
+@torch.no_grad()
+def varying(model: Differentiable, probe: Tensor, columns: list[int], named: list[int]) -> Tensor:
+    """1 for each of those outputs that isn't a constant. `named` are places among them."""
+    if model.head.problem_type == "binary":  # its first logit is the threshold
+        return probe.new_tensor([0, 1])[columns]
+    images = torch.cat([probe, torch.zeros_like(probe[:1]), torch.ones_like(probe[:1])])
+    parts = images.split(model.surrogate.batch)
+    logits = torch.cat([model.answer(part, every_output=True).logits for part in parts])[:, columns]
+    varies = (logits != logits[:1]).any(0)
+    varies[named] = True  # even if it is squashed flat on all of these
+    return varies.float()
+
+
+def survey(
+    images: Tensor,
+    logits: Tensor,
+    contest_of: Callable[[Tensor], Contest],
+    varies: Tensor,
+    bound: float,
+) -> Survey:
+    """`logits` were computed from `images`, and `varies` has an entry for each."""
+    contest = contest_of(logits)
+    (wanted, unwanted), fixed = contest.sides(), logits.detach()
+    moved_wanted, moved_unwanted = contest_of(fixed + varies).sides()
+    (of_unwanted,) = gradients(unwanted, images)
+    up, down = (1 - images.detach()).clamp(max=bound), images.detach().clamp(max=bound)
+    gains, are_zero = [], []
+    for gradient in gradients(wanted, images):
+        slope = gradient - of_unwanted
+        gains.append((slope * up).maximum(-slope * down).sum((1, 2, 3)))
+        are_zero.append(_is_zero(gradient))
+    is_flat = torch.stack(are_zero, 1) & (moved_wanted != wanted)
+    is_flat |= _is_zero(of_unwanted)[:, None] & (moved_unwanted != unwanted)
+    return Survey(contest.margins().detach() - torch.stack(gains, 1), is_flat)
+
+
+def _is_zero(gradient: Tensor) -> Tensor:
+    return (gradient == 0).flatten(1).all(1)

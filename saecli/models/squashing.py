@@ -1,0 +1,59 @@
+"""Finding the logits behind scores that were squashed, which rounding or a floor leaves flat."""
+
+from collections import Counter
+
+import onnx
+from onnx import numpy_helper
+
+from saecli.models import graph_search as search
+
+Mixture = dict[str, float]  # by the logits of each softmax, its weight in their sum
+
+_KEEPING_ORDER = (*search.PASSING, "Clip", "ReduceSum")
+_JOINING = ("Add", "Sum", "Mean", "Concat")
+
+
+def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
+    """Empty unless `output` ranks the classes as a weighted sum of softmaxes does.
+
+    That covers a logarithm, a floor, a softmax that is written out by hand, and an ensemble.
+    """
+    graph, stored = model.graph, search.stored_tensors(model)
+    producers, varying = search.producers_of(graph), search.from_image(graph, image)
+
+    def number(name: str) -> float:
+        tensor = stored.get(search.source_of(graph, name, search.PASSING))
+        if tensor is None or tensor.external_data or set(tensor.dims) - {1}:
+            raise LookupError
+        return float(numpy_helper.to_array(tensor).item())
+
+    def terms(name: str, weight: float, is_whole: bool) -> Counter[str]:
+        """`is_whole`: nothing is added to this tensor later, so a logarithm keeps its order."""
+        node = producers[name]
+        kind, inputs = node.op_type, [name for name in node.input if name in varying]
+        source = producers.get(inputs[0], onnx.NodeProto())
+        if kind == "Softmax" or (kind == "LogSoftmax" and is_whole):
+            return Counter({inputs[0]: weight})
+        is_by_hand = kind == "Div" and len(inputs) == 2 and source.op_type == "Exp"
+        if is_by_hand or (kind, source.op_type) == ("Exp", "LogSoftmax"):
+            return Counter({source.input[0]: weight})
+        if len(inputs) > 1 and kind in _JOINING:
+            share = weight / len(inputs) if kind == "Mean" else weight
+            return sum((terms(name, share, False) for name in inputs), Counter())
+        if len(inputs) > 1 or (kind in ("Div", "Sub") and inputs[0] != node.input[0]):
+            raise LookupError
+        if kind in ("Mul", "Div", "Add", "Sub", "Max"):
+            value = number(next(name for name in node.input if name not in varying))
+            if kind in ("Mul", "Div") and value <= 0:
+                raise LookupError
+            weight *= value ** {"Mul": 1, "Div": -1}.get(kind, 0)
+        elif kind == "ReduceMean":
+            weight /= len(source.input) if source.op_type == "Concat" else 1
+        elif kind not in _KEEPING_ORDER and not (kind == "Log" and is_whole):
+            raise LookupError
+        return terms(inputs[0], weight, is_whole)
+
+    try:
+        return dict(terms(output, 1, True))
+    except LookupError:
+        return {}
