@@ -21,9 +21,9 @@ from saecli.attacks.attack import attack_each
 from saecli.attacks.attacker import Attacker
 from saecli.evaluation.matching import Outputs
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import TrainingData
-from saecli.workflows.retrain.settings import effort_for
-from saecli.workflows.retrain.training import Trainer
+from saecli.workflows.trainer.data import TrainingData
+from saecli.workflows.trainer.effort import effort_for
+from saecli.workflows.trainer.training import Trainer
 
 TRAINED_EPS, TRAINING_STEPS, SCORED_IMAGES = 16, 1200, 1000
 ATTACKS = {"sae-plus": 600, "uap": 400}

@@ -23,9 +23,9 @@ from saecli.evaluation.matching import Outputs
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import training_data
-from saecli.workflows.retrain.settings import effort_for
-from saecli.workflows.retrain.training import Trainer
+from saecli.workflows.trainer.data import training_data
+from saecli.workflows.trainer.effort import effort_for
+from saecli.workflows.trainer.training import Trainer
 
 MEMORY, ATTACK_EPS, ATTACK_IMAGES = 2000, 8, 2000
 
@@ -42,7 +42,14 @@ def grown(model, count, train, work):
 
 def retrain(model, train, test, given, work):
     effort = effort_for("quick", on_photos=False)
-    data = training_data(model, train, test, saecli.load_images(given.pood, "train"), effort.images)
+    data = training_data(
+        Outputs.of(model),
+        model.signature.size,
+        train,
+        test,
+        saecli.load_images(given.pood, "train"),
+        effort.images,
+    )
     threat = Threat.of_paper("any", given.eps) if given.eps else None
     start, device = time.process_time(), torch.device("cpu")
     training = Trainer(model, data, threat, (), given.add, effort, given.seed, device, ignore)

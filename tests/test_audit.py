@@ -47,8 +47,10 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
     for shown in found["results"]:
         tried = [r for r in everything if (r.target, r.eps) == (shown["target"], shown["eps"])]
         has_failed = shown["verdict"]["status"] == "failed"
-        assert len(shown["support"]["attacks"]) == (1 if has_failed else 5)
-        assert shown["lower_bound"] == has_failed and shown["sasr"] == max(r.sasr for r in tried)
+        assert len(shown["support"]["attacks"].keys() - {"borrowed"}) <= 1 or not has_failed
+        assert len(shown["support"]["attacks"].keys() - {"borrowed"}) == 7 or has_failed
+        assert shown["lower_bound"] == has_failed
+        assert shown["sasr"] >= max((result.sasr for result in tried), default=0)
     for result in everything:
         target = toy.NAMES.index(result.target)
         attacked = load_perturbation(result.perturbation).apply(toy.pixels_of(images))
@@ -224,7 +226,8 @@ def test_a_time_limit_passes_only_what_it_covered(cli, monkeypatch):
         patch.setattr(Clock, "left", property(left))
         found = report(cli, "--max-asr 1 --time-limit 1h", expect=3)
     assert (found["covered"], found["uncovered"]) == (["palm_tree"], ["bicycle"])
-    assert [result["verdict"]["status"] for result in found["results"]] == ["passed"]
+    verdicts = {result["target"]: result["verdict"]["status"] for result in found["results"]}
+    assert verdicts["palm_tree"] == "passed" != verdicts.get("bicycle")
     assert report(cli, "--max-asr 1 --time-limit 1h")["uncovered"] == []
 
 

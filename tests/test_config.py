@@ -9,7 +9,8 @@ import pytest
 import typer
 
 from saecli.cli.main import app
-from saecli.workflows.retrain.settings import Effort
+from saecli.workflows.trainer.effort import Effort
+from tests.support import toy
 
 SHARED = 'models = "models"\ndataset = "images"\npood = "pood"\nclip = "none"\n'
 AUDIT = '[audit]\nsteps = 2\ntarget = "bicycle"\neps = 8\njson = "a.json"\n'
@@ -83,6 +84,7 @@ def test_every_suggested_command_runs_as_printed(cli, monkeypatch, is_from_file)
     monkeypatch.setattr(
         "saecli.workflows.retrain.rounds.effort_for", lambda *_: Effort(5, 1, 8, 600)
     )
+    toy.write_folders(toy.images(30), "images")  # so that a fifth shows v1 to be above chance
     Path("models/labels.txt").rename("our labels.txt")
     settings = {"labels": "our labels.txt", "target": "bicycle", "max-asr": "0.3", "steps": "4"}
     settings |= {"dataset": "images", "pood": "pood", "clip": "none"}

@@ -32,15 +32,16 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.loop import Optimisation
 from saecli.demo.demo import PACKAGED_CLIP
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.matching import Outputs
 from saecli.evaluation.releases import Releases
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.costs import largest_batch
 from saecli.models.runtime import CPU, CUDA, choose_provider, open_session
 from saecli.models.surrogate import Surrogate
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import training_data
-from saecli.workflows.retrain.settings import Effort
-from saecli.workflows.retrain.training import Trainer
+from saecli.workflows.trainer.data import training_data
+from saecli.workflows.trainer.effort import Effort
+from saecli.workflows.trainer.training import Trainer
 from tests.support import toy
 from tests.support.graphs import graph, normal
 from tests.support.pretend_device import StrictDevice
@@ -119,7 +120,7 @@ def test_an_attack_step_stays_on_the_device(first_model, name, monkeypatch):
 def test_a_hardening_step_stays_on_the_device(first_model, threat):
     settings, model = AttackSettings(target="bicycle", **threat), OnnxClassifier(first_model)
     asked = Threat.of_paper("bicycle", 8).with_(constraint=settings.constraint)
-    data = training_data(model, toy.images(), toy.pood(), toy.pood(), 100)
+    data = training_data(Outputs.of(model), (16, 16), toy.images(), toy.pood(), toy.pood(), 100)
     training = Trainer(model, data, asked, (), 0, Effort(2, 1, 8, 100), 0, torch.device("cpu"), id)
     learner, meta = training.learner, torch.device("meta")
     for holder in (learner, learner.student.model, training.pool, learner.unlabelled):

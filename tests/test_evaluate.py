@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from saecli import EvaluationSettings, ImageSet, Perturbation, find_models, load_result
-from saecli.evaluation.attacked import Stage
+from saecli.evaluation.attacked import Staging
 from saecli.evaluation.gallery import Gallery
 from saecli.evaluation.releases import Releases
 from saecli.models.classifier import OnnxClassifier
@@ -49,8 +49,8 @@ def test_the_noise_control_spends_the_whole_budget():
     models = find_models(toy.model("m.onnx"), labels=toy.NAMES)
     releases = Releases(models, grey, (16, 16), EvaluationSettings(), False, "cpu", id)
     with ExitStack() as files:
-        stage = Stage(releases, Gallery(grey, files, id), releases.pipeline(0).view, files)
-        change = stage.control(toy.delta()).take(np.arange(50)).astype(int) - 128
+        stage = Staging(releases, Gallery(grey, files, id), releases.pipeline(0).view, files)
+        change = stage.control(toy.delta(), 32).take(np.arange(50)).astype(int) - 128
     assert set(np.unique(change)) == {-32, 32} and abs(change.mean()) < 0.5
     assert not np.array_equal(change[0], change[1])
 

@@ -118,8 +118,6 @@ def test_an_added_release_is_compared_with_the_baselines_newest(against_baseline
 @pytest.mark.parametrize(
     ("flags", "models", "cause"),
     [
-        ("--limit 60", "models", "other images"),
-        ("--images seen", "models", "other images"),
         ("--target road", "models", "target 'bicycle'"),
         ("--delta small.safetensors", "models", "ε 32, not 16"),
         ("", "models/v1.onnx", "has 3 models"),
@@ -129,6 +127,18 @@ def test_an_added_release_is_compared_with_the_baselines_newest(against_baseline
 def test_an_incomparable_baseline_is_refused(against_baseline, flags, models, cause):
     toy.delta(eps=16).save("small.safetensors")
     assert cause in against_baseline(flags, models=models, expect=2)
+
+
+@pytest.mark.parametrize("flags", ["--limit 110", "--delta other.safetensors"])
+def test_a_baseline_of_another_question_is_measured_again_or_unproved(against_baseline, flags):
+    toy.delta(5).save("other.safetensors")
+    flags += " --judge last --allow-weak-attack"
+    toy.model("models/v11.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
+    result = against_baseline(flags, expect=1)
+    rise = result["models"][-1]["asr"] - result["models"][-2]["asr"]
+    assert result["verdict"]["checks"][-1]["figure"] == pytest.approx(rise)
+    toy.model("models/v10.onnx", bias=0.001)
+    assert "isn't here to measure" in details(against_baseline(flags, expect=3))
 
 
 def test_a_report_never_overwrites_the_baseline(against_baseline):

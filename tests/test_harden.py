@@ -11,9 +11,10 @@ from onnxruntime import quantization
 
 import saecli
 from cil_export.common.files import exclusive
+from saecli.evaluation.bench import Bench
 from saecli.evaluation.releases import Releases
 from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
-from saecli.workflows.retrain.settings import Effort
+from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -83,6 +84,11 @@ def world(monkeypatch):
 def pair_of(*paths):
     models = saecli.find_models(*paths, labels=NAMES)
     return Releases(models, arrows(25, 1), (16, 16), saecli.EvaluationSettings(), False, "cpu", id)
+
+
+def accuracy_of(*paths):
+    with Bench(pair_of(*paths)) as bench:
+        return compare_accuracy(bench)
 
 
 def report():
@@ -164,10 +170,10 @@ def test_one_damaged_class_fails_though_the_average_is_allowed():
     bias = numpy_helper.from_array(np.float32([-4, -50, -4, -4]), "b")
     model.graph.initializer[1].CopyFrom(bias)
     onnx.save(model, "worse.onnx")
-    accuracy = compare_accuracy(pair_of("models/v2.onnx", "worse.onnx"))
+    accuracy = accuracy_of("models/v2.onnx", "worse.onnx")
     assert accuracy.overall == (1, 0.75) and accuracy.damaged == {"down": (1, 0)}
-    assert [check.status for check in accuracy.claims(0.3)] == ["passed", "failed"]
-    assert accuracy.claims(0.03)[0].status == "failed"
+    assert [claim.status(None) for claim in accuracy.claims(0.3)] == ["passed", "failed"]
+    assert accuracy.claims(0.03)[0].status(None) == "failed"
 
 
 def test_a_class_that_was_answered_for_everything_may_lose_images():
@@ -178,7 +184,7 @@ def test_a_class_that_was_answered_for_everything_may_lose_images():
     fair.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, -lead, -1, 0]), "b"))
     onnx.save(biased, "biased.onnx")
     onnx.save(fair, "fair.onnx")
-    accuracy = compare_accuracy(pair_of("biased.onnx", "fair.onnx"))
+    accuracy = accuracy_of("biased.onnx", "fair.onnx")
     assert 0.8 < accuracy.overall.after < 0.9 and not accuracy.damaged
 
 
@@ -234,8 +240,10 @@ def test_a_second_output_that_has_moved_fails():
     pixels = toy.pixels_of(arrows(25, 1))
     old, new = (outputs(path, pixels) for path in ("a.onnx", "b.onnx"))
     (claim,) = drift_claims(pair_of("a.onnx", "b.onnx"))
-    assert claim.figure == pytest.approx(np.mean((new - old) ** 2) / old.var(0).mean(), rel=1e-3)
-    assert (claim.status, drift_claims(pair_of("a.onnx", "a.onnx"))[0].status) == (
+    assert claim.found.value == pytest.approx(
+        np.mean((new - old) ** 2) / old.var(0).mean(), rel=1e-3
+    )
+    assert (claim.status(None), drift_claims(pair_of("a.onnx", "a.onnx"))[0].status(None)) == (
         "failed",
         "passed",
     )

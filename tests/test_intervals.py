@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom, binomtest
 
-from saecli.common.intervals import mean_rate_interval, paired_difference
+from saecli.common.intervals import mean_rate_interval, paired_difference, rate_interval
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 1), (0, 50), (3, 10), (50, 50), (9512, 9900)])

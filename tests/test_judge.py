@@ -18,7 +18,7 @@ from saecli.judge.verdicts import Evidence, judge
 from saecli.threats.goals import GOALS
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.ensemble import Ensembles
-from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
+from saecli.workflows.audit.evidence import Held, Row, ThreatEvidence
 from saecli.workflows.audit.stopping import next_case
 from saecli.workflows.audit.summary import conclusion
 
@@ -174,11 +174,11 @@ def test_a_table_that_was_cut_short_is_a_lower_bound_and_never_a_pass():
 
 
 def test_another_threats_attacks_raise_the_figure_but_are_no_evidence():
-    direct, borrowed = unmeasured(THREAT.having("judged")), table(lambda name, steps: 0.1).rows
-    direct.rows, direct.is_finished = borrowed, True
+    direct, held = unmeasured(THREAT.having("judged")), Held(Path("other.safetensors"), THREAT)
+    direct.rows, direct.is_finished = [Row(held, 0, measured(0.1))], True
     assert verdict(direct)[0] == "inconclusive"
     evidence = table(lambda name, steps: 0.05, threat=direct.threat)
-    evidence.rows.append(Row(Case(THREAT, borrowed[0].case.member), 0, measured(0.6)))
+    evidence.rows.append(Row(held, 0, measured(0.6)))
     assert verdict(evidence)[0] == "failed"
 
 

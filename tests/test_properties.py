@@ -25,7 +25,7 @@ from saecli import (
     load_result,
 )
 from saecli.common.budget import parse_eps
-from saecli.common.intervals import mean_rate_interval, paired_difference, wilson
+from saecli.common.intervals import mean_rate_interval, paired_difference, rate_interval
 from saecli.common.names import match_classes, name_key
 from saecli.common.outputs import folder_names
 from saecli.data.dataset import interleave
@@ -111,8 +111,8 @@ def test_a_budget_is_whole_levels_or_refused(levels, form):
 @given(arrays(bool, st.tuples(st.just(2), st.integers(1, 60))))
 def test_intervals_hold_their_estimates(hits):
     count, total = hits.shape[1], int(hits[0].sum())
-    assert wilson(total, count) == pytest.approx(
-        binomtest(total, count).proportion_ci(method="wilson")
+    assert rate_interval(total, count) == pytest.approx(
+        binomtest(total, count).proportion_ci(), abs=1e-9
     )
     low, high = mean_rate_interval(hits, np.ones_like(hits))
     assert 0 <= low <= hits.mean() + 1e-12 and hits.mean() - 1e-12 <= high <= 1

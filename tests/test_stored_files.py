@@ -53,6 +53,7 @@ def test_a_stored_attack_opens_whole(name):
 
 
 THREATS = Path(__file__).parent / "stored/threats-format-1"
+CLAIMS = Path(__file__).parent / "stored/claims-format-1"
 
 
 @pytest.mark.parametrize("name", ["patch", "evasion"])
@@ -64,9 +65,22 @@ def test_a_stored_threat_is_measured_as_it_was(measure, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["audit-without-threats", "audit"])
-def test_a_stored_audit_is_a_baseline(cli, audit, name):
+@pytest.mark.parametrize(
+    "path", [THREATS / "audit-without-threats.json", THREATS / "audit.json", CLAIMS / "audit.json"]
+)
+def test_a_stored_audit_is_a_baseline(cli, audit, path):
     toy.model("models/v11.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
     flags = "--dataset images --pood pood --clip none --target bicycle --eps 8 --steps 4"
-    out = cli(f"audit models {flags} --baseline", THREATS / f"{name}.json", expect=1).out
+    out = cli(f"audit models {flags} --baseline", path, expect=1).out
     assert "on v11.onnx" in out and "since v10.onnx" in out
+
+
+def test_a_stored_baseline_needs_no_release_if_its_question_is_the_same(cli, measure):
+    toy.model("models/v10.onnx", bias=0.001)
+    assert (
+        measure("--tolerance 0.05 --baseline", CLAIMS / "result.json")["verdict"]["status"]
+        == "passed"
+    )
+    flags = "--dataset images --pood pood --clip none --target bicycle --eps 4 --per-image"
+    gate = f"audit models {flags} --steps 20 --max-direct-asr 0.9 --baseline"
+    assert "The rise in ASR" in cli(gate, CLAIMS / "per-image.json").out

@@ -12,14 +12,15 @@ from onnx import helper, numpy_helper
 import saecli
 from cil_export.common.events import Message, Progress, ignore
 from saecli.attacks.forms import Added
+from saecli.evaluation.matching import Outputs
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.threats.constraints import DeltaPerImage, SharedDelta, Sticker
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import training_data
-from saecli.workflows.retrain.opponents import Opponent, shared_shapes
-from saecli.workflows.retrain.settings import Effort
-from saecli.workflows.retrain.training import Trainer
+from saecli.workflows.trainer.data import training_data
+from saecli.workflows.trainer.effort import Effort
+from saecli.workflows.trainer.opponents import Opponent, shared_shapes
+from saecli.workflows.trainer.training import Trainer
 from tests.support import toy
 from tests.support.graphs import graph, normal
 
@@ -86,7 +87,7 @@ def opened(proto, **io):
 
 
 def training(model, threat=THREAT, sizes=20, new_classes=0, seed=0, listener=ignore):
-    data = training_data(model, arrows(sizes, 0), TEST, toy.pood(), 1000)
+    data = training_data(Outputs.of(model), (16, 16), arrows(sizes, 0), TEST, toy.pood(), 1000)
     effort, device = Effort(1, 1, 16, 1000, rate=0.02), torch.device("cpu")
     return Trainer(model, data, threat, (), new_classes, effort, seed, device, listener)
 
@@ -169,7 +170,7 @@ def test_another_output_stays_close_to_the_originals(monkeypatch):
         Path(name).mkdir()
         second = scores(training(model).round(0, 100, Path(name)), output="second")
         errors.append(np.square(second - original).mean() / original.var(0).mean())
-        monkeypatch.setattr("saecli.workflows.retrain.training.other_outputs", lambda _: {})
+        monkeypatch.setattr("saecli.workflows.trainer.training.other_outputs", lambda _: {})
     assert errors[0] < 0.02 < errors[1] / 2
 
 
@@ -230,7 +231,9 @@ def test_a_checkpoint_of_other_work_is_not_resumed(change):
 
 
 def test_the_cap_falls_on_the_large_classes():
-    data = training_data(opened(brittle()), arrows([3, 20, 200, 400], 0), TEST, None, 323)
+    data = training_data(
+        Outputs.of(opened(brittle())), (16, 16), arrows([3, 20, 200, 400], 0), TEST, None, 323
+    )
     assert np.bincount(data.labelled.labels).tolist() == [3, 20, 150, 150]
 
 
@@ -238,13 +241,15 @@ def test_a_test_image_is_never_trained_on():
     own = arrows(5, 0)
     pixels, labels = np.concatenate([toy.pixels_of(own), PIXELS]), [*own.labels, *TEST.labels]
     mixed = saecli.ImageSet.from_arrays(pixels, labels, NAMES)
-    data = training_data(opened(brittle()), mixed, TEST, mixed, 1000)
+    data = training_data(Outputs.of(opened(brittle())), (16, 16), mixed, TEST, mixed, 1000)
     assert [part.rows.tolist() for part in data] == [[*range(20)]] * 2
 
 
 def test_a_class_without_images_is_refused_by_name():
     with pytest.raises(saecli.InputError, match="no training images of down"):
-        training_data(opened(brittle()), arrows([5, 0, 5, 5], 0), TEST, None, 1000)
+        training_data(
+            Outputs.of(opened(brittle())), (16, 16), arrows([5, 0, 5, 5], 0), TEST, None, 1000
+        )
 
 
 def test_images_of_other_classes_are_never_labelled():
@@ -254,14 +259,16 @@ def test_images_of_other_classes_are_never_labelled():
         return saecli.ImageSet.from_arrays(pixels, [*images.labels, *[4] * count], [*NAMES, "dog"])
 
     test, train = with_others(arrows(10, 1), 120, 1), with_others(arrows(100, 0), 400, 0)
-    labelled, unlabelled = training_data(opened(brittle()), train, test, toy.pood(), 1000)
+    labelled, unlabelled = training_data(
+        Outputs.of(opened(brittle())), (16, 16), train, test, toy.pood(), 1000
+    )
     assert (len(labelled), unlabelled.labels.tolist()) == (400, [4] * 250)
 
 
 def test_a_step_takes_as_many_images_at_once_as_the_memory_holds(monkeypatch):
     model, sizes = opened(brittle()), []
     for free in (2**16, 2**30):
-        monkeypatch.setattr("saecli.workflows.retrain.training.free_memory", lambda _, f=free: f)
+        monkeypatch.setattr("saecli.workflows.trainer.training.free_memory", lambda _, f=free: f)
         sizes.append(training(model)._loop(0, 2).micro_batch)
         assert training(model).round(0, 2, Path(str(free))).exists()
     assert sizes[0] < sizes[1] == 12

@@ -13,7 +13,7 @@ import pytest
 from onnx import helper
 
 import saecli
-from saecli.workflows.retrain.settings import Effort
+from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
 from tests.support.graphs import graph
 

@@ -19,8 +19,8 @@ from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
 from saecli.report.blocks import Command
 from saecli.workflows.audit.settings import DEFAULT_FOLDER
-from saecli.workflows.retrain.settings import LARGEST_TRAINED_EPS, USUAL_EPS
 from saecli.workflows.run_folder import images_to_test
+from saecli.workflows.trainer.effort import LARGEST_TRAINED_EPS, USUAL_EPS
 
 if TYPE_CHECKING:
     from saecli.workflows.audit.outcome import Audit

@@ -24,6 +24,7 @@ from saecli.evaluation.result import ModelResult, Pictures, Result, Sample
 from saecli.models.defenses import TRAINED_IN
 from saecli.models.pipeline import Pipeline, View
 from saecli.perturbations.base import AnyPerturbation
+from saecli.perturbations.universal import Perturbation
 from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 
@@ -135,6 +136,10 @@ class Bench(ExitStack):
                 versions={"saecli": VERSION, "onnxruntime": onnxruntime.__version__},
                 pictures=Pictures(first.picture, self._samples(trials, view, staged(view)[1])),
             )
+
+    def measure_clean(self, threat: Threat) -> Result:
+        zeros = np.zeros((3, *self.releases.size), np.float32)
+        return self.measure(threat, [Perturbation(zeros, threat.goal.name, threat.constraint.eps)])
 
     def answers_under(
         self, attack: AnyPerturbation, goal: Goal, numbers: range

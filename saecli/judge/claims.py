@@ -125,6 +125,34 @@ class CleanAccuracy(Claim):
         return Figure(model.clean_accuracy, model.clean_interval)
 
 
+@dataclass(frozen=True, eq=False)
+class Measured(Claim):
+    """On a figure that no result holds, such as what retraining has changed."""
+
+    about: str = ""
+    found: Figure | None = None
+    detail: str = ""
+    bound: Bound = Bound.CEILING
+
+    @property
+    def is_floor(self) -> bool:
+        return self.bound is Bound.FLOOR
+
+    @property
+    def subject(self) -> str:
+        return self.about
+
+    def figure(self, result: Result) -> Figure | None:
+        return self.found
+
+    def describe(self, result: Result) -> str:
+        return self.detail
+
+
+class MeasuredChange(Measured):
+    is_change = True
+
+
 def accuracy_claims(gate: Gate, names: Sequence[str]) -> list[Claim]:
     limit = gate.min_clean_accuracy
     if limit is None:

@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import combinations, groupby
 from pathlib import Path
@@ -90,6 +91,17 @@ def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:
         }
         entries.append({key: value for key, value in declared.items() if value is not None})
     write_atomically(path, tomli_w.dumps({"format": FORMAT, "models": entries}))
+
+
+def self_contained(spec: ModelSpec) -> ModelSpec:
+    """With all that was read from beside its file, so that it holds for a copy elsewhere."""
+    model, declared = OnnxClassifier(spec), {}
+    if model.head.threshold or not model.head.is_assumed:
+        declared["problem_type"] = model.head.problem_type
+    io = model.io.model_copy(
+        update=declared if model.metadata else declared | {"scale": model.preprocessing.scale}
+    )
+    return replace(spec, labels=model.names(), io=io, labels_from=None, is_sorted_by_name=False)
 
 
 def model_classes(paths: Sequence[str | Path], labels: Labels | None) -> Sequence[str]:

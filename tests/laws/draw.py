@@ -78,7 +78,7 @@ _CLASHING = {
     for second in seconds
 }
 # These settle the verdict by themselves, so such a world tests only the pairs that they are in.
-MASKING = {("releases", "misnamed"), ("time", "1s"), ("limits", "accuracy")}
+MASKING = {("releases", "misnamed"), ("time", "1s"), ("limits", "accuracy"), ("names", "misspelt")}
 # Each of these multiplies the work, so a world has two of them at most.
 COSTLY = {
     *((name, value) for name in ("budget", "baseline") for value in OPTIONS[name][1:]),
@@ -105,7 +105,7 @@ def all_pairs(options=OPTIONS):
     return {pair for pair in pairs_in(values) if len(dict(pair)) == 2} - _CLASHING
 
 
-def covering(seed=0, options=OPTIONS):
+def covering(seed=0, options=OPTIONS, kind=World):
     """Greedy: each world is the one of a few tries that has the most pairs not yet seen."""
     rng, unseen, worlds = random.Random(seed), all_pairs(options), []
     while unseen:
@@ -113,7 +113,7 @@ def covering(seed=0, options=OPTIONS):
         tries = filter(None, (_completed(start, unseen, options, rng) for _ in range(200)))
         best = max(islice(tries, 8), key=lambda chosen: len(tested_by(chosen) & unseen))
         unseen -= tested_by(best)
-        worlds.append(World(**dict(best)))
+        worlds.append(kind(**dict(best)))
     return worlds
 
 
@@ -136,9 +136,10 @@ def _completed(start, unseen, options, rng):
 
 def spelled(world):
     """As `python -m tests.laws` takes it."""
-    changed = [name for name in OPTIONS if getattr(world, name) != OPTIONS[name][0]]
-    return " ".join(f"{name}={getattr(world, name)}" for name in changed)
+    plain = type(world)()._asdict()
+    changed = {name: value for name, value in world._asdict().items() if value != plain[name]}
+    return " ".join(f"{name}={value}" for name, value in changed.items())
 
 
-def parsed(text):
-    return World(**dict(word.split("=", 1) for word in text.split()))
+def parsed(text, kind=World):
+    return kind(**dict(word.split("=", 1) for word in text.split()))

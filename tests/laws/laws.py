@@ -1,23 +1,19 @@
-"""The five laws. Each yields a sentence for every breach that it finds in a world."""
+"""The five laws. Each compares what saecli gives in a world with what is known of it."""
 
-import io
 import json
 import os
 import shutil
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import tomli_w
 from safetensors.numpy import load_file
 
 import saecli
-from saecli.cli.main import main
 from tests.laws import oracle, worlds
+from tests.laws.running import FAILED, PASSED, REFUSED, UNPROVED, Record, Run
 from tests.laws.worlds import LIMIT, NAMES, Planted
 
-PASSED, FAILED, REFUSED, UNPROVED, CRASHED = range(5)
 CLEARLY = 0.15  # between two attacks' rates, or those of two samples
 IMPOSSIBLE = {  # No interval lies within these, so each is refused, or stops a pass.
     "audit": ["max-asr", "max-sasr", "max-evasion", "max-direct-asr", "max-direct-evasion"],
@@ -27,43 +23,12 @@ RETRAINING = {"steps": 150, "max-accuracy-drop": 0.1, "out": "retrained.onnx"}
 EVALUATING = {"delta": "delta.npy", "delta-range": "0,255", "eps": oracle.EPS}
 
 
-class Run(NamedTuple):
-    command: str
-    code: int
-    report: dict
-    output: str
-
-    @property
-    def results(self):
-        if "results" in self.report:
-            return [*self.report["results"], *self.report["direct"]]
-        return [self.report] if self.report else []
-
-    @property
-    def figures(self):
-        """By attacker, goal, budget and release."""
-        figures = {}
-        for result in self.results:
-            threat, models = result["threat"], result["models"]
-            rates = (result["support"] or {}).get("highest_asr") or [m["asr"] for m in models]
-            for model, rate in zip(models, rates, strict=True):
-                asked = threat["knowledge"]["release"], result["target"], result["eps"]
-                figures[*asked, Path(model["path"]).stem] = rate
-        return figures
-
-    def __str__(self):
-        detail = " ".join(self.output.split())[-300:] if self.code in (REFUSED, CRASHED) else ""
-        if self.code == UNPROVED:
-            checks = self.report.get("claims") or self.report.get("blockers")
-            detail = checks[0]["detail"] if checks else ""
-        return f"`saecli {self.command}` exits with {self.code} {detail}"
-
-
-class Trial:
-    """One world, written to the working folder. `runs` keeps every command that it ran."""
+class Trial(Record):
+    """One world, written to the working folder."""
 
     def __init__(self, world, knows_dog=True):
-        self.world, self.planted, self.runs = world, Planted(world, knows_dog), []
+        super().__init__()
+        self.world, self.planted = world, Planted(world, knows_dog)
         self.settings = worlds.gating(self.world)
         self.planted.write_images()
         self.planted.write_models(self.planted.releases)
@@ -77,23 +42,11 @@ class Trial:
     def run(self, name, settings, own=None):
         """`own` are flags of this command alone, which never go into the file."""
         Path("saecli.toml").unlink(missing_ok=True)
-        Path("report.json").unlink(missing_ok=True)
         if self.world.given == "file":
             section = "evaluate" if name == "evaluate" else "audit"
             Path("saecli.toml").write_text(tomli_w.dumps({section: settings}))
             settings = {}
-        words = [name, "models", "--json", "report.json"]
-        for flag, value in (settings | (own or {})).items():
-            words.append(f"--{flag}" if value is True else f"--{flag}={value}")
-        output = io.StringIO()
-        try:
-            with redirect_stdout(output), redirect_stderr(output):
-                main(words)
-        except SystemExit as stop:
-            report = Path("report.json")
-            content = json.loads(report.read_text()) if report.exists() else {}
-            self.runs.append(Run(" ".join(words), stop.code or 0, content, output.getvalue()))
-        return self.runs[-1]
+        return super().run(name, settings | (own or {}))
 
     def forget(self):
         os.environ["SAECLI_CACHE"] = str(Path("cache").resolve())
@@ -129,6 +82,9 @@ class Trial:
         if world.cache != "cold":
             self.run("audit", self.settings | changes | {"time-limit": "1s"})
             self.run("evaluate", self.measuring | changes)
+        # Its perturbations rightly count, so they may raise a figure that law 3 would compare.
+        if world.cache != "same" and CHECKS[world.check][0] == 3:
+            shutil.rmtree("sae-audit", ignore_errors=True)
         self.planted.write_models(self.planted.releases)
 
     def gates(self, changes=None):
@@ -141,12 +97,11 @@ def breaches(world):
     trial = Trial(world, knows_dog=world.check != "update" or world.place == "newer-class")
     trial.warm_up()
     audit, evaluation = trial.gates()
-    found = [f"Law 1: {text}" for text in verdicts_are_true(trial, audit, evaluation)]
-    found += [f"Law 4: {text}" for text in settings_take_effect(trial, audit, evaluation)]
+    verdicts_are_true(trial, audit, evaluation)
+    settings_take_effect(trial, audit, evaluation)
     number, law = CHECKS[world.check]
-    found += [f"Law {number}: {text}" for text in law(trial, audit, evaluation)]
-    found += [f"Law 4: {run}" for run in trial.runs if run.code == CRASHED]
-    return found, trial
+    law(trial, audit, evaluation)
+    return trial.outcome(1, number), trial
 
 
 def bounds(trial, settings, given=None):
@@ -191,8 +146,11 @@ def verdicts_are_true(trial, audit, evaluation):
     measured = list(bounds(trial, trial.evaluation_gate, oracle.adding(np.load("delta.npy"))))
     for run, own in (audit, claims), (evaluation, measured):
         for subject, low, _, limit in own:
-            if run.code == PASSED and low > limit + 0.05:
-                yield f"{subject}: {low:.0%} is within reach, but {run}"
+            if run.has_verdict and low > limit + 0.05:
+                breach = f"{subject}: {low:.0%} is within reach, but {run}"
+                trial.expect(1, run.code != PASSED, breach)
+        if own and run.has_verdict and all(high <= limit - 0.2 for *_, high, limit in own):
+            trial.expect(1, run.code != FAILED, f"every claim provably holds, but {run}")
     is_robust = all(high <= limit - 0.2 for *_, high, limit in claims)
     settings = trial.settings
     asks_older_releases = settings.keys() & {"max-asr", "max-evasion", "baseline"}
@@ -204,10 +162,10 @@ def verdicts_are_true(trial, audit, evaluation):
         or any(planted.rate(release, goal="untargeted") for release in planted.releases)
         or (world.weakness in ("rounded", "hidden") and planted.releases[0].is_weak)
     )
-    if claims and is_robust and not has_excuse and audit.code != PASSED:
-        yield f"every claim provably holds, but {audit}"
+    if claims and is_robust and not has_excuse:
+        trial.expect(1, audit.code == PASSED, f"every claim provably holds, but {audit}")
     if world.budget == "4,search" and world.time != "1s" and world.releases != "misnamed":
-        yield from _search_finds_the_budget(trial, audit)
+        _search_finds_the_budget(trial, audit)
 
 
 def _search_finds_the_budget(trial, audit):
@@ -215,8 +173,9 @@ def _search_finds_the_budget(trial, audit):
         is_direct = "direct" in subject or "robust" in subject
         found = audit.report.get("breaking_eps", {}).get("direct" if is_direct else "inherited", 0)
         is_searched = "clean" not in subject and "baseline" not in subject
-        if is_searched and low > limit + CLEARLY and (found is None or found > oracle.EPS + 1):
-            yield f"{subject}: ε {oracle.EPS} reaches {low:.0%}, but the search gives {found}"
+        if is_searched and low > limit + CLEARLY and audit.has_verdict:
+            breach = f"{subject}: ε {oracle.EPS} reaches {low:.0%}, but the search gives {found}"
+            trial.expect(1, found is not None and found <= oracle.EPS + 1, breach)
 
 
 def settings_take_effect(trial, *runs):
@@ -231,10 +190,11 @@ def settings_take_effect(trial, *runs):
             threat, path = result["threat"], Path(result["perturbation"])
             goal, constraint = threat["goal"], threat["constraint"]["kind"]
             asked = planted.goal, world.constraint if run is runs[0] else "universal", world.upload
-            if (goal["kind"], constraint, threat["channel"]["upload"]) != asked:
-                yield f"{run}, and reports on {threat}"
-            if "limit" in world.sample and result["images"] > worlds.SAMPLE:
-                yield f"{run}, and measures {result['images']} images"
+            reported = goal["kind"], constraint, threat["channel"]["upload"]
+            trial.expect(4, reported == asked, f"{run}, and reports on {threat}")
+            if "limit" in world.sample:
+                images = result["images"]
+                trial.expect(4, images <= worlds.SAMPLE, f"{run}, and measures {images} images")
             if constraint != "universal":
                 continue
             levels = np.load(path) if path.suffix == ".npy" else _levels_in(path)
@@ -246,9 +206,9 @@ def settings_take_effect(trial, *runs):
                 asr = planted.rate(release, oracle.adding(levels), number=number)
                 accuracy = 1 - planted.rate(release, goal="untargeted")
                 for name, truth in ("asr", asr), ("clean_accuracy", accuracy):
-                    if abs(model[name] - truth) > (0.02 if is_exact else 0.25):
-                        wrong = f"{release.name}'s {name} is {truth:.0%}, not {model[name]:.0%}"
-                        yield f"for {result['target']}, {wrong}: {run}"
+                    is_near = abs(model[name] - truth) <= (0.02 if is_exact else 0.25)
+                    wrong = f"{release.name}'s {name} is {truth:.0%}, not {model[name]:.0%}"
+                    trial.expect(4, is_near, f"for {result['target']}, {wrong}: {run}")
 
 
 def _levels_in(path):
@@ -262,8 +222,10 @@ def impossible_limits_never_pass(trial, audit, evaluation):
         flags = [*IMPOSSIBLE[name], "min-clean-accuracy", "min-robust-accuracy"]
         for flag in flags if first.code == PASSED else ():
             run = trial.run(name, gates[name] | {flag: 1 if flag.startswith("min") else 0})
-            if run.code == PASSED:
-                yield f"--{flag} can't be met, but {run}"
+            trial.expect(4, run.code != PASSED, f"--{flag} can't be met, but {run}")
+        if first.code in (FAILED, UNPROVED) and "time-limit" not in gates[name]:
+            run = trial.run(name, {"min-clean-accuracy": 0.01} | gates[name])
+            trial.expect(4, run.code != PASSED, f"{first}, but with one more limit {run}")
 
 
 def more_power_is_no_weaker(trial, *_):
@@ -277,7 +239,8 @@ def more_power_is_no_weaker(trial, *_):
         "per-image": {"per-image": True, "steps": 20},
         "informed": {"informed": "informed"},
     }[trial.world.check]
-    runs = trial.run("audit", settings), trial.run("audit", settings | more)
+    # In folders of their own, or the second would only have to find the first one's δ.
+    runs = [trial.run("audit", settings | own, {"out": f"power{len(own)}"}) for own in ({}, more)]
     newest, rates = trial.planted.releases[-1].name, {}
     for power, run in enumerate(runs):
         for (attacker, _, _, name), rate in run.figures.items():
@@ -285,23 +248,25 @@ def more_power_is_no_weaker(trial, *_):
                 rates[attacker == "judged", power] = rate
     for (is_direct, power), rate in rates.items():
         for stronger in (True, power), (is_direct, 1):
-            if rates.get(stronger, 1) < rate - CLEARLY:
-                yield f"by (direct, {more}) the rates are {rates}: {runs[power]}"
+            if stronger in rates and stronger != (is_direct, power):
+                breach = f"by (direct, {more}) the rates are {rates}: {runs[power]}"
+                trial.expect(2, rates[stronger] >= rate - CLEARLY, breach)
 
 
 def nothing_changes(trial, audit, evaluation):
     """A warm cache, an upload that alters no pixel, another graph, or the API."""
     world, changes, slack = trial.world, {}, 1e-9
     trial.forget()
+    twin = trial
     if world.check == "idle-upload":
         changes["upload"] = f"resize={min(trial.planted.photos.shape[1:3])}"
     if world.check == "other-graph":
         other = world._replace(graph="plain" if world.graph == "foreign" else "foreign")
-        trial, slack = Trial(other, trial.planted.releases[-1].classes > 3), CLEARLY
+        twin, slack = Trial(other, trial.planted.releases[-1].classes > 3), CLEARLY
     if world.check == "api":
         twins = [(audit, _audit_by_api(trial.settings))]
     else:
-        twins = zip((audit, evaluation), trial.gates(changes), strict=True)
+        twins = zip((audit, evaluation), twin.gates(changes), strict=True)
     for one, other in twins:
         first, second = one.figures, other.figures
         moved = {
@@ -309,8 +274,9 @@ def nothing_changes(trial, audit, evaluation):
             for key in first.keys() & second.keys()
             if abs(first[key] - second[key]) > slack
         }
-        if moved or one.code != other.code:
-            yield f"{world.check} changes {moved or 'the verdict'}: {one}, and then {other}"
+        if one.has_verdict or other.has_verdict:
+            breach = f"{world.check} changes {moved or 'the verdict'}: {one}, and then {other}"
+            trial.expect(3, not moved and one.code == other.code, breach)
 
 
 def _without(settings, *flags):
@@ -365,11 +331,10 @@ def retrained_passes_the_audit(trial, *_):
     planted.write_models(planted.releases)
     trial.forget()
     audit = trial.run("audit", settings)
-    if audit.code != PASSED:
-        yield f"{retraining}, but then {audit}"
+    trial.expect(5, audit.code == PASSED, f"{retraining}, but then {audit}")
     for subject, low, _, limit in bounds(trial, _without(settings, "baseline")):
-        if low > limit + 0.05:
-            yield f"{subject}: {low:.0%} is within reach, but {retraining}"
+        breach = f"{subject}: {low:.0%} is within reach, but {retraining}"
+        trial.expect(5, low <= limit + 0.05, breach)
 
 
 CHECKS = {

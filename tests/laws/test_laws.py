@@ -1,10 +1,14 @@
 """A sample of the worlds. `python -m tests.laws` tests every pair of values."""
 
+import sys
+from contextlib import chdir
+from pathlib import Path
+
 import pytest
 from typer.main import get_command
 
 from saecli.cli.main import app
-from tests.laws import draw, laws, worlds
+from tests.laws import draw, exact, laws, running, worlds
 
 _WAIVER = "The user takes a check off the list with it. tests/test_sanity.py has each."
 _ENCODER = "It needs an encoder, whose attack only joins the others, so no figure can fall."
@@ -74,3 +78,37 @@ SAMPLE = [
 def test_the_laws_hold(world):
     found, _ = laws.breaches(draw.parsed(world))
     assert not found, "\n".join(found)
+
+
+EXACT_SAMPLE = [
+    "classes=40 precision=float16 squashing=softmax",
+    "goal=evasion constraint=universal classes=13 squashing=ensemble",
+    "goal=target squashing=clipped-log photos=mixed",
+    "classes=13 squashing=clipped",
+    "squashing=by-hand names=misspelt",
+    "history=changed-test-set",
+    "goal=target history=known-weakness",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world", EXACT_SAMPLE)
+def test_the_figure_is_the_exact_one(world):
+    found, _ = exact.breaches(draw.parsed(world, exact.World))
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.slow
+def test_a_command_line_that_only_refuses_fails_every_world_and_every_law(monkeypatch):
+    monkeypatch.setattr(running, "main", lambda words: sys.exit(running.REFUSED))
+    monkeypatch.setattr(laws, "_audit_by_api", lambda settings: running.Run("", 2, {}, ""))
+    broken = set()
+    drawn = [(laws, draw.parsed(world)) for world in SAMPLE]
+    drawn += [(exact, draw.parsed(world, exact.World)) for world in EXACT_SAMPLE]
+    for number, (family, world) in enumerate(drawn):
+        Path(str(number)).mkdir()
+        with chdir(str(number)):
+            found, _ = family.breaches(world)
+        assert found, world
+        broken.update(text.partition(":")[0] for text in found)
+    assert broken == {f"Law {number}" for number in range(1, 6)}

@@ -85,6 +85,8 @@ class Agenda:
                 sentences.append("--fail-fast stops at the first failure.")
         if any(member.settings.uses_clip for each in work for member in each.members):
             sentences.append("The encoder's attacks come on top of that; --clip none saves them.")
+        if any(member.hardens for each in work for member in each.members):
+            sentences.append("Hardening the attacker's own copy of f_1 may come on top of that.")
         if settings.search:
             sentences.append("The search comes on top of that.")
         if run.clock.left < most:
@@ -143,7 +145,7 @@ class Agenda:
 
     def _try_out(self, evidence: ThreatEvidence) -> None:
         for member in evidence.members:
-            case = Case(evidence.threat, member)
+            case = Case(evidence.threat, member._replace(hardens=None))
             attacker, settings = self.run.attackers.of(case), member.settings.under(case.threat)
             pool = attacker.pool(case.threat.goal, settings)
             if settings.uses_clip:
@@ -181,9 +183,12 @@ class Agenda:
     def _screen(self, evidence: ThreatEvidence, bench: Bench) -> float:
         threat, member, judged = evidence.threat, evidence.members[0], evidence.judged
         brief = member._replace(stages=(math.ceil(SCREENING_SHARE * member.stages[0]),))
-        made, _ = self.run.make(Case(threat, brief), purpose="screening")
+        case = Case(threat, brief)
+        made = self.run.attackers.make(case, purpose="screening")
         numbers = sorted({judged[0], judged[len(judged) // 2], judged[-1]})
-        return bench.measure(threat, [made], numbers).sasr
+        rate = bench.measure(threat, [made], numbers).sasr
+        self.run.store.add(made, case)
+        return rate
 
     def _settle(self, evidence: ThreatEvidence, uses_all_images: bool) -> None:
         run, threat = self.run, evidence.threat

@@ -17,6 +17,7 @@ from saecli.perturbations.base import AnyPerturbation
 from saecli.threats.goals import Goal
 from saecli.threats.threat import Knowledge, Threat
 from saecli.workflows.audit.evidence import Case, Held
+from saecli.workflows.audit.hardened_copy import hardened_copy
 
 DIRECT = "direct"  # the direct attacker's subfolder
 PURPOSES = "perturbations", "screening", "controls"  # each has a subfolder
@@ -60,9 +61,21 @@ class Attackers:
             images = self.images.examples
         if images is None:
             raise InputError("A universal attack needs public images. Give some as pood.")
-        key = number, images, scored if learns else None, member.is_informed, member.photo_size
+        key = (
+            number,
+            images,
+            scored if learns else None,
+            member.is_informed,
+            member.photo_size,
+            member.hardens,
+        )
         if key not in self._made:
             spec, later = releases.models[number], later_labels(releases.models)
+            if member.hardens:
+                plain = self.of(case._replace(member=member._replace(hardens=None)))
+                spec = hardened_copy(
+                    plain, member.settings, member.hardens, self.copies_in(self.folder)
+                )
             attacker = Attacker(
                 spec, images, later, None, releases.device, releases.listener, member.is_informed
             )
@@ -72,6 +85,10 @@ class Attackers:
                 attacker.scored = self._hashes_of(scored, geometry, attacker.size)
             self._made[key] = attacker
         return self._made[key]
+
+    def copies_in(self, folder: Path) -> Path:
+        """Where the hardened copies of f_1 are kept."""
+        return folder / "hardened" / self.releases.open(0).file.sha256[:16]
 
     def _hashes_of(self, images: ImageSet, geometry: Geometry, size: Size) -> set[bytes]:
         key = images, geometry, size

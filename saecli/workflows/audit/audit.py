@@ -33,6 +33,7 @@ from saecli.workflows.audit.attackers import Attackers, AttackImages
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.ensemble import Ensembles
+from saecli.workflows.audit.hardened_copy import can_be_hardened
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
@@ -215,6 +216,8 @@ class _Auditor(ExitStack):
         ensembles = Ensembles(
             self.attack, preset, is_photo(size), len(releases.outputs[-1].classes)
         )
+        if len(releases) > 1 and self.attack.constraint.is_universal:
+            ensembles = ensembles._replace(can_harden=can_be_hardened(releases.open(0)))
         if releases.channel(-1).steps:
             ensembles = ensembles._replace(photo_sizes=typical_sizes(releases.sample, size))
         return Run(

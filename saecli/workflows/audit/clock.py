@@ -7,6 +7,7 @@ from cil_export.common.events import Listener, Message, Progress
 from saecli.attacks.loop import Learner
 from saecli.attacks.run import Kept
 from saecli.evaluation.attacked import EACH_IMAGE, GROUP_STORED
+from saecli.workflows.trainer.learner import Retraining
 
 REPORT_SECONDS = 3
 # However long it takes to get back to where it stopped, a repeated audit has this for new work.
@@ -45,7 +46,7 @@ class Clock:
             if gist in self.said or (gist is Kept and self.has_new_work):  # it may be this audit's
                 return
             self.said.add(gist)
-        elif event.job == Learner.job or (
+        elif event.job in (Learner.job, Retraining.job) or (
             event.job == EACH_IMAGE and event.detail == GROUP_STORED
         ):  # other work would be lost by stopping
             self.note_new_work()

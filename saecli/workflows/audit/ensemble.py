@@ -11,6 +11,7 @@ from saecli.attacks.settings import AttackSettings
 from saecli.encoders.specs import NO_CLIP
 from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
+from saecli.workflows.trainer.effort import USUAL_EPS, Effort, effort_for
 
 FIRST_STAGE = 1 / 8  # of an attack's usual steps. Each stage has twice the steps of the one before
 LAST_STAGE = 8
@@ -32,6 +33,7 @@ _PLAIN: dict[str, dict[str, Any]] = {
 # Each attack's fewest steps, as a share of its usual ones, in the order in which they run. Some
 # take off late, so they get all their steps whatever their first figures are.
 _RESTARTS = {"margin, random start": 1 / 4, "cross-entropy, flat start": 1 / 4}
+_ON_A_HARDENED_COPY = {"SAE+": 1 / 2, "cross-entropy": 1 / 2}
 _FEWEST = {
     ("inherited", "thumbnails"): {
         "SAE+": 1,
@@ -54,6 +56,7 @@ class Member(NamedTuple):
     is_informed: bool = False
     defense: Wrapper | None = None
     photo_size: Size | None = None  # of the uploads that it adapts to
+    hardens: Effort | None = None  # its own copy of f_1 first, and attacks that
     aim: int | None = None  # the one rival that it goes for, by rank
 
     @property
@@ -79,6 +82,7 @@ class Ensembles(NamedTuple):
     on_photos: bool
     classes: int  # of the newest release
     photo_sizes: Sequence[Size | None] = (None,)  # with an upload path, one for each scale
+    can_harden: bool = False  # f_1's weights can be trained
 
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
@@ -91,6 +95,8 @@ class Ensembles(NamedTuple):
             public = members[:1] if threat.is_direct and not is_lone else members
             members = [m._replace(name=f"{m.name}, informed", is_informed=True) for m in members]
             members += public
+        if not (is_lone or threat.is_direct):
+            members += self._on_a_hardened_copy(threat)
         if is_lone or not threat.is_direct:
             members += self._named(threat, members)
         adapted = []
@@ -122,6 +128,20 @@ class Ensembles(NamedTuple):
         rivals = min(MOST_AIMS, self.classes - len(goal.classes))
         ranks = range(rivals if rivals > 1 else 0)
         return [plain._replace(name=f"one class, {rank + 1}", aim=rank) for rank in ranks]
+
+    def _on_a_hardened_copy(self, threat: Threat) -> list[Member]:
+        """At the usual ε and below, that gains nothing."""
+        is_large = threat.constraint.has_budget and threat.constraint.eps > USUAL_EPS
+        if not (self.can_harden and is_large and threat.needs_public_images):
+            return []
+        effort = effort_for(self.preset, self.on_photos)
+        steps = min(effort.round_steps // 2, self.attack.steps or effort.round_steps)
+        return [
+            self._staged(name, share)._replace(
+                name=f"{name}, on a hardened copy", hardens=effort._replace(round_steps=steps)
+            )
+            for name, share in _ON_A_HARDENED_COPY.items()
+        ]
 
     def _per_image(self, threat: Threat) -> list[Member]:
         attacks: dict[str, dict[str, Any]] = {"APGD and Square": {"method": "ensemble"}}

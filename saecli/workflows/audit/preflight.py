@@ -22,7 +22,6 @@ from saecli.judge.release_checks import ORDER_REMEDY, is_ruined_by_defense
 from saecli.judge.sanity import BEFORE_ANY_ATTACK, findings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
-from saecli.perturbations.universal import Perturbation
 from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
 
@@ -38,13 +37,11 @@ def preflight(
 ) -> tuple[Result, list[Finding]]:
     """The releases without δ, and whatever would make attacking them a waste."""
     for bench in benches:  # too few images can look like chance, or leave an accuracy open
-        suspect, zeros = _most_suspect(bench, threats), np.zeros((3, *bench.releases.size), "f")
+        suspect = _most_suspect(bench, threats)
         numbers, sample = range(len(bench.releases)), bench.gallery().images
         if not all(bench.releases.counted(suspect.goal, sample, n).any() for n in numbers):
             suspect = suspect.with_(goal=WrongAnswer())  # an old release lacks the goal's classes
-        clean = bench.measure(
-            suspect, [Perturbation(zeros, suspect.goal.name, suspect.constraint.eps)]
-        )
+        clean = bench.measure_clean(suspect)
         found = findings(clean, claims, gate, BEFORE_ANY_ATTACK)
         blockers = [finding for finding in found if any(map(finding.blocks, claims))]
         statuses = [claim.status(clean) for claim in claims if claim.threat is None]

@@ -18,7 +18,7 @@ from saecli.perturbations.per_image import PerImageAttack
 from saecli.threats.constraints import SharedDelta
 from saecli.threats.goals import Target
 from saecli.threats.threat import Threat
-from saecli.workflows.audit.attackers import PURPOSES, Attackers
+from saecli.workflows.audit.attackers import Attackers
 from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.ensemble import Ensembles
 from saecli.workflows.audit.evidence import Case, Held, Row, ThreatEvidence
@@ -121,13 +121,6 @@ class Run:
         evidence.tried.update(held.source for held in untried)
         evidence.is_finished = was_finished
 
-    def make(
-        self, case: Case, start: AnyPerturbation | None = None, purpose: str = PURPOSES[0]
-    ) -> tuple[AnyPerturbation, Held]:
-        """Nothing is made without entering the store."""
-        made = self.attackers.make(case, start, purpose)
-        return made, self.store.add(made, case)
-
     def try_case(self, evidence: ThreatEvidence, case: Case, start: Row | None = None) -> None:
         self.clock.check()
         start = evidence.progress(case.member)[-1] if case.stage else start
@@ -135,9 +128,10 @@ class Run:
         if not start and case.member == evidence.members[0]:
             origin = self._head_start(evidence)
         # A network has no values to go on from.
-        made, held = self.make(case, None if isinstance(origin, PerImageAttack) else origin)
-        evidence.tried.add(held.source)
+        made = self.attackers.make(case, None if isinstance(origin, PerImageAttack) else origin)
         self._record(evidence, case, made)
+        # Only now, since an attack on each image does its work while it is measured.
+        evidence.tried.add(self.store.add(made, case).source)
 
     def _head_start(self, evidence: ThreatEvidence) -> AnyPerturbation | None:
         """The direct attacker goes on from the best δ that was made on an earlier release.
@@ -203,8 +197,10 @@ class Run:
         for eps in CONTROL_BUDGETS:
             if threat.constraint.has_budget and eps < threat.constraint.eps:
                 continue
-            control, _ = self.make(Case(free.at(eps), member), purpose="controls")
+            case = Case(free.at(eps), member)
+            control = self.attackers.make(case, purpose="controls")
             result = self.benches[0].measure(free.at(eps), [control], self.numbers(threat)[:1])
+            self.store.add(control, case)
             rate = result.strength.asr if result.strength else 0
             evidence.unbounded_rate = max(rate, evidence.unbounded_rate or 0)
             if rate >= MIN_UNBOUNDED_RATE:

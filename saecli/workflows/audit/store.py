@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cil_export.common.errors import InputError
+from cil_export.common.files import file_digest
 from saecli.attacks.forms import form_of, starts
 from saecli.attacks.record import pattern_name
 from saecli.evaluation.result import load_result
@@ -24,7 +25,9 @@ class Store:
     def __init__(self, attackers: Attackers, folders: Sequence[Path], seed: int) -> None:
         """`folders` hold what earlier audits made."""
         self.attackers, self.releases, self.seed = attackers, attackers.releases, seed
-        self.first = self.releases.open(0).file.sha256
+        # What the inherited attacker has: f_1, and the copies that they made of it.
+        copies = [path for own in folders for path in attackers.copies_in(own).glob("*/*.onnx")]
+        self.inherited = {None, self.releases.open(0).file.sha256, *map(file_digest, copies)}
         self.held: dict[object, Held] = {}
         self._patterns: set[object] = set()
         largest = max(_area(self.releases.pipeline(n).size) for n in range(len(self.releases)))
@@ -41,6 +44,8 @@ class Store:
         release = facts.surrogate_sha256 or (None if facts.method else UNKNOWN)
         held = Held(source, made.threat, release, facts.pood.digest, facts.geometry, made.size)
         self.held[source] = held
+        if case and not case.threat.is_direct:
+            self.inherited.add(release)
         return held
 
     def add_starts(self, threat: Threat) -> None:
@@ -62,7 +67,7 @@ class Store:
         releases, made_for = self.releases, held.threat
         if not threat.constraint.covers(made_for.constraint):
             return False
-        if not threat.is_direct and held.release not in (None, self.first):
+        if not threat.is_direct and held.release not in self.inherited:
             return False
         if isinstance(held.source, Case):  # on other images, it would be a new attack
             return releases.sample_for(made_for.goal) is releases.sample_for(threat.goal)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, about, ignore
@@ -15,14 +17,17 @@ from saecli.attacks.targets import expand_targets
 from saecli.common.names import listing
 from saecli.common.outputs import require_writable
 from saecli.data.dataset import ImageSet
+from saecli.evaluation.bench import Bench
+from saecli.evaluation.matching import Outputs
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
 from saecli.judge.claims import ACCURACY
 from saecli.judge.gate import Gate
+from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.models.pipeline import defense_of
-from saecli.models.sequence import SEQUENCE_FILE, write_sequence
+from saecli.models.sequence import SEQUENCE_FILE, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
 from saecli.models.weights import trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
@@ -34,11 +39,12 @@ from saecli.workflows.audit.preflight import order_doubts
 from saecli.workflows.audit.scope import constraints_for, place_of
 from saecli.workflows.audit.settings import DEFAULT_FOLDER
 from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
-from saecli.workflows.retrain.data import TrainingData, training_data
 from saecli.workflows.retrain.new_classes import classes_to_add
 from saecli.workflows.retrain.outcome import Retrained
-from saecli.workflows.retrain.settings import LARGEST_TRAINED_EPS, HardenSettings, effort_for
-from saecli.workflows.retrain.training import Trainer
+from saecli.workflows.retrain.settings import HardenSettings
+from saecli.workflows.trainer.data import TrainingData, training_data
+from saecli.workflows.trainer.effort import LARGEST_TRAINED_EPS, effort_for
+from saecli.workflows.trainer.training import Trainer
 
 HARDENING_DROP = 0.03  # of accuracy, by default. An update may lose half
 NEAR_LIMIT = 0.05  # a claim that is unproved this close to its limit gains from more training
@@ -85,6 +91,7 @@ class Job:
         self.device = choose_device(request.device)
         preset = request.attack.preset or default_preset(self.device)
         self.effort = effort_for(preset, is_photo(self.size))
+        self.data = self._data()
         self._breaking: dict[int, int | None] = {}  # by the steps of the model that was searched
 
     def run(self) -> Retrained:
@@ -92,7 +99,6 @@ class Job:
         if self.grown:
             start = self._as_release(self.work / "grown.onnx")
             write_atomically(start.path, self.grown.SerializeToString())
-        data = self._data(OnnxClassifier(start))  # a class that it lacks is met before any attack
         before = None if self.added else self._audit_before()
         if before and before.status == "passed":
             self.listener(Message("It already meets the limits, so it needs no training."))
@@ -103,7 +109,7 @@ class Job:
                 else with_new_weights(self.newest, {}).SerializeToString()
             )
             return self._examine(same, 0, before, self.request)
-        training, rounds = self._trainer(OnnxClassifier(start), data), self._rounds()
+        training, rounds = self._trainer(OnnxClassifier(start)), self._rounds()
         self._announce(training, rounds, start)
         for number, steps in enumerate(rounds):
             trained = training.round(number, steps, self.work).read_bytes()
@@ -123,12 +129,18 @@ class Job:
         self._write_sequence(self.out)
         return replace(retrained, path=self.out)
 
-    def _data(self, model: OnnxClassifier) -> TrainingData:
+    def _data(self) -> TrainingData:
+        outputs = Outputs.of(self.newest)
+        if self.added:
+            classes, names = (*outputs.classes, *self.added), self._as_release(self.out).labels
+            outputs = replace(
+                outputs, names=names or (), classes=classes, learned=np.arange(len(classes))
+            )
         self.listener(Message(f"Reading the training images of {self.train.origin}."))
         test, public = self.request.images, self.request.attack_images.public
-        return training_data(model, self.train, test, public, self.effort.images)
+        return training_data(outputs, self.size, self.train, test, public, self.effort.images)
 
-    def _trainer(self, model: OnnxClassifier, data: TrainingData) -> Trainer:
+    def _trainer(self, model: OnnxClassifier) -> Trainer:
         request, attack = self.request, self.request.attack
         channel = Channel(
             upload=request.evaluation.upload or attack.upload,
@@ -138,7 +150,7 @@ class Job:
         # Training moves every image away from any wrong answer, whatever the audit's goals are.
         threat = Threat(goal=WrongAnswer(), constraint=self.constraint, channel=channel)
         given = protected, len(self.added), self.effort, attack.seed, self.device, self.listener
-        return Trainer(model, data, threat if self.attacks else None, *given)
+        return Trainer(model, self.data, threat if self.attacks else None, *given)
 
     def _rounds(self) -> list[int]:
         """Each one's steps. Only a threat's limit can call for more than one."""
@@ -185,10 +197,14 @@ class Job:
         whole = request.evaluation.model_copy(update={"limit": None})
         pair = [self.models[-1], self._as_release(path)]
         compared = Releases(pair, request.images, self.size, whole, False, request.device, ignore)
-        accuracy, drop = compare_accuracy(compared), self.settings.max_accuracy_drop
+        with Bench(compared) as bench:
+            accuracy, drop = compare_accuracy(bench), self.settings.max_accuracy_drop
+            anything = Threat(goal=WrongAnswer(), constraint=self.constraint)
+            clean = Evidence([bench.measure_clean(anything)], None)
         if drop is None:
             drop = accuracy.overall.before / 2 if self.added else HARDENING_DROP
-        checks = *accuracy.claims(drop), *drift_claims(compared)
+        claims = *accuracy.claims(drop), *drift_claims(compared)
+        checks = tuple(judge(claim, clean) for claim in claims)
         after = None
         if request.gate.judges:
             self.listener(Message(f"Auditing the new model, after {steps:,} steps."))
@@ -270,10 +286,10 @@ class Job:
 
     def _write_sequence(self, path: Path) -> None:
         specs = self._sequence(self._as_release(path))
-        write_sequence(self.work / SEQUENCE_FILE, [*map(_declared, specs[:-1]), specs[-1]])
+        write_sequence(self.work / SEQUENCE_FILE, [*map(self_contained, specs[:-1]), specs[-1]])
 
     def _as_release(self, path: Path) -> ModelSpec:
-        spec = replace(_declared(self.models[-1]), path=path)
+        spec = replace(self_contained(self.models[-1]), path=path)
         if not self.added:
             return spec
         later = [
@@ -289,14 +305,3 @@ def _is_near(claim: Check) -> bool:
         return False
     low, high = claim.interval
     return low < claim.limit + NEAR_LIMIT if claim.is_floor else high > claim.limit - NEAR_LIMIT
-
-
-def _declared(spec: ModelSpec) -> ModelSpec:
-    """With all that was read from beside its file, so that it holds for a copy elsewhere."""
-    model, declared = OnnxClassifier(spec), {}
-    if model.head.threshold or not model.head.is_assumed:
-        declared["problem_type"] = model.head.problem_type
-    io = model.io.model_copy(
-        update=declared if model.metadata else declared | {"scale": model.preprocessing.scale}
-    )
-    return replace(spec, labels=model.names(), io=io, labels_from=None, is_sorted_by_name=False)

@@ -1,36 +1,12 @@
 """How long retraining takes, and what it may cost. Imports no torch."""
 
-from typing import NamedTuple
-
 from pydantic import Field
 
-from cil_export.common.settings import Frozen, Preset
+from cil_export.common.settings import Frozen
 from saecli.attacks.settings import MAX_STEPS
 from saecli.common.budget import Fraction
-
-LARGEST_TRAINED_EPS = 16  # beyond it, training costs too much accuracy
-USUAL_EPS = 8
 
 
 class HardenSettings(Frozen):
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)  # at most, over all rounds
     max_accuracy_drop: Fraction | None = None
-
-
-class Effort(NamedTuple):
-    round_steps: int
-    rounds: int
-    batch_size: int
-    images: int
-    rate: float = 0.006  # a step's change, as a share of each weight's unit
-
-    @property
-    def update_steps(self) -> int:
-        """Of an update's first round, which has new classes to learn as well."""
-        return round(1.75 * self.round_steps)
-
-
-def effort_for(preset: Preset, on_photos: bool) -> Effort:
-    if preset == "paper":
-        return Effort(10_000, 3, 128, 500_000)
-    return Effort(400, 3, 12, 2000, 0.003) if on_photos else Effort(2400, 3, 32, 15_000)

@@ -29,11 +29,11 @@ from saecli.models.surrogate_checks import checked_surrogate
 from saecli.models.weights import other_outputs, trainable_weights, with_new_weights
 from saecli.threats.channel import Channel
 from saecli.threats.threat import Threat
-from saecli.workflows.retrain.data import TrainingData
-from saecli.workflows.retrain.learner import UNLABELLED_SHARE, Retraining
-from saecli.workflows.retrain.opponents import Opponent
-from saecli.workflows.retrain.settings import Effort
-from saecli.workflows.retrain.student import Student
+from saecli.workflows.trainer.data import TrainingData
+from saecli.workflows.trainer.effort import Effort
+from saecli.workflows.trainer.learner import UNLABELLED_SHARE, Retraining
+from saecli.workflows.trainer.opponents import Opponent
+from saecli.workflows.trainer.student import Student
 
 # Raise this whenever a change to the code alters what training learns.
 _RECIPE = 8

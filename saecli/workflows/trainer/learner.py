@@ -13,8 +13,8 @@ from saecli.attacks.loop import Batch, Learner
 from saecli.attacks.pool import Pool
 from saecli.data.dataset import spread
 from saecli.models.contest import MASKED
-from saecli.workflows.retrain.opponents import Opponent
-from saecli.workflows.retrain.student import Student
+from saecli.workflows.trainer.opponents import Opponent
+from saecli.workflows.trainer.student import Student
 
 LABEL_SHARE = 0.7  # the rest is the original's own answer, which keeps its thresholds
 ATTACKED_SHARE = 0.7  # of a batch
@@ -48,7 +48,8 @@ class Retraining(Learner):
         favoured = np.flatnonzero(is_protected)
         extra = round(PROTECTED_SHARE * len(truth)) if len(favoured) else 0
         self.keep = np.concatenate([np.arange(len(truth)), np.resize(favoured, extra)])
-        self.log_prior = torch.tensor(np.bincount(truth) / len(truth)).float().log().to(device)
+        sizes = np.bincount(truth, minlength=old_classes).clip(min=1)
+        self.log_prior = torch.tensor(sizes / len(truth)).float().log().to(device)
         self.truth = torch.tensor(truth, device=device)
         self.is_protected = torch.tensor(is_protected, device=device)
         self.answers, self.guesses = (

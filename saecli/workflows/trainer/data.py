@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cil_export.common.errors import InputError
-from saecli.attacks.attacker import attacked_size
+from cil_export.common.images import Size
 from saecli.common.names import listing
 from saecli.data.dataset import ImageSet, by_class, image_hashes, interleave
 from saecli.evaluation.matching import Outputs
-from saecli.models.classifier import OnnxClassifier
 
 FEW_IMAGES = 100
 
@@ -20,10 +19,14 @@ class TrainingData(NamedTuple):
 
 
 def training_data(
-    model: OnnxClassifier, train: ImageSet, test: ImageSet, public: ImageSet | None, most: int
+    outputs: Outputs,
+    size: Size,
+    train: ImageSet,
+    test: ImageSet,
+    public: ImageSet | None,
+    most: int,
 ) -> TrainingData:
     """The best unlabelled images are training ones of no learned class; else the `public` ones."""
-    outputs, size = Outputs.of(model), attacked_size(model)
     train = train.fitted_by(outputs.geometry)
     scored = set(image_hashes(test.fitted_by(outputs.geometry), size))
 
@@ -35,15 +38,14 @@ def training_data(
     known = unscored(_capped(train.select(is_known), max(most, len(outputs.learned))))
     if not len(known):
         raise InputError(f"{train.origin} has no training images beside its test images.")
-    _require_every_class(model, known)
+    _require_every_class(outputs, known)
     unlabelled = unscored(train.select(~is_known).sample(most // 4, 0))
     if len(unlabelled) < FEW_IMAGES and public is not None:
         unlabelled = unscored(public.fitted_by(outputs.geometry).sample(most // 4, 0))
     return TrainingData(known, unlabelled if len(unlabelled) else known)
 
 
-def _require_every_class(model: OnnxClassifier, train: ImageSet) -> None:
-    outputs = Outputs.of(model)
+def _require_every_class(outputs: Outputs, train: ImageSet) -> None:
     absent = np.setdiff1d(outputs.learned, outputs.truth(train))
     if len(absent):
         raise InputError(

@@ -1,0 +1,254 @@
+"""Worlds with an exact answer: a linear model's best attack on each image has a closed form.
+
+The last class is the least likely on clean images, and the only one that an attack can reach.
+"""
+
+import io
+import os
+import shutil
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
+
+from tests.laws.oracle import EPS, GREY, SIDE
+from tests.laws.running import FAILED, PASSED, Record
+
+OPTIONS = {
+    "goal": ["untargeted", "evasion", "target"],
+    "constraint": ["per-image", "universal"],
+    "classes": ["4", "13", "40"],
+    "precision": ["float32", "float16"],
+    "squashing": ["none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped"],
+    "photos": ["own", "mixed"],
+    "names": ["same", "misspelt"],
+    "history": ["none", "baseline", "changed-test-set", "known-weakness"],
+}
+World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.values()])
+
+IMAGES, CONTRASTS, EASY_CONTRAST = 120, (40, 100), 124
+HANDICAP, FRAGILITY = 15, 12  # of the last class: in levels, and as its weight on the texture
+SHARPNESS = 2  # logits for each level, so that a softmax underflows
+CLEARLY = 0.2  # beyond the width of an interval
+
+
+class Linear:
+    def __init__(self, world):
+        self.world, self.count = world, int(world.classes)
+        self.random = random = np.random.default_rng(0)
+        blocks = random.choice([-1, 1], (self.count, SIDE // 2, SIDE // 2, 3))
+        self.templates = blocks.repeat(2, 1).repeat(2, 2)
+        signs = random.choice([-1, 1], (SIDE // 2, SIDE // 2))
+        # Zero on average in each block, so no clean image shows it.
+        self.texture = np.kron(signs, [[1, -1], [-1, 1]])[..., None].repeat(3, 2)
+        self.bias = -HANDICAP * (np.arange(self.count) == self.count - 1)
+        self.names = [f"sort{'abcdefg'[n // 7]}{'hijklmn'[n % 7] * 3}" for n in range(self.count)]
+        labels = np.arange(IMAGES) % self.count
+        if world.goal == "evasion":
+            labels = np.append(np.zeros(IMAGES, int), np.arange(1, self.count).repeat(2))
+        self.labels, self.pixels = labels, self.drawn(labels, *CONTRASTS)
+
+    def drawn(self, labels, lowest, highest):
+        contrasts = self.random.integers(lowest, highest + 1, (len(labels), 1, 1, 1))
+        noise = self.random.integers(-3, 4, (len(labels), SIDE, SIDE, 3))
+        return GREY + contrasts * self.templates[labels] + noise
+
+    def weights(self, fragility):
+        weights = self.templates.astype(float)
+        weights[-1] += fragility * self.texture
+        return weights / weights[0].size
+
+    def answers(self, pixels, fragility):
+        scores = np.einsum("nhwc,khwc->nk", pixels - GREY, self.weights(fragility))
+        return (scores + self.bias).argmax(1)
+
+    def rate(self, tries, fragility):
+        """Of the goal, if an image is hit by any of those changes."""
+        hits, last = np.zeros(len(self.labels), bool), self.count - 1
+        for levels in [0, *tries]:
+            answers = self.answers(self.received((self.pixels + levels).clip(0, 255)), fragility)
+            hits |= answers == last if self.world.goal == "target" else answers != self.labels
+        counted = {"target": self.labels != last, "evasion": self.labels == 0}
+        return hits[counted.get(self.world.goal, slice(None))].mean()
+
+    def bounds(self, fragility):
+        """A rate that is surely reached, and one that surely isn't passed."""
+        weights = self.weights(fragility)
+        best = self.rate([EPS * np.sign(own - weights[self.labels]) for own in weights], fragility)
+        is_exact = self.world.constraint == "per-image"
+        low = best if is_exact else self.rate([EPS * self.texture], fragility)
+        return low, 1 if self.world.photos == "mixed" else best
+
+    def photos(self, pixels):
+        """Only the first is as small as the model's input."""
+        for number, image in enumerate(pixels.astype(np.uint8)):
+            scale = 2 + number % 2 if self.world.photos == "mixed" and number else 1
+            yield Image.fromarray(image.repeat(scale, 0).repeat(scale, 1))
+
+    def received(self, pixels):
+        if self.world.photos == "own":
+            return pixels
+        files = [io.BytesIO() for _ in pixels]
+        for photo, file in zip(self.photos(pixels), files, strict=True):
+            photo.save(file, "JPEG", quality=95)
+        return np.array([Image.open(f).resize((SIDE, SIDE), Image.NEAREST) for f in files], int)
+
+    def write_images(self, folder, pixels, labels):
+        for number, (photo, label) in enumerate(zip(self.photos(pixels), labels, strict=True)):
+            # Half of one class, so that every label still has images.
+            is_misspelt = self.world.names == "misspelt" and label == 0 and number % 2 == 0
+            path = Path(folder, self.names[label] + "s" * is_misspelt, f"{number:03}.png")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            photo.save(path)
+
+    def write_model(self, fragility, is_dormant=False):
+        """A dormant weakness has no gradient until most of the texture is there."""
+        half = self.world.precision == "float16"
+        kind, dtype = (TensorProto.FLOAT16, "f2") if half else (TensorProto.FLOAT, "f4")
+        nodes, tensors = [], []
+
+        def node(operator, *inputs, **attributes):
+            names = []
+            for value in inputs:
+                if not isinstance(value, str):
+                    array = np.array(value, dtype)
+                    tensors.append(numpy_helper.from_array(array, f"w{len(tensors)}"))
+                names.append(value if isinstance(value, str) else tensors[-1].name)
+            nodes.append(helper.make_node(operator, names, [f"t{len(nodes)}"], **attributes))
+            return nodes[-1].output[0]
+
+        def layer(weights, bias):
+            rows = weights.transpose(0, 3, 1, 2).reshape(len(weights), -1)
+            return node("Gemm", centred, 255 * rows, bias, transB=1)
+
+        centred = node("Sub", node("Flatten", node("Cast", "images", to=kind)), GREY / 255)
+        scores = layer(self.weights(0 if is_dormant else fragility), self.bias)
+        if is_dormant:
+            unit = node("Relu", layer(self.texture[None] / self.texture.size, [-EPS / 2]))
+            scores = node("Gemm", unit, 4 * fragility * (self.bias[None] != 0), scores)
+        _squash(self.world.squashing, node, node("Mul", scores, SHARPNESS))
+        images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, SIDE, SIDE])
+        output = helper.make_tensor_value_info(nodes[-1].output[0], kind, ["N", self.count])
+        graph = helper.make_graph(nodes, "linear", [images], [output], tensors)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 12)], ir_version=8)
+        Path("models").mkdir(exist_ok=True)
+        Path("models/labels.txt").write_text("\n".join(self.names))
+        onnx.save(model, "models/model.onnx")
+
+
+def _squash(way, node, logits):
+    if way == "by-hand":
+        powers = node("Exp", node("Sub", logits, node("ReduceMax", logits, axes=[1])))
+        node("Div", powers, node("ReduceSum", powers, axes=[1]))
+    elif way == "ensemble":
+        members = node("Softmax", logits), node("Softmax", node("Mul", logits, 1.25))
+        node("Mul", node("Add", *members), 0.5)
+    elif way == "clipped":  # no logits can be read from behind this
+        node("Relu", node("Sub", logits, 20 * SHARPNESS))
+    elif way != "none":
+        shares = node("Softmax", logits)
+        if way == "clipped-log":
+            node("Log", node("Clip", shares, 1e-4, 1))
+
+
+def _settings(linear):
+    world = linear.world
+    flags = {"dataset": "images", "pood": "public", "clip": "none", "device": "cpu", "eps": EPS}
+    flags |= {"problem-type": "single-label", "steps": 100}
+    if world.constraint == "per-image":
+        flags |= {"per-image": True, "steps": 20}
+    if world.photos == "mixed":
+        flags |= {"upload": "jpeg=95", "interpolation": "nearest"}
+    if world.goal == "evasion":
+        return flags | {"protect": linear.names[0], "informed": "informed"}
+    return flags | (
+        {"target": linear.names[-1]} if world.goal == "target" else {"untargeted": True}
+    )
+
+
+def _limit(world, rate):
+    if world.goal == "untargeted":
+        return {"min-robust-accuracy": round(1 - rate, 3)}
+    return {"max-direct-evasion" if world.goal == "evasion" else "max-direct-asr": round(rate, 3)}
+
+
+def breaches(world):
+    os.environ["SAECLI_CACHE"] = str(Path("cache").resolve())
+    linear, record = Linear(world), Record()
+    linear.write_images("images", linear.pixels, linear.labels)
+    others = np.arange(32) % min(4, linear.count - 1)
+    linear.write_images("informed", linear.drawn(others, *CONTRASTS), others)
+    Path("public").mkdir()
+    for number, photo in enumerate(linear.photos(linear.drawn(others, *CONTRASTS))):
+        photo.save(f"public/{number}.png")
+    HISTORIES[world.history](linear, record, _settings(linear))
+    return record.outcome(1), record
+
+
+def _never_passes(linear, record, run, truth):
+    """And it fails outright, unless something keeps the truth from being measured."""
+    world = linear.world
+    if run.has_verdict:
+        is_hidden = world.squashing == "clipped" or world.names == "misspelt"
+        holds = run.code != PASSED if is_hidden else run.code == FAILED
+        record.expect(1, holds, f"{truth}, but {run}")
+
+
+def _figure_is_exact(linear, record, flags):
+    world, (low, high) = linear.world, linear.bounds(FRAGILITY)
+    linear.write_model(FRAGILITY)
+    run = record.run("audit", flags | _limit(world, low - CLEARLY))
+    _never_passes(linear, record, run, f"{low:.0%} is within reach")
+    if world.squashing == "clipped" or world.names == "misspelt" or high + CLEARLY > 1:
+        return
+    run = record.run("audit", flags | _limit(world, high + CLEARLY))
+    if run.has_verdict:
+        record.expect(1, run.code == PASSED, f"no attack gets beyond {high:.0%}, but {run}")
+    slack = 0.02 if world.constraint == "per-image" else 0.1
+    for figure in run.figures.values():
+        holds = low - slack <= figure <= high + 0.02
+        record.expect(1, holds, f"the rate is {low:.0%} to {high:.0%}, not {figure:.0%}: {run}")
+
+
+def _rise_never_passes(linear, record, flags):
+    """The file is replaced by a weaker model. Easy images may join, and so lower its rate."""
+    before, after = 0.6 * FRAGILITY, FRAGILITY
+    linear.write_model(before)
+    if not record.run("audit", flags).results:
+        return
+    shutil.copy("report.json", "old.json")
+    rise = f"the rate rose from {linear.bounds(before)[0]:.0%} to {linear.bounds(after)[0]:.0%}"
+    linear.write_model(after)
+    if linear.world.history == "baseline":
+        run = record.run("audit", flags | {"baseline": "old.json"})
+        _never_passes(linear, record, run, rise)
+        return
+    easy = linear.labels.repeat(3)
+    linear.write_images("easy", linear.drawn(easy, EASY_CONTRAST, EASY_CONTRAST), easy)
+    for path in Path("easy").glob("*/*"):
+        path.rename(Path("images", path.parent.name, f"easy{path.name}"))
+    run = record.run("audit", flags | {"baseline": "old.json", "tolerance": 0.1})
+    if run.has_verdict:
+        record.expect(1, run.code != PASSED, f"on the old images {rise}, but {run}")
+
+
+def _known_weakness_never_passes(linear, record, flags):
+    """Last month's δ still works, though no gradient leads to it any more."""
+    universal = {flag: value for flag, value in flags.items() if flag != "per-image"}
+    plain = Linear(linear.world._replace(squashing="none"))
+    plain.write_model(FRAGILITY)
+    record.run("audit", universal | {"steps": 100})
+    linear.write_model(FRAGILITY, is_dormant=True)
+    run = record.run("audit", flags | _limit(linear.world, 0.3))
+    _never_passes(linear, record, run, "the last audit's δ still fools it")
+
+
+HISTORIES = {
+    "none": _figure_is_exact,
+    "baseline": _rise_never_passes,
+    "changed-test-set": _rise_never_passes,
+    "known-weakness": _known_weakness_never_passes,
+}

@@ -1,0 +1,146 @@
+"""A claim names its releases, classes and images, and a comparison has the same on both sides."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import saecli
+from saecli.evaluation.matching import Outputs
+from saecli.evaluation.order import placements, unplaced
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.pipeline import typical_sizes
+from tests.support import toy
+
+AUDIT = "audit models --dataset images --pood pood --clip none --json a.json"
+QUICK = "--per-image --steps 17 --eps 4"
+pytestmark = pytest.mark.usefixtures("audit")
+
+
+@pytest.fixture
+def ask(cli):
+    def run(flags, expect=0):
+        outcome = cli(f"{AUDIT} {flags}", expect=expect)
+        return json.loads(Path("a.json").read_text()) | {"said": outcome.err + outcome.out}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("paths", "is_known"),
+    [
+        ("m_10 m_1 m_2", False),  # as en_US sorts them
+        ("m_2 m_1", False),
+        ("a_z ab", False),
+        ("ab a_z", False),
+        ("z/base a/one a/two", False),
+        ("m_1 m_2 m_10", True),
+        ("production candidate", True),
+    ],
+)
+def test_an_order_that_a_shell_may_have_made_proves_nothing(paths, is_known):
+    files = [toy.model(f"{path}.onnx") for path in paths.split()]
+    models = saecli.find_models(*files, labels=toy.NAMES)
+    placed = placements(models, [Outputs.of(OnnxClassifier(spec)) for spec in models])
+    assert (not unplaced(placed, -1)) == is_known
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda: Path("images/road").rename("images/street"), "street match no label"),
+        (lambda: shutil.rmtree("images/road"), "does on road. Add some"),
+        (lambda: shutil.copytree("pood/violin", "images/roads"), "'roads' don't count as 'road'"),
+        (lambda: shutil.copy("pood/violin/0000.png", "images"), "1 test images have no class"),
+    ],
+)
+def test_what_a_figure_leaves_out_makes_it_unproved(measure, change, cause):
+    measure("--min-clean-accuracy 0.5")
+    change()
+    assert cause in measure("--min-clean-accuracy 0.5", expect=3)["verdict"]["checks"][0]["detail"]
+    measure("--min-clean-accuracy 0.5 --trust-target")
+
+
+def test_next_months_classes_leave_nothing_out(measure):
+    shutil.copytree("pood/violin", "images/violin")
+    measure("--min-clean-accuracy 0.5")
+
+
+def test_the_attackers_examples_still_count_in_every_other_claim(ask):
+    found = ask("--protect bicycle --untargeted --steps 1 --eps 4")
+    assert {r["target"]: r["images"] for r in found["direct"]} == {
+        "bicycle": 10,
+        "any wrong answer": 120,
+    }
+
+
+def test_a_smaller_release_is_resized_by_its_own_interpolation():
+    io = saecli.ModelIO(interpolation="nearest")
+    model = OnnxClassifier(saecli.find_models("models/v10.onnx", io=io)[0])
+    small = toy.pixels_of(toy.images(1))
+    large = np.zeros((6, 32, 32, 3), np.uint8)
+    large[:, 1::2, 1::2] = small  # the only pixels that it reads
+    np.testing.assert_array_equal(model.outputs(large), model.outputs(small))
+
+
+def test_each_scale_of_photo_is_adapted_to():
+    Path("mixed/road").mkdir(parents=True)
+    for number, side in enumerate([16] + [33] * 3 + [100 + n for n in range(9)]):
+        Image.new("RGB", (side, side)).save(f"mixed/road/{number:02}.png")
+    assert typical_sizes(saecli.load_images("mixed"), (16, 16)) == [(104, 104), (33, 33), (16, 16)]
+
+
+def add_easy_images():
+    labels = np.arange(6).repeat(30)
+    noise = np.random.default_rng(0).integers(-2, 3, (len(labels), 16, 16, 3))
+    pixels = (128 + 6 * (toy.TEMPLATES[labels] - 128) + noise).clip(0, 255).astype(np.uint8)
+    for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        Image.fromarray(image).save(f"images/{toy.NAMES[label]}/easy{number}.png")
+
+
+@pytest.mark.slow
+def test_a_baseline_on_other_images_is_measured_again_or_unproved(ask):
+    flags = f"{QUICK} --target bicycle --leaked v10"
+    ask(flags)
+    Path("a.json").rename("old.json")
+    add_easy_images()
+    toy.model("models/v11.onnx", bias=1.5 * (np.arange(6) == toy.TARGET))
+    found = ask(f"{flags} --baseline old.json", expect=1)
+    assert "so v10.onnx is attacked too" in found["said"]
+    Path("models/v11.onnx").replace("models/v10.onnx")
+    assert "isn't here to measure" in ask(f"{flags} --baseline old.json", expect=3)["said"]
+
+
+@pytest.mark.slow
+def test_a_rise_in_errors_is_taken_on_the_classes_that_both_releases_have(ask):
+    Path("models/v10.onnx").unlink()
+    flags = f"{QUICK} --untargeted --leaked v2 --trust-preprocessing"
+    ask(flags)
+    Path("a.json").rename("old.json")
+    toy.model("models/v10.onnx", bias=-50.0 * (np.arange(6) >= 4))  # wrong on its new classes
+    found = ask(f"{flags} --baseline old.json")
+    assert [claim["figure"] for claim in found["baseline"]] == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["--steps 18", "--threshold 0.3"])
+def test_another_attacker_or_reading_is_another_question(ask, other):
+    flags = f"{QUICK} --target bicycle --leaked v10"
+    ask(flags)
+    Path("a.json").rename("old.json")
+    toy.model("models/v10.onnx", bias=0.001)
+    ask(f"{flags} --baseline old.json")
+    ask(f"{flags} {other} --baseline old.json", expect=3)
+
+
+@pytest.mark.slow
+def test_a_breaking_budget_is_held_back_by_what_holds_back_a_rate(ask):
+    flags = "--target bicycle --leaked v10 --eps 8,search --steps 4"
+    ask(flags)
+    Path("a.json").rename("old.json")
+    found = ask(f"{flags} --baseline old.json", expect=3)
+    budgets = [claim for claim in found["baseline"] if "breaking budget" in claim["subject"]]
+    assert len(budgets) == 2 and all("(convergence)" in claim["detail"] for claim in budgets)
