@@ -100,7 +100,7 @@ class Linear:
         for number, (photo, label) in enumerate(zip(self.photos(pixels), labels, strict=True)):
             # Half of one class, so that every label still has images.
             is_misspelt = self.world.names == "misspelt" and label == 0 and number % 2 == 0
-            path = Path(folder, self.names[label] + "s" * is_misspelt, f"{number:03}.png")
+            path = Path(folder, self.names[label] + "s" * int(is_misspelt), f"{number:03}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
             photo.save(path)
 
