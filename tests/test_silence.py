@@ -6,13 +6,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import helper, numpy_helper
-from scipy.special import log_softmax, logsumexp
+from scipy.special import log_softmax, logsumexp, softmax
 
 import saecli
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.differentiable import real_logits
+from saecli.models.operators import quantised
 from saecli.models.pipeline import Pipeline
+from saecli.models.surrogate_checks import checked_surrogate
 from tests.support import toy
 from tests.test_claims import with_ending
 from tests.test_robust_accuracy import exactly
@@ -98,3 +101,73 @@ def test_a_few_pixels_without_a_gradient_spoil_no_attack(cli):
     assert found["direct"][0]["has_gradients"]
     assert found["robust_accuracy"]["direct"] == pytest.approx(exactly(4), abs=0.03)
     cli(f"{AUDIT} --steps 20 --eps 20 --target bicycle --max-direct-asr 0.5", expect=1)
+
+
+def giving(nodes, element, width=6, **constants):
+    with_ending("models/v10.onnx", nodes, **constants)
+    model = onnx.load("models/v10.onnx")
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", element, ["N", width]))
+    onnx.save(model, "models/v10.onnx")
+
+
+def opened(labels=None, **io):
+    (spec,) = saecli.find_models("models/v10.onnx", labels=labels, io=saecli.ModelIO(**io))
+    return OnnxClassifier(spec)
+
+
+@pytest.mark.parametrize(("squashing", "step"), [("Softmax", 1 / 256), ("Identity", 1 / 32)])
+def test_a_threshold_meets_whole_numbers_as_what_they_stand_for(squashing, step):
+    pixels = toy.pixels_of(toy.images(10))
+    shares = softmax(opened().outputs(pixels), 1)
+    threshold = float(np.median(shares.max(1)))
+    nodes = [node(squashing, ["z"], ["p"]), node("QuantizeLinear", ["p", "step", "zero"], ["y"])]
+    zero = np.int8(-128 if squashing == "Softmax" else 0)
+    giving(nodes, onnx.TensorProto.INT8, step=np.float32(step), zero=zero)
+    expected = np.where(shares.max(1) >= threshold, shares.argmax(1), -1)
+    is_clear = abs(shares.max(1) - threshold) > 0.01
+    model = opened(threshold=threshold)
+    assert len(set(expected[is_clear])) > 2
+    assert (model.answers(pixels)[:, 0] == expected)[is_clear].all()
+    checked_surrogate(model, pixels[:8], 8)
+
+
+def test_one_column_of_a_softmax_is_a_probability():
+    pixels = toy.pixels_of(toy.images(10))
+    expected = softmax(opened().outputs(pixels), 1)[:, 1] >= 0.6
+    nodes = [node("Softmax", ["z"], ["p"]), node("Gather", ["p", "one"], ["y"], axis=1)]
+    giving(nodes, onnx.TensorProto.FLOAT, 1, one=np.array([1]))
+    assert expected.any()
+    assert (opened(("a", "b"), threshold=0.6).answers(pixels)[:, 0] == expected).all()
+
+
+def test_percentages_take_no_threshold():
+    nodes = [node("Softmax", ["z"], ["p"]), node("Mul", ["p", "hundred"], ["y"])]
+    giving(nodes, onnx.TensorProto.FLOAT, hundred=np.float32(100))
+    opened()
+    with pytest.raises(saecli.InputError, match="neither logits nor probabilities"):
+        opened(threshold=0.5)
+
+
+def test_white_has_a_gradient_where_the_quantised_range_ends_just_below_it():
+    values = torch.tensor([1.0, 1.1], requires_grad=True)
+    zero = torch.tensor(0, dtype=torch.int8)
+    whole = quantised.OPERATORS["QuantizeLinear"](values, torch.tensor(2 / 255), zero)
+    whole.sum().backward()
+    assert whole.tolist() == [127, 127]
+    assert values.grad.tolist() == [pytest.approx(127.5), 0]
+
+
+def test_a_success_that_rounding_erases_is_no_resistance(cli):
+    """Every float16 sigmoid is 1 here, so the first class always wins, whatever the logits do."""
+    lifted = np.float32(30)
+    nodes = [node("Add", ["z", "lifted"], ["s"]), node("Sigmoid", ["s"], ["p"])]
+    nodes.append(node("Cast", ["p"], ["y"], to=onnx.TensorProto.FLOAT16))
+    giving(nodes, onnx.TensorProto.FLOAT16, lifted=lifted)
+    flags = "--dataset images --problem-type single-label"
+    making = (
+        "--method ensemble --steps 10 --eps 32 --target bicycle --pood pood --out d.safetensors"
+    )
+    cli(f"attack --model models/v10.onnx {making} --problem-type single-label")
+    cli(f"evaluate models/v10.onnx {flags} --delta d.safetensors --json a.json")
+    found = json.loads(Path("a.json").read_text())
+    assert found["sasr"] == 0 and found["broken_by"]["silent"] == 100

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,16 @@ GROUP_STORED = "saved"
 class Attacked:
     shown: Shown
     facts: dict[str, Any]  # fields of the result
-    warnings: tuple[str, ...] = field(default=())
+    warnings: tuple[str, ...] = ()
+    breakers: tuple[int, ...] = ()  # of each image, if the attack iterates
+
+    def broken_by(self, resisted: np.ndarray | None) -> dict[str, int]:
+        """`resisted` is what was measured on the attacked release. An attack stops once it takes
+        an image for broken, so where it was mistaken, that resistance shows nothing."""
+        breakers = np.array(self.breakers, int)
+        if resisted is not None and self.breakers:
+            breakers[resisted & (breakers != Breaker.NONE)] = Breaker.SILENT
+        return dict(Counter(Breaker(code).name.lower() for code in breakers))
 
 
 @dataclass(frozen=True)
@@ -95,18 +104,16 @@ class Staging:
 
         read = partial(self.gallery.read, view=self.view, edit=edit)
         shown = self.gallery.stored(read, self.view.size, EACH_IMAGE, self.files)
-        counts = Counter(Breaker(code).name.lower() for code in enforcer.breakers)
         facts = {
             "largest_change": max(changes),
             "per_image": attack.is_per_image,
-            "broken_by": dict(counts),
             "has_gradients": enforcer.has_gradients,
         }
         if enforcer.largest_proposed <= attack.eps:
-            return Attacked(shown, facts)
+            return Attacked(shown, facts, (), tuple(enforcer.breakers))
         overspent = (
             f"{attack.name} changes pixels by up to {enforcer.largest_proposed} levels, so its "
             f"images were cut back to ε = {attack.eps}. It must give whole images in [0,1], not δ "
             "alone."
         )
-        return Attacked(shown, facts, (overspent,))
+        return Attacked(shown, facts, (overspent,), tuple(enforcer.breakers))

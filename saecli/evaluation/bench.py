@@ -113,6 +113,11 @@ class Bench(ExitStack):
                 models.append(self._model_result(number, pipeline, trials[-1], is_tried))
             view = releases.pipeline(numbers[0], first.size).view
             main, named = staged(view)[1][0], goal.examples or goal.classes
+            is_attacked = (first.facts.surrogate_sha256, first.threat.goal) == (
+                models[0].sha256,
+                goal,
+            )
+            resisted = trials[0].counted & ~trials[0].hits(trials[0].perturbed)
             return Result(
                 target=goal.name,
                 eps=eps,
@@ -120,6 +125,7 @@ class Bench(ExitStack):
                 models=tuple(models),
                 **summarise(trials, is_tried, self.z),
                 **main.facts,
+                broken_by=main.broken_by(resisted if is_attacked else None),
                 warnings=(*releases.warnings, *main.warnings),
                 left_out=releases.left_out,
                 absent_classes=[name for name in named if not is_of(releases.images, [name]).any()],

@@ -33,7 +33,7 @@ from saecli.threats.channel import NO_UPLOAD, Channel
 from saecli.threats.goals import Goal, Labels
 
 # Raise this whenever a change to the code could alter a prediction.
-_RECIPE = 5
+_RECIPE = 6
 RECOGNITION_IMAGES = 32
 OPEN_BYTES = 1024 * MIB  # of the files whose sessions stay open
 FEWEST_OPEN, MOST_OPEN = 3, 32

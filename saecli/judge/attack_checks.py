@@ -166,8 +166,8 @@ def silent_images(scope: Scope) -> str | None:
         return None
     return (
         f"On {share:.0%} of the images, a score of {result.name_of(result.models[0])} gave the "
-        "attacks no true gradient, so they may only seem to resist. Export the model in float32, "
-        "with its logits as the output and nothing that clips or squashes them."
+        "attacks no true gradient, or a false success, so they may only seem to resist. Export the "
+        "model in float32, with its logits as the output and nothing that clips or squashes them."
     )
 
 

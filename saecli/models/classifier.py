@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -26,7 +26,7 @@ from saecli.models.preprocessing import Preprocessing
 from saecli.models.runtime import CPU, open_session
 from saecli.models.signature import read_signature
 from saecli.models.spec import ModelIO, ModelSpec
-from saecli.models.squashing import Mixture, find_mixture
+from saecli.models.squashing import Mixture, find_mixture, find_quantisation
 
 _CPU_BATCH_PIXELS = 2**16
 _CUDA_BATCH_PIXELS = 2**22
@@ -42,6 +42,7 @@ class _Probe(NamedTuple):
     width: int | None
     one_by_one: bool
     squashed_by: str | None  # as its outputs show, where the graph ends in no such operator
+    is_rescaled: bool  # its scores are neither logits nor probabilities
 
 
 class OnnxClassifier:
@@ -62,15 +63,21 @@ class OnnxClassifier:
 
         self.size, self.one_by_one = self.signature.size or size, False
         self._sessions: dict[tuple[str, ...], onnxruntime.InferenceSession] = {}
+        self.quantisation = find_quantisation(self.file.outline, self.signature.output)
         key = self.file.sha256, self.signature, self.preprocessing, provider, size
         if key not in _probed:
             _probed[key] = self._probe()
-        self.gives_labels, width, self.one_by_one, squashed_by = _probed[key]
+        self.gives_labels, width, self.one_by_one, squashed_by, is_rescaled = _probed[key]
         if self.gives_labels and (self.io.threshold or self.io.problem_type == "multi-label"):
             raise InputError(f"{self.path} gives a label and no scores, so it takes no threshold.")
         ending = find_logits(self.file.outline.graph, self.signature.output)[1]
         squashed_by = ending or squashed_by
         self.head = Head.of(self.path, self.io, width or 2, squashed_by)
+        if is_rescaled and self.head.threshold:
+            raise InputError(
+                f"{self.path}'s scores are neither logits nor probabilities, so no threshold can "
+                "be applied to them. Choose another with --output, or export it that way."
+            )
         self.width = 2 if self.head.problem_type == "binary" else width
 
     def _session(self, names: Sequence[str]) -> onnxruntime.InferenceSession:
@@ -128,14 +135,18 @@ class OnnxClassifier:
         width = self._argmax_width() if gives_labels else alone.shape[1]
         gives_shares = alone.size > 1 and alone.min() >= 0 and abs(alone.sum() - 1) < 1e-3
         squashed_by = "Softmax" if gives_shares else None
-        # Sigmoids may be joined by a Concat, or written out by hand.
+        is_rescaled = alone.dtype.kind in "iu"
+        # Sigmoids may be joined by a Concat or written out by hand, and a softmax may be sliced.
         tail = operators_after_last_layer(self.file.outline.graph, self.signature.output)
-        if not gives_labels and tail & {"Sigmoid", "HardSigmoid", "Exp", "Tanh"}:
+        squashing = tail & {"Sigmoid", "Softmax"}
+        if not gives_labels and (squashing or tail & {"HardSigmoid", "Exp", "Tanh"}):
             scores = self.outputs(np.concatenate([cards, 0 * cards[:1], 255 | cards[:1]]))
             is_softmax = gives_shares and np.allclose(scores.sum(1), 1, atol=1e-3)
             if not is_softmax and 0 <= scores.min() <= scores.max() <= 1:
-                squashed_by = "Sigmoid"
-        return _Probe(gives_labels, width, depends, squashed_by)
+                is_sliced = squashing == {"Softmax"} and alone.size > 1
+                squashed_by = "Softmax" if is_sliced else "Sigmoid"
+            is_rescaled |= bool(squashing and scores.min() >= 0 and scores.max() > 1.01)
+        return _Probe(gives_labels, width, depends, squashed_by, is_rescaled)
 
     def sources(self) -> list[str]:
         """What was read without being asked for, and from where."""
@@ -219,7 +230,14 @@ class OnnxClassifier:
                     "score per class. Choose another output with --output."
                 )
             rows.append(output.reshape(full, -1)[: len(part)])
-        return np.concatenate(rows)
+        return self.dequantised(np.concatenate(rows))
+
+    def dequantised(self, scores: Any) -> Any:
+        """What its output's whole numbers stand for, as an array or a tensor."""
+        if self.quantisation is None:
+            return scores
+        step, zero = self.quantisation
+        return (scores - zero) * step
 
     def other_outputs(self, pixels: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
         """The tensors of those names, shaped as the surrogate's `Answer.layers` are."""

@@ -12,10 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from saecli.models.runtime import sample
 
 SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
-PASSING = (
-    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
-    *("QuantizeLinear", "DequantizeLinear"),
-)
+RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+PASSING = (*RESHAPING, "QuantizeLinear", "DequantizeLinear")
 _STEPS = ("Ceil", "Floor", "Hardmax", "Round", "Sign")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 CHOOSING = ("ArgMax", "ArgMin", "TopK")  # their last output holds places

@@ -57,3 +57,19 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
         return dict(terms(output, 1, True))
     except LookupError:
         return {}
+
+
+def find_quantisation(model: onnx.ModelProto, output: str) -> tuple[float, float] | None:
+    """The step and the zero point of an output that is given in whole numbers."""
+    graph, stored = model.graph, search.stored_tensors(model)
+    last = search.producers_of(graph).get(search.source_of(graph, output, search.RESHAPING))
+    if last is None or not last.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")):
+        return None
+    places = {"QuantizeLinear": slice(1, 3), "QLinearConv": slice(6, 8)}
+    tensors = [stored.get(name) for name in last.input[places.get(last.op_type, slice(-2, None))]]
+    values = [
+        float(numpy_helper.to_array(tensor).item())
+        for tensor in tensors
+        if tensor is not None and not tensor.external_data and set(tensor.dims) <= {1}
+    ]
+    return (values[0], sum(values[1:])) if len(values) == len(tensors) else None

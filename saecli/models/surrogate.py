@@ -165,7 +165,9 @@ class Surrogate:
             return output.reshape(len(padded), *shape)[: len(images)]
 
         features = each(self.features_name).flatten(1) if self.features_name else None
-        answer = Answer(each(self.logits_name).flatten(1), features, (*map(each, self.layers),))
+        logits = each(self.logits_name).flatten(1)
+        logits = logits if self.removed else self.model.dequantised(logits)
+        answer = Answer(logits, features, (*map(each, self.layers),))
         if not self.unsquashes:
             return answer
         if self.mixture:

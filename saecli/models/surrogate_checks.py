@@ -13,6 +13,7 @@ from saecli.models.surrogate import Surrogate, Unattackable
 # Of the largest output, or of 1 if that is smaller.
 FLOAT_TOLERANCE = 1e-3
 # float16 and int8 arithmetic leave noise of their own.
+LOSSY_TOLERANCE = 1e-2
 MIN_LOSSY_CORRELATION = 0.95
 PROBE_LEVELS = 2
 MIN_SHARE_MOVED = 0.75
@@ -38,23 +39,19 @@ def checked_surrogate(
     images = to_images(torch.from_numpy(pixels)).requires_grad_()
     logits = surrogate(images).logits
     _check_outputs(model, _SQUASH[surrogate.removed](logits).detach().numpy(), expected)
-    if surrogate.removed is None and (surrogate.mixture or _are_probabilities(logits)):
+    if surrogate.removed is None and (surrogate.mixture or model.head.squashed_by == "Softmax"):
         surrogate.unsquashes = True
         logits = surrogate(images).logits
     _check_gradients(surrogate, pixels, images, logits)
     return surrogate
 
 
-def _are_probabilities(outputs: Tensor) -> bool:
-    sums_to_one = outputs.shape[1] > 1 and (outputs.sum(1) - 1).abs().max() < 1e-3
-    return bool(sums_to_one and outputs.min() >= 0)
-
-
 def _check_outputs(model: OnnxClassifier, rebuilt: np.ndarray, expected: np.ndarray) -> None:
     finite = np.isfinite(expected)  # unlearned classes may be masked with −∞
     rebuilt, expected = rebuilt[finite], expected[finite].astype(np.float32)
     error = np.abs(rebuilt - expected).max()
-    if error <= FLOAT_TOLERANCE * max(1, np.abs(expected).max()):
+    tolerance = LOSSY_TOLERANCE if model.file.is_lossy else FLOAT_TOLERANCE
+    if error <= tolerance * max(1, np.abs(expected).max()):
         return
     if not (model.file.is_lossy and np.corrcoef(rebuilt, expected)[0, 1] >= MIN_LOSSY_CORRELATION):
         raise Unattackable(model, f"rebuilt in torch, its outputs are off by {error:.2g}")

@@ -13,8 +13,10 @@ from saecli.models.operators.refusal import refuse_any
 from saecli.models.operators.windows import convolution
 
 
-def _rounded(x: Tensor) -> Tensor:
-    return x + (x.round() - x).detach()
+def _rounded(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """A calibrated range may end just short of white, so the gradient goes one step further."""
+    smooth = x.clamp(low - 1, high + 1)
+    return smooth + (x.round().clamp(low, high) - smooth).detach()
 
 
 def _along(values: Tensor | None, x: Tensor, axis: int) -> Tensor:
@@ -33,7 +35,7 @@ def _quantise(
     declared = element_type(form.get("output_dtype") or TensorProto.UINT8)
     limits, offset = torch.iinfo(declared if zero is None else zero.dtype), _along(zero, x, axis)
     steps = x / _along(scale, x, axis)
-    return _rounded(steps.clamp(limits.min - offset, limits.max - offset)) + offset
+    return _rounded(steps, limits.min - offset, limits.max - offset) + offset
 
 
 def _dequantise(
@@ -47,7 +49,7 @@ def _quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.detach().amin().clamp(max=0), x.detach().amax().clamp(min=0)
     scale = torch.where(high > low, (high - low) / 255, 1)
     zero = (-low / scale).round()
-    return _rounded((x / scale).clamp(-zero, 255 - zero)) + zero, scale, zero
+    return _rounded(x / scale, -zero, 255 - zero) + zero, scale, zero
 
 
 def _integer_convolution(
