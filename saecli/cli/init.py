@@ -1,6 +1,8 @@
+import json
+import os
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from string import Template
 from typing import Annotated, Any, Literal
 
@@ -9,7 +11,7 @@ from typer import Argument, Context
 from cil_export.common.errors import InputError
 from cil_export.common.files import write_atomically
 from saecli.attacks.settings import DEFAULT_POOD
-from saecli.cli import groups, options
+from saecli.cli import groups, options, repository
 from saecli.cli.config import DEFAULT_FILE
 from saecli.cli.console import Display, show
 from saecli.cli.groups import Pood
@@ -17,6 +19,7 @@ from saecli.cli.locations import public_images, require_dataset
 from saecli.cli.options import is_typed, option, settings_from
 from saecli.common.outputs import require_writable
 from saecli.report.terminal import line, table
+from saecli.workflows.audit.settings import DEFAULT_FOLDER
 from saecli.workflows.run_folder import Remembered
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -75,13 +78,24 @@ def init(context: Context, flags: Flags) -> None:
     }
     template = Template((TEMPLATES / DEFAULT_FILE).read_text(encoding="utf-8"))
     write_atomically(DEFAULT_FILE, template.substitute(inputs=tomli_w.dumps(inputs)))
+    installed = repository.installed_from()
     if flags.ci:
-        write_atomically(WORKFLOW, (TEMPLATES / WORKFLOW.name).read_bytes())
+        text = (TEMPLATES / WORKFLOW.name).read_text(encoding="utf-8")
+        text = text.replace("<source>", json.dumps(installed or ""))
+        write_atomically(
+            WORKFLOW, text.replace("<branch>", json.dumps(repository.default_branch()))
+        )
+    homes = {os.path.relpath(specs[-1].path.parent), "hardened"}  # of an update's or a hardening's
+    work = [
+        f"/{PurePath(home, '*-work').as_posix()}/" for home in sorted(homes) if ".." not in home
+    ]
+    if repository.ignore([f"{DEFAULT_FOLDER}/", ".saecli-cache/", *work]):
+        written.append(repository.IGNORE_FILE)
     rows = [(model.path, str(model.classes), percent(model.clean_accuracy)) for model in releases]
     show(table(("Release, oldest first", "Classes", "Clean accuracy"), rows), "")
     show(*(line(f"Wrote {path}.") for path in written))
-    if flags.ci:
-        show(line("Set the repository variable SAECLI_SOURCE to where pip finds saecli."))
+    if flags.ci and not installed:
+        show(line(f"In {WORKFLOW}, set SAECLI_SOURCE to a wheel or a git URL of saecli."))
     if not flags.pood:
         show(line(f'The first audit downloads {DEFAULT_POOD}, unless you add pood = "FOLDER".'))
     show(line("Next: ").append(line("saecli audit", "bold")))

@@ -1,12 +1,11 @@
-# Runs saecli audit with the settings in saecli.toml. Set the repository variable SAECLI_SOURCE to
-# where pip finds saecli: a wheel, or a git URL with a pinned commit.
+# Runs saecli audit with the settings in saecli.toml.
 name: Robustness
 
 on:
   pull_request:
   # A pull request sees only its own caches and its base branch's, so that branch must run too.
   push:
-    branches: [main]
+    branches: [<branch>]
 
 permissions:
   contents: read
@@ -16,6 +15,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 120
     env:
+      # Where pip finds saecli: a wheel, or a git URL with a pinned commit.
+      SAECLI_SOURCE: <source>
       SAECLI_CACHE: ${{ github.workspace }}/.saecli-cache
     steps:
       - uses: actions/checkout@v7
@@ -31,16 +32,14 @@ jobs:
         uses: actions/cache/restore@v6
         with:
           path: .venv
-          key: venv-${{ steps.python.outputs.python-version }}-${{ vars.SAECLI_SOURCE }}
+          key: venv-${{ steps.python.outputs.python-version }}-${{ env.SAECLI_SOURCE }}
       # torch's CPU wheels spare several gigabytes of CUDA libraries.
       - name: Install saecli
         if: steps.installation.outputs.cache-hit != 'true'
         run: |
           python -m venv .venv
           .venv/bin/pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
-          .venv/bin/pip install "$SOURCE"
-        env:
-          SOURCE: ${{ vars.SAECLI_SOURCE }}
+          .venv/bin/pip install "${SAECLI_SOURCE:?Set it at the top of this workflow}"
       # Saved at once, since actions/cache saves nothing when the gate fails.
       - uses: actions/cache/save@v6
         if: steps.installation.outputs.cache-hit != 'true'
@@ -48,6 +47,11 @@ jobs:
           path: .venv
           key: ${{ steps.installation.outputs.cache-primary-key }}
       - run: echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+
+      # If your models or images aren't in git, fetch them here, to the paths in saecli.toml. A pull
+      # request from a fork gets no secrets, so it can only fetch what is public.
+      # - name: Fetch the models and the images
+      #   run: dvc pull
 
       - name: Keep the attacks, and the predictions of unchanged models
         id: work
