@@ -212,7 +212,26 @@ def test_each_releases_figure_is_the_highest_of_all_the_attacks(cli, monkeypatch
 @pytest.mark.slow
 def test_fail_fast_stops_at_the_first_failure(cli):
     found = report(cli, "--max-asr 0.3 --fail-fast", expect=1)
-    assert len(found["results"]) == 1 and not found["direct"] and found["uncovered"]
+    assert len(found["covered"]) == len(found["uncovered"]) == 1 and not found["direct"]
+
+
+def test_the_classes_advance_together_under_one_progress_bar(monkeypatch):
+    order, make, events = [], Attackers.make, []
+
+    def noting(attackers, case, *more, **named):
+        order.append(case.threat.goal.name)
+        return make(attackers, case, *more, **named)
+
+    monkeypatch.setattr(Attackers, "make", noting)
+    attack = saecli.AttackSettings(clip="none", eps=1, steps=4)
+    given = saecli.find_models("models/v2.onnx"), toy.images(), toy.pood(), attack
+    saecli.audit(*given, gate=saecli.Gate(max_direct_asr=0.9), listener=events.append)
+    all_have_begun = max(map(order.index, toy.NAMES[:4]))
+    assert set(order[all_have_begun:]) == set(toy.NAMES[:4])
+    bars = [event for event in events if isinstance(event, saecli.Progress)]
+    whole = [event for event in bars if event.job == "Auditing"]
+    assert "Attacking" not in {event.job for event in bars}
+    assert whole[-1].done > 0.9 * whole[-1].total and whole[0].detail == "0 of 4 claims settled"
 
 
 @pytest.mark.slow
@@ -225,9 +244,9 @@ def test_a_time_limit_passes_only_what_it_covered(cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Clock, "left", property(left))
         found = report(cli, "--max-asr 1 --time-limit 1h", expect=3)
-    assert (found["covered"], found["uncovered"]) == (["palm_tree"], ["bicycle"])
+    assert (found["covered"], found["uncovered"]) == (["bicycle"], ["palm_tree"])
     verdicts = {result["target"]: result["verdict"]["status"] for result in found["results"]}
-    assert verdicts["palm_tree"] == "passed" != verdicts.get("bicycle")
+    assert verdicts["bicycle"] == "passed" != verdicts.get("palm_tree")
     assert report(cli, "--max-asr 1 --time-limit 1h")["uncovered"] == []
 
 

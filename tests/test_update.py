@@ -4,12 +4,15 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import yaml
 from onnx import helper
 
 import saecli
@@ -141,6 +144,45 @@ def test_init_checks_the_labels_and_overwrites_nothing(cli):
     Path("saecli.toml").write_text("ours")
     assert "overwrites nothing" in cli("init models --dataset images", expect=2).err
     assert Path("saecli.toml").read_text() == "ours"
+
+
+@pytest.mark.parametrize(
+    ("remote", "source"),
+    [
+        (
+            "https://me:secret@example.org/team/saecli.git",
+            "git+https://example.org/team/saecli.git",
+        ),
+        ("git@example.org:team/saecli.git", "git+https://example.org/team/saecli.git"),
+        ("/on/this/disk", ""),
+    ],
+)
+def test_init_writes_a_workflow_that_a_fork_can_run(cli, monkeypatch, remote, source):
+    def git(words):
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        return subprocess.check_output(["git", *author, *words.split()], text=True).strip()
+
+    for words in "init -qb trunk", "commit -q --allow-empty -m x", f"remote add origin {remote}":
+        git(words)
+    clone = SimpleNamespace(read_text=lambda _: json.dumps({"url": Path.cwd().as_uri()}))
+    monkeypatch.setattr("saecli.cli.repository.distribution", lambda _: clone)
+    Path(".gitignore").write_bytes(b"ours\r\nsae-audit/")
+    out = cli("init models --dataset images --ci github").out
+    text = Path(".github/workflows/robustness.yml").read_text()
+    workflow = yaml.load(text, yaml.BaseLoader)
+    assert workflow["on"]["push"]["branches"] == ["trunk"] and "vars." not in text
+    expected = source and f"{source}@{git('rev-parse HEAD')}"
+    assert workflow["jobs"]["gate"]["env"]["SAECLI_SOURCE"] == expected
+    assert ("set SAECLI_SOURCE" in out) == (not source)
+    ignored = "ours sae-audit/report.html models/model_2-work/a hardened/model_1-work/a"
+    assert git(f"check-ignore {ignored} models/model_2.onnx").split() == ignored.split()
+
+
+def test_a_time_limit_stops_the_training_too_and_a_repeat_goes_on(cli):
+    out = cli("update models --dataset images --steps 100000 --time-limit 1s", expect=3).out
+    assert "The time ran out" in out and not Path("models/model_2.onnx").exists()
+    again = cli("update models --dataset images --steps 100000 --time-limit 1s", expect=3)
+    assert "Resuming after step" in again.err
 
 
 @pytest.mark.slow

@@ -11,6 +11,8 @@ from PIL import Image
 import saecli
 from saecli.evaluation.matching import Outputs
 from saecli.evaluation.order import placements, unplaced
+from saecli.evaluation.result import pack
+from saecli.judge.baseline import Rise
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.pipeline import typical_sizes
 from tests.support import toy
@@ -144,3 +146,93 @@ def test_a_breaking_budget_is_held_back_by_what_holds_back_a_rate(ask):
     found = ask(f"{flags} --baseline old.json", expect=3)
     budgets = [claim for claim in found["baseline"] if "breaking budget" in claim["subject"]]
     assert len(budgets) == 2 and all("(convergence)" in claim["detail"] for claim in budgets)
+
+
+@pytest.mark.parametrize(
+    ("files", "listed", "passed_over"),
+    [
+        ("v1/model v2/model v3/model", "v1/model v2/model", "v3/model"),
+        ("v1/model v2/model_optimized", "", "v2/model_optimized"),
+        ("model v2/onnx/model", "", "v2/onnx/model"),
+        ("v1/model v1/model_quantized v2/model", "", None),
+        ("m_1 m_2 archive/m_0", "", None),
+    ],
+)
+def test_no_release_in_a_subfolder_is_passed_over(files, listed, passed_over):
+    for name in files.split():
+        toy.model(f"nested/{name}.onnx")
+    if listed:
+        entries = [f"{name}.onnx" for name in listed.split()]
+        Path("nested/sequence.toml").write_text(f"models = {json.dumps(entries)}")
+    if passed_over is None:
+        assert len(saecli.find_models("nested")) == 2
+        return
+    with pytest.raises(saecli.InputError, match=passed_over):
+        saecli.find_models("nested")
+
+
+def test_the_inherited_attacker_needs_to_be_given_the_first_release(ask):
+    for name in "v1", "v2":
+        Path(f"models/{name}.onnx").unlink()
+    toy.model("models/candidate.onnx")
+    flags = "--per-image --steps 17 --eps 1 --target bicycle --max-sasr 0.5"
+    assert "which the attacker is given, came before" in ask(flags, expect=3)["said"]
+    ask(f"{flags} --trust-order")
+
+
+def test_newly_learned_images_pay_for_no_rise_on_the_others(measure):
+    measure()
+    old = saecli.Result.model_validate_json(Path("result.json").read_text())
+    count, model = old.images, old.models[-1]
+    is_old_class = np.arange(count) < count // 2
+
+    def having(hits, **facts):
+        facts |= {"hits": pack(hits), "counted": pack(hits | True), "sha256": str(hits.sum())}
+        return old.model_copy(update={"models": (model.model_copy(update=facts),)})
+
+    before = having(~is_old_class, learned=pack(is_old_class), classes_sha256="fewer")
+    after = having(np.arange(count) < count // 4)
+    rise = Rise("baseline", 0.02, old.threat, -1, earlier=lambda: before)
+    assert rise.figure(after).value == pytest.approx(0.5) and rise.status(after) == "failed"
+    before = having(~is_old_class, learned=None, classes_sha256="fewer")  # as older files are
+    assert rise.status(after) == "inconclusive"
+
+
+def test_the_same_file_behind_other_preprocessing_is_another_release(measure):
+    measure()
+    Path("result.json").rename("old.json")
+    shutil.copy("pood/violin/0000.png", "images/road/more.png")
+    measure("--baseline old.json --tolerance 0.1")
+    found = measure("--baseline old.json --tolerance 0.1 --mean 0.01,0.01,0.01", expect=3)
+    assert "isn't here to measure" in found["verdict"]["checks"][0]["detail"]
+
+
+@pytest.mark.slow
+def test_a_baseline_neither_lifts_a_limit_nor_drops_a_class(ask):
+    flags = f"{QUICK} --max-asr 1 --target palm_tree,apple"
+    ask(flags, expect=3)
+    Path("a.json").rename("old.json")
+    assert "doesn't know apple" in ask(f"{flags} --baseline old.json", expect=3)["said"]
+    ask(f"{QUICK} --max-direct-asr 1")
+    Path("a.json").rename("old.json")
+    toy.model("models/v10.onnx", bias=3.0 * (np.arange(6) == toy.NAMES.index("apple")))
+    for limit in "", "--max-asr 1":
+        found = ask(f"{QUICK} {limit} --baseline old.json", expect=1)
+        assert "apple" in found["claims"][0]["subject"]
+
+
+@pytest.mark.slow
+def test_a_search_is_compared_even_if_the_baseline_has_none(ask):
+    flags = "--per-image --steps 17 --target bicycle --leaked v10 --limit 60"
+    ask(flags)
+    Path("a.json").rename("old.json")
+    toy.model("models/v11.onnx", bias=2.0 * (np.arange(6) == toy.TARGET))
+    found = ask(f"{flags} --eps search --baseline old.json", expect=1)
+    assert "breaking budget was ε" in found["claims"][0]["detail"]
+
+
+def test_an_audit_that_attacked_nothing_is_no_baseline(ask, cli):
+    toy.model("models/v10.onnx", order=[1, 2, 3, 4, 5, 0])
+    ask(f"{QUICK} --max-direct-asr 0.5", expect=3)
+    Path("a.json").rename("old.json")
+    assert "holds no attack's figure" in cli(f"{AUDIT} {QUICK} --baseline old.json", expect=2).err

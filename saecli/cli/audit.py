@@ -1,4 +1,3 @@
-import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,7 +38,7 @@ class Flags(groups.Auditing):
 
 def audit(context: Context, flags: Flags) -> None:
     """Attack a sequence of releases under a threat, and gate on the worst case."""
-    started, out = time.monotonic(), flags.out
+    out = flags.out
     from saecli.models.sequence import find_models, model_classes
     from saecli.models.spec import ModelIO
 
@@ -49,7 +48,7 @@ def audit(context: Context, flags: Flags) -> None:
         paths, folder = locate(flags.models or [], flags.run, display)
         known = remembered(folder)
         request = AuditFlags.of(context, flags, known)
-        settings, gate, compares = request.settings, request.gate, request.settings.compares
+        gate, compares = request.gate, request.settings.compares
         if flags.fail_fast and not gate.judges:
             raise InputError("--fail-fast has no effect without a limit, such as --max-asr.")
         if compares and gate.baseline:
@@ -70,10 +69,7 @@ def audit(context: Context, flags: Flags) -> None:
         from saecli.workflows.audit.outcome import defenses_json, overall_status
 
         for name, evaluation in request.evaluations.items():
-            if request.settings.time_limit:
-                left = request.settings.time_limit - (time.monotonic() - started)
-                to_do = len(request.evaluations) - len(audits)
-                settings = settings.model_copy(update={"time_limit": max(1, left) / to_do})
+            settings = request.settings_now(len(request.evaluations) - len(audits))
             if compares:
                 display(Message(f"Defense: {name}."))
             audits[name] = audit(

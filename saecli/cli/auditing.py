@@ -1,6 +1,7 @@
 """From the flags that `audit`, `harden` and `update` share to settings and images."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, get_args
 
 from typer import Context
@@ -32,6 +33,7 @@ class AuditFlags:
     settings: AuditSettings
     gate: Gate
     evaluations: dict[str, EvaluationSettings]  # by defense; one under "" if none was named
+    started: float = field(default_factory=time.monotonic)
 
     @classmethod
     def of(
@@ -58,6 +60,13 @@ class AuditFlags:
                 for name in defenses or [""]
             },
         )
+
+    def settings_now(self, audits: int = 1) -> AuditSettings:
+        """With its share of the time that is left, since reading the files counts too."""
+        if self.settings.time_limit is None:
+            return self.settings
+        left = self.settings.time_limit - (time.monotonic() - self.started)
+        return self.settings.model_copy(update={"time_limit": max(1, left) / audits})
 
     def attackers_images(
         self,

@@ -249,7 +249,7 @@ class AuditScope:
     ] = None
     max_direct_evasion: Annotated[str | None, limit("As --max-direct-asr, with --protect.")] = None
     time_limit: Annotated[
-        str | None, option("Spend this long, on the likeliest targets first.", metavar="3m")
+        str | None, option("Stop after this long. A repeat goes on.", metavar="3m")
     ] = None
     fail_fast: Annotated[
         bool, option("Stop at the first certain failure.", "--fail-fast", panel=ATTACKS)

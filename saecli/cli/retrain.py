@@ -101,7 +101,7 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         )
         retrained = job(
             *(specs, train, test, public, asked.attack, out),
-            *(settings_from(HardenSettings, context), asked.settings),
+            *(settings_from(HardenSettings, context), asked.settings_now()),
             gate=asked.gate,
             evaluation=evaluation,
             informed=informed,
@@ -131,6 +131,8 @@ def _next_name(newest: Path) -> Path:
 def _next_steps(
     context: Context, retrained: "Retrained", paths: Sequence[Path], source: str, run: Path | None
 ) -> list[Block]:
+    if retrained.accuracy is None:
+        return []
     path, original = retrained.path, retrained.original
     changes: dict[str, object] = {"run": run} if run else {}
     if context.params["attack_steps"]:

@@ -148,6 +148,7 @@ def attack_figures(trial: Trial, is_tried: np.ndarray, z: float) -> dict[str, An
         "to_unlearned": np.mean((shown >= 0) & ~np.isin(shown, outputs.learned)),
         "hits": pack(hits[is_tried]),
         "counted": pack(counted[is_tried]),
+        "learned": pack(truth[is_tried] >= 0),
     }
 
 

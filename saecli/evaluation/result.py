@@ -122,6 +122,16 @@ class ModelResult(_Record):
     attacked_accuracy: Rate | None = None  # on the attacked images of its own classes
     top_interval: Interval | None = None  # of its top answer's accuracy, whatever else is on
     untested: str = ""  # its learned classes that have no test image
+    learned: str | None = None  # packed as `hits` is: has it learned the image's class?
+
+    @property
+    def as_fed(self) -> tuple[str, str, str]:
+        """The same file behind other preprocessing is another release."""
+        return self.sha256, self.preprocessing, self.geometry
+
+    @property
+    def reading(self) -> tuple[str | None, float | None]:
+        return self.problem_type, self.threshold
 
 
 class Strength(_Record):

@@ -11,7 +11,7 @@ import numpy as np
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format
 from saecli.common.inputs import read_text
-from saecli.common.intervals import Z, paired_difference, z_for
+from saecli.common.intervals import paired_difference, z_for
 from saecli.common.names import NameIndex, listing, name_key
 from saecli.evaluation.result import FORMAT, MAX_FILE_BYTES, ModelResult, Result, Status, unpack
 from saecli.judge.claims import Claim, Figure
@@ -46,24 +46,34 @@ class Rise(Claim):
     def quantity(self) -> str:
         return f"The rise in {super().quantity}"
 
-    def figure(self, result: Result, z: float = Z) -> Figure | None:
-        """On the images that count for both. None unless both sides answer the same question."""
-        old, number = self.earlier(), self.release or -1
-        if old is None or not _are_comparable(old, self.earlier_release, result, number):
+    def figure(self, result: Result, miss: float = 0.05) -> Figure | None:
+        """On the images that count for both. None unless both sides answer the same question.
+
+        Images get harder to move once their class is learned, which could pay for a rise on the
+        rest. So those of the earlier release's classes are taken alone, if they show more.
+        """
+        old, new = self.earlier(), result.models[self.release or -1]
+        if old is None or not _can_be_paired(old, self.earlier_release, result, new):
             return None
-        hits, counted = _hits(result, result.models[number])
-        old_hits, old_counted = _hits(old, old.models[self.earlier_release], takes_highest=True)
-        hits, old_hits = hits[counted & old_counted], old_hits[counted & old_counted]
-        if not len(hits):
+        then = old.models[self.earlier_release]
+        hits, counted = _hits(result, new)
+        old_hits, old_counted = _hits(old, then, takes_highest=True)
+        shared = counted & old_counted
+        parts = [shared]
+        if then.learned and then.classes_sha256 != new.classes_sha256:
+            parts.append(shared & unpack(then.learned, old.images))
+        pairs = [(hits[part], old_hits[part]) for part in parts if part.any()]
+        if not pairs:
             return None
-        is_same = is_same_release(result.models[number], old.models[self.earlier_release])
-        if is_same and (hits == old_hits).all():
+        hits, old_hits = max(pairs, key=lambda pair: pair[0].mean() - pair[1].mean())
+        if is_same_release(new, then) and (hits == old_hits).all():
             return Figure(0, (0, 0))  # the very same measurement, so no sampling error
+        z = z_for(miss / len(parts))
         return Figure(float(hits.mean() - old_hits.mean()), paired_difference(hits, old_hits, z))
 
     def status(self, result: Result) -> Status:
         old, figure = self.earlier(), self.figure(result)
-        shared = self.figure(result, z_for(0.05 / self.comparisons))
+        shared = self.figure(result, 0.05 / self.comparisons)
         if not (old and figure and shared):
             return "inconclusive"
         if shared.interval[0] > self.limit and not old.lower_bound:
@@ -137,10 +147,11 @@ class Fall(Claim):
         return f"{self.subject} was ε {was}, and is now {now}."
 
 
-def _are_comparable(old: Result, before: int, new: Result, after: int) -> bool:
-    one, other = old.models[before], new.models[after]
-    is_same_reading = (one.problem_type, one.threshold) == (other.problem_type, other.threshold)
-    return is_same_reading and (old.images_sha256, old.images) == (new.images_sha256, new.images)
+def _can_be_paired(old: Result, place: int, result: Result, new: ModelResult) -> bool:
+    then = old.models[place]
+    knows_its_images = bool(then.learned) or then.classes_sha256 == new.classes_sha256
+    are_same_images = (old.images_sha256, old.images) == (result.images_sha256, result.images)
+    return knows_its_images and are_same_images
 
 
 def is_same_release(one: ModelResult, other: ModelResult) -> bool:
@@ -183,12 +194,12 @@ def _earlier(
     result: Result, number: int, old: Result, place: int
 ) -> tuple[Callable[[], Result | None], int]:
     """The baseline's figure. If that is for another question, its release's in `result`."""
-    is_same_attack = old.perturbation_sha256 == result.perturbation_sha256
-    if is_same_attack and _are_comparable(old, place, result, number):
+    then, new = old.models[place], result.models[number]
+    is_same = (old.perturbation_sha256, then.reading) == (result.perturbation_sha256, new.reading)
+    if is_same and _can_be_paired(old, place, result, new):
         return lambda: old, place
-    then = old.models[place]
     for own, model in enumerate(result.models):
-        if (model.sha256, model.defense) == (then.sha256, then.defense):
+        if (model.as_fed, model.defense) == (then.as_fed, then.defense):
             return lambda: result, own
     return lambda: None, place
 
@@ -235,6 +246,8 @@ class StoredAudit:
             stored.searches = [each for each in content.get("searches", []) if each["is_whole"]]
             stored.had_limits = content["status"] is not None
             stored.settings = dict(content.get("settings", {}))
+        if not stored.results:
+            raise InputError(f"The baseline {path} holds no attack's figure. Store a new one.")
         return stored
 
     def add(self, result: Result) -> None:
@@ -251,7 +264,7 @@ class StoredAudit:
         if not any(map(self.result_for, threats)):
             asked = {f"{r.target} {r.threat.constraint.title}": 0 for r in self.results.values()}
             raise InputError(
-                f"The baseline {self.path} asked about {listing(list(asked), 3) or 'nothing'}, and "
+                f"The baseline {self.path} asked about {listing(list(asked), 3)}, and "
                 "this audit asks none of that. Repeat its settings, or store a new one."
             )
 

@@ -25,6 +25,7 @@ from saecli.models.spec import ModelIO, ModelSpec
 FORMAT = 1
 SEQUENCE_FILE = "sequence.toml"
 LABELS_FILE = "labels.txt"
+OPTIMUM_MODEL = "model.onnx"
 
 Labels = str | Path | Sequence[str]
 
@@ -142,10 +143,28 @@ def _models_in(folder: Path) -> list[Path]:
     return natural_order([file for file in files if file.suffix.lower() == ".onnx"])
 
 
+def _subfolders(folder: Path) -> list[list[Path]]:
+    """The models of each that has any. Optimum writes a folder for each release."""
+    children = sorted(folder.glob("[!.]*/"), key=lambda child: _natural(child.name))
+    found = (
+        [model for own in (child, child / "onnx") if own.is_dir() for model in _models_in(own)]
+        for child in children
+    )
+    return list(filter(None, found))
+
+
 def _releases_in(folder: Path) -> list[Path]:
-    """Its own models; or else its subfolders', since Optimum writes a folder for each."""
-    nested = [*folder.glob("[!.]*/model.onnx"), *folder.glob("[!.]*/onnx/model.onnx")]
-    return _models_in(folder) or sorted(nested, key=lambda model: _natural(str(model)))
+    nested = (model for own in _subfolders(folder) for model in own if model.name == OPTIMUM_MODEL)
+    return _models_in(folder) or list(nested)
+
+
+def _passed_over(folder: Path, entries: Sequence[_Entry]) -> list[Path]:
+    """What may be a release too. One model stands for a subfolder, as the rest are its variants."""
+    listed = {(folder / entry.path).resolve() for entry in entries}
+    others = [own for own in _subfolders(folder) if listed.isdisjoint(map(Path.resolve, own))]
+    are_nested = len(others) < len(_subfolders(folder))
+    nested = [model for own in others for model in own if are_nested or model.name == OPTIMUM_MODEL]
+    return [model for model in _models_in(folder) if model.resolve() not in listed] + nested
 
 
 def _locate(path: Path) -> _Place:
@@ -164,14 +183,17 @@ def _locate(path: Path) -> _Place:
         entries = its_entries[:1] or [_Entry(path=path.name)]
     elif not entries:
         entries = [_Entry(path=str(model.relative_to(folder))) for model in _releases_in(folder)]
-    elif path.is_dir():
-        listed = {(folder / entry.path).resolve() for entry in entries}
-        unlisted = [model for model in _models_in(folder) if model.resolve() not in listed]
-        if unlisted:
-            raise InputError(
-                f"{file} doesn't list {unlisted[0].name}. Add it, or name the sequence file in "
-                "place of the folder to leave it out."
-            )
+    unlisted = _passed_over(folder, entries) if path.is_dir() else []
+    if unlisted and declared.models:
+        raise InputError(
+            f"{file} doesn't list {unlisted[0].relative_to(folder)}. Add it, or name the sequence "
+            "file in place of the folder to leave it out."
+        )
+    if unlisted:
+        raise InputError(
+            f"{unlisted[0]} may be a release too, but is laid out unlike the others. Name the "
+            "models themselves, oldest first, or list them in a sequence file and name that."
+        )
     if not entries:
         raise InputError(f"{folder} holds no .onnx files.")
 

@@ -33,6 +33,8 @@ def retrain_report(retrained: Retrained, command: str, next_steps: Sequence[Bloc
 
 def _opening(retrained: Retrained) -> str:
     name, worst = retrained.original.name, retrained.claims[0]
+    if retrained.accuracy is None:
+        return worst.detail
     done = f"{name} was hardened." if retrained.steps else f"{name} needed no training."
     if retrained.added:
         done = f"{name} has learned {listing(retrained.added)}."
@@ -48,6 +50,8 @@ def _failures_before(retrained: Retrained) -> list[Check]:
 
 def _accuracies(retrained: Retrained) -> dict[str, tuple[float | None, float | None]]:
     accuracy = retrained.accuracy
+    if accuracy is None:
+        return {}
     if not retrained.added:
         return {"Clean accuracy": accuracy.overall}
     return {

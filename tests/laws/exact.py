@@ -99,7 +99,8 @@ class Linear:
     def write_images(self, folder, pixels, labels):
         for number, (photo, label) in enumerate(zip(self.photos(pixels), labels, strict=True)):
             # Half of one class, so that every label still has images.
-            is_misspelt = self.world.names == "misspelt" and label == 0 and number % 2 == 0
+            is_of_half = folder == "images" and label == 0 and sum(labels[:number] == 0) % 2
+            is_misspelt = self.world.names == "misspelt" and is_of_half
             path = Path(folder, self.names[label] + "s" * int(is_misspelt), f"{number:03}.png")
             path.parent.mkdir(parents=True, exist_ok=True)
             photo.save(path)

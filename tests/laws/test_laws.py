@@ -69,7 +69,7 @@ SAMPLE = [
     "head=undeclared weakness=lost-recall limits=accuracy check=api",
     "goal=untargeted head=one-output weakness=none releases=one",
     "goal=untargeted constraint=per-image head=multi-label threshold=0.7 graph=foreign "
-    "weakness=none check=update",
+    "weakness=none check=harden",
 ]
 
 

@@ -3,18 +3,16 @@
 Whatever is decided here can only order the work, or leave a claim unproved.
 """
 
-import math
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
 
 import numpy as np
 
 from cil_export.common.errors import InputError
-from cil_export.common.events import Message, about
+from cil_export.common.events import Message, Progress, about
 from saecli.common.names import listing
-from saecli.evaluation.bench import Bench
 from saecli.models.contest import NoRival
 from saecli.models.surrogate import Unattackable
 from saecli.threats.goals import Goal
@@ -25,14 +23,13 @@ from saecli.workflows.audit.evidence import Case, ThreatEvidence
 from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.search import Search
 from saecli.workflows.audit.settings import AuditSettings
+from saecli.workflows.audit.stopping import share_done
 
 MANY_TARGETS = 200
 MOST_SECONDS_UNASKED = 3600  # for that many
-RANKING_SHARE = 0.25  # of a time limit
-MOST_RANKING_SECONDS = 600
 SKIPPED = "The audit stopped early, at the first claim that didn't hold."
-SCREENING_IMAGES = 64
-SCREENING_SHARE = 1 / 4  # of an attack's first stage
+# Early rates mislead, so a threat at its limit gets only five times the steps of one at zero.
+LEAST_URGENCY = 0.25
 
 
 @dataclass
@@ -98,21 +95,21 @@ class Agenda:
         run = self.run
         with suppress(Stop):
             self._try_known_weaknesses()
-            is_short, needed = announces and self.announce(), self.needed
-            for evidence in self._ranked(needed) if is_short or self.settings.fail_fast else needed:
-                with self._unless_unattackable(evidence):
-                    self._settle(evidence, uses_all_images=self.only_measures and not is_short)
+            is_short = announces and self.announce()
+            self._advance_together(uses_all_images=self.only_measures and not is_short)
             self._fill_in()
             if self.settings.search:
                 self._search()
             for evidence in self.everything:  # any of that work may have found it a stronger δ
-                run.consult(evidence)
+                if evidence.rows or evidence.threat.is_direct:
+                    run.consult(evidence)
                 if evidence.is_finished:
                     run.narrow(evidence, uses_all_images=False)
         for evidence in self.everything:  # however the work ended
             if evidence.rows:
                 with suppress(Stop):
                     run.consult(evidence)
+        run.clock.whole_job = None
 
     def _try_known_weaknesses(self) -> None:
         """What came near a limit in an earlier audit goes first, the strongest at the front."""
@@ -156,50 +153,52 @@ class Agenda:
             if not evidence.threat.goal.has_target:  # a target always has a rival
                 self.run.attackers.prepare(first).estimate_seconds()
 
-    def _ranked(self, work: Sequence[ThreatEvidence]) -> list[ThreatEvidence]:
-        """Likeliest to fail first: by how often the goal's classes are answered, and then by very
-        short attacks, as far as the time allows. A goal's threats stay together."""
-        run, firsts = self.run, dict[Goal, ThreatEvidence]()
-        for evidence in work:
+    def _advance_together(self, uses_all_images: bool) -> None:
+        """A stage at a time, of whichever goal is most urgent, so that failures come early."""
+        queues = self._queues()
+        shares = {id(evidence): 0.0 for queue in queues for evidence in queue}
+        claims, settled = sum(len(each.claims) for queue in queues for each in queue), 0
+        waiting = [(_wait(queue[0]), place) for place, queue in enumerate(queues)]
+        heapify(waiting)
+        while waiting:
+            detail = f"{settled:,} of {claims:,} claims settled" if claims else ""
+            # The last share is for what follows the attacks.
+            job = Progress("Auditing", sum(shares.values()), len(shares) + 0.1, detail)
+            self.run.clock.whole_job, (_, place) = job, heappop(waiting)
+            evidence, goes_on = queues[place][0], False
+            with self._unless_unattackable(evidence):
+                goes_on = self._advance(evidence, uses_all_images)
+            shares[id(evidence)] = min(0.95, share_done(evidence)) if goes_on else 1
+            if not goes_on:
+                settled += len(queues[place].pop(0).claims)
+            if queues[place]:
+                heappush(waiting, (_wait(queues[place][0]), place))
+
+    def _queues(self) -> list[list[ThreatEvidence]]:
+        """Each is a goal at a budget, the commonest answer first. The direct attacker comes second
+        in it, to go on from the other's δ."""
+        releases, bench, queues = (
+            self.run.releases,
+            self.run.benches[0],
+            dict[Threat, list[ThreatEvidence]](),
+        )
+        answers = bench.answers(releases.pipeline(-1), bench.gallery())[:, 0]
+        counts = np.bincount(answers[answers >= 0], minlength=len(releases.outputs[-1].classes))
+
+        def answered(evidence: ThreatEvidence) -> int:
+            return counts[releases.outputs[-1].outputs_of(evidence.threat.goal.classes)].sum()
+
+        for evidence in sorted(self.needed, key=answered, reverse=True):
             if not evidence.obstacle:
-                firsts.setdefault(evidence.threat.goal, evidence)
-        if len(firsts) < 2:
-            return list(work)
-        bench, outputs = run.benches[0], run.releases.outputs[-1]
-        answers = bench.answers(run.releases.pipeline(-1), bench.gallery())[:, 0]
-        counts = np.bincount(answers[answers >= 0], minlength=len(outputs.classes))
-        goals = sorted(firsts, key=lambda goal: -counts[outputs.outputs_of(goal.classes)].sum())
-        seconds = RANKING_SHARE * run.clock.left
-        end = time.monotonic() + (MOST_RANKING_SECONDS if math.isinf(seconds) else seconds)
-        rates = dict.fromkeys(goals, -1.0)
-        with Bench(run.releases, min(SCREENING_IMAGES, bench.count or SCREENING_IMAGES)) as few:
-            for goal in goals:
-                if time.monotonic() < end:
-                    with self._unless_unattackable(firsts[goal]):
-                        rates[goal] = self._screen(firsts[goal], few)
-        order = sorted(goals, key=lambda goal: -rates[goal])
-        return [each for goal in order for each in work if each.threat.goal == goal]
+                queues.setdefault(evidence.threat.having("first"), []).append(evidence)
+        return list(queues.values())
 
-    def _screen(self, evidence: ThreatEvidence, bench: Bench) -> float:
-        threat, member, judged = evidence.threat, evidence.members[0], evidence.judged
-        brief = member._replace(stages=(math.ceil(SCREENING_SHARE * member.stages[0]),))
-        case = Case(threat, brief)
-        made = self.run.attackers.make(case, purpose="screening")
-        numbers = sorted({judged[0], judged[len(judged) // 2], judged[-1]})
-        rate = bench.measure(threat, [made], numbers).sasr
-        self.run.store.add(made, case)
-        return rate
-
-    def _settle(self, evidence: ThreatEvidence, uses_all_images: bool) -> None:
+    def _advance(self, evidence: ThreatEvidence, uses_all_images: bool) -> bool:
+        """Whether it needs more stages. If not, it is settled here."""
         run, threat = self.run, evidence.threat
-        if evidence.obstacle:
-            return
-        inherited = threat.having("first")
         is_thorough = self.settings.compares and not self.settings.fail_fast
-        goes_on = threat.constraint.is_universal and (is_thorough or not evidence.failures())
-        if threat.is_direct and goes_on and inherited in self.threats:
-            self._begin(run.evidence(inherited))  # for a δ to start from
-        run.attack(evidence, lambda result: not is_thorough and evidence.fails(result))
+        if run.advance(evidence, lambda result: not is_thorough and evidence.fails(result)):
+            return True
         run.narrow(evidence, uses_all_images)
         if evidence.claims:
             run.confirm_gradients(evidence)
@@ -211,23 +210,17 @@ class Agenda:
         is_open = any(evidence.is_undecided(row.result) for row in evidence.finalists())
         if evidence.failures() or (is_open and self.settings.needs_pass):
             self._stop_if_failing_fast()
-
-    def _begin(self, evidence: ThreatEvidence) -> None:
-        if not evidence.obstacle:
-            with self._unless_unattackable(evidence):
-                self.run.begin(evidence)
+        return False
 
     def _fill_in(self) -> None:
-        """A figure without a claim gets one short attack. Of the failed goals, the worst does."""
-        failed = {
-            each.threat.goal: each.highest(row.result)
-            for each in self.everything
-            for row in each.failures()
-        }
-        worst = max(failed, key=failed.__getitem__, default=None)
+        """Of the figures that have no claim, those of the worst goal get one short attack."""
+        measured = [(each, row.result) for each in self.needed for row in each.standing()]
+        worst = max(measured, key=lambda pair: pair[0].harm(pair[1]), default=None)
         for evidence in self.everything:
-            if evidence.threat.goal == worst or evidence.threat.goal not in failed:
-                self._begin(evidence)
+            is_of_worst = worst is None or evidence.threat.goal == worst[0].threat.goal
+            if is_of_worst and not (evidence.claims or evidence.obstacle):
+                with self._unless_unattackable(evidence):
+                    self.run.begin(evidence)
 
     def _search(self) -> None:
         groups: dict[object, dict[object, ThreatEvidence]] = {}
@@ -242,5 +235,16 @@ class Agenda:
             work = [evidence for evidence in work if evidence.claims] or work
             if is_asked or not is_quick:
                 self.searches.append(Search(self.run, work, is_asked and not is_quick))
-        for search in self.searches:
+        for done, search in enumerate(self.searches):
+            self.run.clock.whole_job = Progress("Searching", done, len(self.searches))
             search.carry_out()
+
+
+def _wait(evidence: ThreatEvidence) -> float:
+    """The stages that it has had and will have next, over how near it has come to a limit."""
+    nearness = [
+        min(1, rate.of(row.result) / (rate.limit or 1))
+        for rate in evidence.watched
+        for row in evidence.on_sample(0)
+    ]
+    return (len(evidence.own()) + 1) / (LEAST_URGENCY + max(nearness, default=0))

@@ -20,7 +20,7 @@ from saecli.workflows.audit.evidence import Case, Held
 from saecli.workflows.audit.hardened_copy import hardened_copy
 
 DIRECT = "direct"  # the direct attacker's subfolder
-PURPOSES = "perturbations", "screening", "controls"  # each has a subfolder
+PURPOSES = "perturbations", "controls"  # each has a subfolder
 _PRACTISED = "practised"  # the SHA-256 of each of the task's images that a δ trained on
 
 

@@ -18,7 +18,7 @@ from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.baseline import Rise, StoredAudit
+from saecli.judge.baseline import Fall, Rise, StoredAudit
 from saecli.judge.claims import Claim, rate_claims
 from saecli.judge.findings import Finding, other_reading
 from saecli.judge.gate import Gate
@@ -35,7 +35,7 @@ from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.ensemble import Ensembles
 from saecli.workflows.audit.hardened_copy import can_be_hardened
 from saecli.workflows.audit.outcome import Audit
-from saecli.workflows.audit.preflight import order_doubts, preflight
+from saecli.workflows.audit.preflight import first_in_doubt, order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
 from saecli.workflows.audit.settings import DEFAULT_FOLDER, AuditSettings
 from saecli.workflows.audit.summary import breaking_budgets, conclusion, summarise, unattacked
@@ -80,7 +80,7 @@ class Request:
     evaluation: EvaluationSettings
     out: Path
     device: DeviceChoice
-    listener: Listener
+    clock: Clock  # one for all the audits and training of a command
     note: str | None = None
     earlier: tuple[Path, ...] = ()  # other audits' folders, whose perturbations count here too
 
@@ -113,8 +113,11 @@ class Request:
             attack = attack.model_copy(update={"method": "sae-plus"})
         attack_images = AttackImages(pood, informed, informed or train)
         evaluation = _with_channel(evaluation or EvaluationSettings(), attack)
-        asked = attack, settings or AuditSettings(), gate, evaluation
-        return cls(images, attack_images, *asked, out, device, listener, note)
+        settings = settings or AuditSettings()
+        clock = Clock(settings.time_limit, listener)
+        return cls(
+            images, attack_images, attack, settings, gate, evaluation, out, device, clock, note
+        )
 
     def with_(self, gate: dict[str, Any] | None = None, **settings: Any) -> "Request":
         changed = self.settings.model_copy(update=settings)
@@ -122,11 +125,11 @@ class Request:
 
     def audit(self, models: Sequence[ModelSpec], attacks: bool = True) -> Audit:
         """Without `attacks`, only the claims on clean images can hold."""
-        with _Auditor(self, Clock(self.settings.time_limit, self.listener)) as auditor:
+        with _Auditor(self) as auditor:
             return auditor.audit(models, attacks)
 
     def estimate(self, models: Sequence[ModelSpec]) -> float:
-        with _Auditor(self, Clock(None, self.listener)) as auditor:
+        with _Auditor(self) as auditor:
             return auditor.plan(models).agenda.estimate()
 
 
@@ -140,13 +143,13 @@ class _Plan(NamedTuple):
 class _Auditor(ExitStack):
     """Holds the decoded images until it is closed."""
 
-    def __init__(self, request: Request, clock: Clock) -> None:
+    def __init__(self, request: Request) -> None:
         super().__init__()
-        self.request, self.clock, self.attack = request, clock, request.attack
+        self.request, self.clock, self.attack = request, request.clock, request.attack
         self.attack_images, self.practice_rows = request.attack_images, np.empty(0, int)
         practised = self.attack.examples if self.attack.constraint.is_universal else []
         if practised and self.attack_images.examples is None:
-            examples = scope.set_examples_aside(request.images, practised, clock)
+            examples = scope.set_examples_aside(request.images, practised, self.clock)
             self.attack_images = replace(self.attack_images, examples=examples)
             self.practice_rows = examples.rows
 
@@ -178,9 +181,13 @@ class _Auditor(ExitStack):
         recorded = {part: values.model_dump(mode="json") for part, values in parts.items()}
         recorded["attack_images"] = self.attack_images.fingerprints(self.attack.other_goals)
         comparison = Comparison(baseline, releases, recorded) if baseline else None
-        is_informed = self.attack_images.informed is not None
-        threats = scope.threats_for(releases, self.attack, settings, gate, is_informed, comparison)
-        claims, run = scope.claims_for(releases, threats, gate, comparison), self._run(releases)
+        asked = releases, self.attack, settings, gate, self.attack_images.informed is not None
+        threats = scope.threats_for(*asked, None)
+        claims = scope.limit_claims(releases, threats, gate)
+        if comparison:  # it may bring in more classes, but no limit gains a claim by that
+            threats = scope.threats_for(*asked, comparison)
+            claims += scope.baseline_claims(threats, claims, gate, comparison, settings.search)
+        run = self._run(releases)
         for claim in claims:
             run.add_claim(claim)
         return _Plan(Agenda(run, threats, settings), claims, comparison, recorded)
@@ -200,13 +207,16 @@ class _Auditor(ExitStack):
         obstacles = [evidence.obstacle for evidence in agenda.everything]
         if all(obstacles) and not claims:
             raise InputError(obstacles[0])
-        if comparison:
-            self._complete(comparison, agenda, claims)
         self.clock.may_stop = False
         blank = replace(blank, searches=breaking_budgets(agenda))
         if comparison:
             comparison.new_searches = blank.searches
-        outcome = summarise(blank, agenda, claims, clean, note, [])
+            self._complete(comparison, agenda, claims)
+        self.clock.may_stop = False
+        is_inherited = any(claim.threat and not claim.threat.is_direct for claim in claims)
+        needs_first = is_inherited and not agenda.settings.leaked
+        doubts = first_in_doubt(run.releases, gate) if needs_first else []
+        outcome = summarise(blank, agenda, claims, clean, note, doubts)
         other = self._other_reading(run.releases) if outcome.status == "passed" else []
         return summarise(blank, agenda, claims, clean, note, other) if other else outcome
 
@@ -241,7 +251,7 @@ class _Auditor(ExitStack):
                 if is_whole and (claim.figure(widest.result) is None or (old and old.lower_bound)):
                     gaps.append(claim.threat)
         comparison.old_searches = [] if is_other_question else stored.searches
-        searches = bool(stored.searches and is_other_question)
+        searches = any(isinstance(claim, Fall) and not claim.budgets()[0] for claim in claims)
         if number is None or not (gaps or searches):
             return
         name = run.releases.names[number]
@@ -273,7 +283,7 @@ class _Auditor(ExitStack):
         text = "The scores fit a multi-label head too, so that reading is audited as well."
         self.clock(Message(f"{text} --problem-type saves that time."))
         request = self.request.with_(fail_fast=True, search=False, leaked=None)
-        second = self.enter_context(_Auditor(request, self.clock)).audit(others)
+        second = self.enter_context(_Auditor(request)).audit(others)
         return other_reading(
             second.claims, is_measured=bool(second.worst_cases or not second.blockers)
         )

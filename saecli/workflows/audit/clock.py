@@ -1,4 +1,4 @@
-"""An audit's time limit, and its listener."""
+"""A command's time limit, and its listener."""
 
 import math
 import time
@@ -25,14 +25,19 @@ class Clock:
         self.limit, self.listener = limit or math.inf, listener
         self.end = time.monotonic() + self.limit - min(REPORT_SECONDS, self.limit / 20)
         self.may_stop = self.has_new_work = False
+        self.whole_job: Progress | None = None  # is shown in the place of each of its parts
         self.said: set[object] = set()
 
     @property
     def left(self) -> float:
         return self.end - time.monotonic()
 
+    @property
+    def is_over(self) -> bool:
+        return self.has_new_work and self.left <= 0
+
     def check(self) -> None:
-        if self.may_stop and self.has_new_work and self.left <= 0:
+        if self.may_stop and self.is_over:
             raise Stop
 
     def note_new_work(self) -> None:
@@ -51,4 +56,4 @@ class Clock:
         ):  # other work would be lost by stopping
             self.note_new_work()
             self.check()
-        self.listener(event)
+        self.listener(self.whole_job or event if isinstance(event, Progress) else event)

@@ -16,7 +16,7 @@ _NO_PART_OF_THE_ATTACKER = {
     *("threat", "target", "eps", "patch", "per_image", "upload", "defense", *OTHER_GOALS),
     *("seed", "micro_batch", "compile", "trust_clip"),
 }
-_NAMING_A_SEARCH = "attacker", "goal", "constraint", "limit"
+_NAMING_A_SEARCH = {"attacker", "goal", "constraint", "limit"}
 
 
 @dataclass
@@ -32,22 +32,30 @@ class Comparison:
     @property
     def number(self) -> int | None:
         """Where the baseline's newest release stands among today's, if it is still there."""
-        releases, sha256 = self.releases, self.stored.newest.sha256
-        numbers = reversed(range(len(releases)))
-        return next((n for n in numbers if releases.open(n).file.sha256 == sha256), None)
+        numbers = reversed(range(len(self.releases)))
+        return next((n for n in numbers if self._is_the_stored_one(n)), None)
+
+    def _is_the_stored_one(self, number: int) -> bool:
+        model = self.releases.open(number)
+        fed = model.file.sha256, model.preprocessing.flags(), model.io.geometry.flags()
+        return fed == self.stored.newest.as_fed
 
     def knows(self, goal: Goal) -> bool:
         """Whether that release could have been attacked for it. True if that can't be told."""
-        classes = self.stored.newest.classes_sha256
-        then = next((own for own in self.releases.outputs if own.sha256 == classes), None)
-        return then is None or then.can_serve(goal.classes)
+        classes, outputs = self.stored.newest.classes_sha256, self.releases.outputs
+        alike = [own for own in outputs if own.sha256 == classes]
+        if not alike and self.number is not None:  # a class has been renamed
+            alike = [outputs[self.number]]
+        return not alike or alike[0].can_serve(goal.classes)
 
     def earlier(self, threat: Threat) -> Result | None:
-        """What to compare with. The claim itself checks the images and the reading."""
+        """What to compare with. The claim itself checks the images."""
         old = self.stored.result_for(threat)
         if threat in self.remeasured or old is None:
             return self.remeasured.get(threat)
-        return old if self._is_same_attacker(threat, old) else None
+        head = self.releases.open(-1).head
+        is_same_reading = old.models[-1].reading == (head.problem_type, head.threshold)
+        return old if is_same_reading and self._is_same_attacker(threat, old) else None
 
     def _is_same_attacker(self, threat: Threat, old: Result) -> bool:
         has_judged = len(old.models) == 1 and (threat.is_direct or len(self.releases) == 1)
@@ -69,11 +77,11 @@ class Comparison:
         )
 
     def budgets(self, search: dict[str, Any]) -> tuple[Budget | None, Budget | None]:
-        """Then and now, for one of the baseline's searches."""
+        """Then and now, for the search that has those facts."""
 
         def among(searches: Sequence[dict[str, Any]]) -> Budget | None:
             for own in searches:
-                if all(own[name] == search[name] for name in _NAMING_A_SEARCH):
+                if all(own[name] == search[name] for name in _NAMING_A_SEARCH & search.keys()):
                     return Budget(own["breaking_eps"], own["is_whole"])
             return None
 

@@ -92,6 +92,9 @@ class ThreatEvidence:
         limited = (claim for claim in self.claims if claim.highest_rate is not None)
         return any(claim.status(result) == "failed" for claim in limited)
 
+    def harm(self, result: Result) -> tuple[bool, float]:
+        return self.fails(result), self.highest(result)
+
     def is_undecided(self, result: Result) -> bool:
         return any(claim.status(result) == "inconclusive" for claim in self.claims)
 

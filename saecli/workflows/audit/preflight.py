@@ -91,6 +91,18 @@ def order_doubts(models: Sequence[ModelSpec], gate: Gate) -> list[Finding]:
     return [Finding("order", text, Effect.BLOCKS, "trust_order")]
 
 
+def first_in_doubt(releases: Releases, gate: Gate) -> list[Finding]:
+    """The inherited attacker is given the first release, so it must really be the first."""
+    later = [n for n in range(1, len(releases)) if 0 in unplaced(releases.placements, n)]
+    if gate.trust_order or not later:
+        return []
+    text = (
+        f"Nothing shows that {releases.names[0]}, which the attacker is given, came before "
+        f"{releases.names[later[0]]}. {ORDER_REMEDY}"
+    )
+    return [Finding("order", text, Effect.BLOCKS_RATES, "trust_order")]
+
+
 def _most_suspect(bench: Bench, threats: Sequence[Threat]) -> Threat:
     """The target whose output most surely belongs to another class, in any release."""
     targets = [threat for threat in threats if threat.goal.has_target]

@@ -86,21 +86,23 @@ class Run:
         """Of the releases that it is measured on."""
         return range(len(self.releases))[-1 if threat.is_direct else 0 :]
 
-    def attack(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> bool:
-        """Whether a result was enough. If none is, every attack runs until it stops."""
+    def advance(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> bool:
+        """Takes one stage, and says whether more may be needed: none once a result is enough."""
 
-        def is_done() -> bool:
+        def has_enough() -> bool:
             return any(is_enough(row.result) for row in evidence.rows)
 
-        self.consult(evidence)
-        while not is_done():
-            case = next_case(evidence)
-            if case is None:
-                self.store.add_starts(evidence.threat)
-                self.consult(evidence)
-                break
-            self.try_case(evidence, case)
-        return is_done()
+        if not evidence.own():
+            self.consult(evidence)
+        if has_enough():
+            return False
+        case = next_case(evidence)
+        if case is None:
+            self.store.add_starts(evidence.threat)
+            self.consult(evidence)
+            return False
+        self.try_case(evidence, case)
+        return not has_enough()
 
     def begin(self, evidence: ThreatEvidence) -> None:
         """One short attack, for a figure that no claim rests on."""

@@ -1,7 +1,6 @@
 """From what the user asked to the threats and the claims of an audit. No work is done yet."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -70,9 +69,10 @@ def _every_target(
         return [*first, *last] if is_both else last
     if comparison is None:
         return [*first, *last] if is_typed and not limits else first
-    # Beside its limits, that audit never asked about newer classes, and now nothing can.
-    if comparison.stored.had_limits and comparison.number is None:
-        return first
+    # Beside limits, an audit needn't ask about newer classes. Those that it did are compared.
+    if limits and comparison.stored.had_limits and comparison.number is None:
+        asked = {name_key(result.target) for result in comparison.stored.results.values()}
+        return [*first, *(name for name in last if name_key(name) in asked)]
     known = [name for name in last if comparison.knows(Target(classes=(name,)))]
     new = [name for name in last if name not in known]
     if new:
@@ -103,9 +103,7 @@ def _goals(
     return list(dict.fromkeys(map(releases.known_goal, goals)))
 
 
-def claims_for(
-    releases: Releases, threats: list[Threat], gate: Gate, comparison: Comparison | None
-) -> list[Claim]:
+def limit_claims(releases: Releases, threats: list[Threat], gate: Gate) -> list[Claim]:
     names, limits = releases.names, gate.limits
     claims = accuracy_claims(gate, names)
     for threat in threats:
@@ -115,11 +113,34 @@ def claims_for(
         "direct attacker, or give --leaked."
     )
     require_a_claim_for_each(limits, claims, remedy)
-    if comparison:
-        comparison.stored.require_overlap(threats)
-        claims += _rise_claims(threats, claims, gate, comparison)
-    claims += _unjudged(threats, claims, limits, comparison is not None)
-    return claims + (_fall_claims(threats, comparison) if comparison else [])
+    # A goal that was named beside a limit, and that the limit can't reach, is no pass.
+    for goal, threat in _unjudged(threats, claims).items():
+        own = [
+            name for name in limits if name in (goal.limit, goal.direct_limit, *goal.mean_limits)
+        ]
+        obstacle = (
+            f"The release that this limit's attacker has doesn't know {goal.name}. Limit the "
+            "other attacker too, give --leaked, or leave that class out."
+        )
+        claims += [Claim(name, limits[name], threat, -1, obstacle=obstacle) for name in own[:1]]
+    return claims
+
+
+def baseline_claims(
+    threats: list[Threat], limited: list[Claim], gate: Gate, comparison: Comparison, searches: bool
+) -> list[Claim]:
+    comparison.stored.require_overlap(threats)
+    claims = _rise_claims(threats, limited, gate, comparison)
+    for goal, threat in _unjudged(threats, limited + claims).items():
+        obstacle = f"The baseline's release didn't know {goal.name}. Give it a limit."
+        claims.append(Claim("baseline", 0, threat, -1, obstacle=obstacle))
+    compared = [claim.threat for claim in claims if claim.threat and claim.is_change and searches]
+    return claims + _fall_claims(threats, compared, comparison)
+
+
+def _unjudged(threats: list[Threat], claims: list[Claim]) -> dict[Goal, Threat]:
+    judged = {claim.threat.goal for claim in claims if claim.threat}
+    return {threat.goal: threat.having("first") for threat in threats if threat.goal not in judged}
 
 
 def _rise_claims(
@@ -131,8 +152,8 @@ def _rise_claims(
         old, is_limited = baseline.result_for(threat), any(c.threat == threat for c in limited)
         if old is None and not comparison.knows(threat.goal):
             continue
-        # Beside its limits, that audit gave this figure one short attack, which asks nothing.
-        is_aside = old and old.lower_bound and not old.verdict and baseline.had_limits
+        # Beside its limits, that audit gave this figure one short attack at most.
+        is_aside = baseline.had_limits and (old is None or (old.lower_bound and not old.verdict))
         if is_aside and not is_limited and comparison.number is None:
             text = (
                 f"The {threat.knowledge.attacker} attack has no limit here or in the baseline, "
@@ -153,11 +174,18 @@ def _rise_claims(
     ]
 
 
-def _fall_claims(threats: list[Threat], comparison: Comparison) -> list[Claim]:
-    """One for each of the baseline's breaking budgets. A threat of its kind lends its evidence."""
+def _fall_claims(
+    threats: list[Threat], searched: list[Threat], comparison: Comparison
+) -> list[Claim]:
+    """One for each breaking budget, then or now. A threat of its kind lends its evidence."""
+    searches: dict[tuple[bool, str], dict[str, object]] = {}
+    for threat in searched:
+        attacker, goal = "direct" if threat.is_direct else "inherited", threat.goal.kind
+        searches[threat.is_direct, goal] = {"attacker": attacker, "goal": goal}
+    for stored in comparison.stored.searches:
+        searches[stored["attacker"] == "direct", stored["goal"]] = stored
     claims: list[Claim] = []
-    for search in comparison.stored.searches:
-        kind = search["attacker"] == "direct", search["goal"]
+    for kind, search in searches.items():
         own = [threat for threat in threats if (threat.is_direct, threat.goal.kind) == kind]
         lender = own[0] if own else threats[0].having("judged" if kind[0] else "first")
         obstacle = None if own else "This audit doesn't ask what the baseline's search did."
@@ -165,29 +193,6 @@ def _fall_claims(threats: list[Threat], comparison: Comparison) -> list[Claim]:
         name = comparison.releases.names[-1]
         claims.append(Fall("baseline", LARGEST_SEARCHED, lender, -1, name, obstacle, True, budgets))
     return claims
-
-
-def _unjudged(
-    threats: list[Threat], claims: list[Claim], limits: Limits, has_baseline: bool
-) -> list[Claim]:
-    """A goal that was named beside a limit, and that the limit can't reach, is no pass."""
-    judged, found = {claim.threat.goal for claim in claims if claim.threat}, {}
-    for threat in threats:
-        goal = threat.goal
-        settings = [
-            name for name in limits if name in (goal.limit, goal.direct_limit, *goal.mean_limits)
-        ]
-        if goal not in judged and (settings or has_baseline):
-            setting = next(iter(settings), "baseline")
-            obstacle = (
-                f"The release that this limit's attacker has doesn't know {goal.name}. Limit the "
-                "other attacker too, give --leaked, or leave that class out."
-                if settings
-                else f"The baseline's release didn't know {goal.name}. Give it a limit."
-            )
-            claim = Claim(setting, limits.get(setting, 0), threat.having("first"), -1)
-            found[goal] = replace(claim, obstacle=obstacle)
-    return list(found.values())
 
 
 def place_of(leaked: Path | None, models: Sequence[ModelSpec]) -> int:

@@ -46,6 +46,8 @@ class Search:
 
     def carry_out(self) -> None:
         for evidence in self.work:
+            if not evidence.rows:  # so that the goals can be ranked
+                self.run.begin(evidence)
             self._note(evidence)
         self.work = sorted(self.work, key=self._strength, reverse=True)
         while True:
@@ -85,7 +87,9 @@ class Search:
     def _breaks_in_full(self, eps: int) -> bool:
         for goal in list(self.work):
             evidence = self._at(goal, eps)
-            if not self.run.attack(evidence, partial(self._is_broken, evidence)):
+            while self.run.advance(evidence, partial(self._is_broken, evidence)):
+                pass
+            if not self._note(evidence):
                 self.run.narrow(evidence, uses_all_images=False)
             if self._note(evidence):
                 self.work.sort(key=lambda each: each is not goal)

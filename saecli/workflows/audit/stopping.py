@@ -58,6 +58,16 @@ def next_case(evidence: ThreatEvidence) -> Case | None:
     return Case(evidence.threat, chosen.member, chosen.stages)
 
 
+def share_done(evidence: ThreatEvidence) -> float:
+    """Of the stages that its attacks are known to need."""
+    attacks = progress_of(evidence)
+    due = [
+        max(a.stages + a.goes_on, a.member.stages_to_reach(a.member.fewest_steps)) for a in attacks
+    ]
+    steps = sum(attack.member.stages[last - 1] for attack, last in zip(attacks, due, strict=True))
+    return sum(attack.steps for attack in attacks) / max(1, steps)
+
+
 def _leader(evidence: ThreatEvidence) -> Member | None:
     """The strongest attack, if its exact rate matters."""
     rows = [(member, row) for member in evidence.members for row in evidence.progress(member)]

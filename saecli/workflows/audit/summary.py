@@ -154,12 +154,7 @@ def _worst_case(run: Run, threats: list[Threat], checks: list[Check]) -> WorstCa
     candidates = [(threat, row) for threat in threats for row in run.evidence(threat).standing()]
     if not candidates:
         return None
-
-    def harm(candidate: tuple[Threat, Row]) -> tuple[bool, float]:
-        evidence, result = run.evidence(candidate[0]), candidate[1].result
-        return evidence.fails(result), evidence.highest(result)
-
-    threat, row = max(candidates, key=harm)
+    threat, row = max(candidates, key=lambda pair: run.evidence(pair[0]).harm(pair[1].result))
     evidence = run.evidence(threat)
     result = run.result_of(evidence, row.case, row.sample).model_copy(update={"threat": threat})
     number = max(evidence.judged, key=lambda number: result.models[number].asr)

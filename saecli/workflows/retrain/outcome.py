@@ -18,10 +18,10 @@ class Retrained:
     added: tuple[str, ...]  # the new classes
     before: Audit | None  # it stops at its first failure
     after: Audit | None  # None without a limit
-    accuracy: Accuracy
+    accuracy: Accuracy | None  # None if the time ran out, and then there is no new model yet
     checks: tuple[Check, ...]  # the claims beside the audit's
-    steps: int
-    trained_share: float  # of the weights that the scores depend on
+    steps: int = 0
+    trained_share: float = 0  # of the weights that the scores depend on
     largest_eps: int | None = None  # at which the limits are met, if they aren't as asked
 
     @property
@@ -34,8 +34,8 @@ class Retrained:
 
     def to_json(self) -> str:
         """The last audit's, so that it can serve as a baseline."""
-        accuracy = self.accuracy.overall._asdict()
-        if self.added:
+        accuracy = self.accuracy.overall._asdict() if self.accuracy else {}
+        if self.accuracy and self.added:
             accuracy["new_classes"] = self.accuracy.new_classes
             accuracy["all_classes"] = self.accuracy.all_classes
         content: dict[str, Any] = self.after.content() if self.after else {"format": FORMAT}

@@ -15,7 +15,6 @@ from saecli.judge.gate import Gate
 from saecli.models.spec import ModelSpec
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
-from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.settings import AuditSettings
 from saecli.workflows.retrain.new_classes import TeamFiles
 from saecli.workflows.retrain.outcome import Retrained
@@ -44,7 +43,7 @@ def harden(
     `attack`, `auditing`, `gate`, `evaluation` and `informed` are as `audit` takes them.
     """
     given = test, pood, informed, train, attack, auditing, gate, evaluation
-    request = Request.of(*given, work_folder(Path(out)) / "audit", device, Clock(None, listener))
+    request = Request.of(*given, work_folder(Path(out)) / "audit", device, listener)
     if not limits_a_threat(request.gate):
         raise InputError(
             "Say what to harden against with a limit, such as --eps 8 --max-direct-asr 0.2."
@@ -52,7 +51,8 @@ def harden(
     job = Job(models, train, request, settings or HardenSettings(), Path(out))
     with exclusive(job.work):
         retrained = job.run()
-        if retrained.status == "passed" or not job.out.exists():  # that may be an earlier, good one
+        # What is there may be an earlier, good one.
+        if retrained.status == "passed" or (retrained.accuracy and not job.out.exists()):
             retrained = job.deliver(retrained)
     return retrained
 
@@ -83,7 +83,7 @@ def update(
     if Path(out).exists():
         raise InputError(f"{out} exists, and an update never replaces a release. Use another name.")
     given = test, pood, informed, train, attack, auditing, gate, evaluation
-    request = Request.of(*given, work_folder(Path(out)) / "audit", device, Clock(None, listener))
+    request = Request.of(*given, work_folder(Path(out)) / "audit", device, listener)
     job = Job(models, train, request, settings or HardenSettings(), Path(out), add)
     files = TeamFiles(job.newest, job.added, Path(labels) if labels else None)
     require_writable([files.label_file if files.label_list_changes else None])

@@ -21,7 +21,7 @@ from saecli.evaluation.bench import Bench
 from saecli.evaluation.matching import Outputs
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
-from saecli.judge.claims import ACCURACY
+from saecli.judge.claims import ACCURACY, Measured
 from saecli.judge.gate import Gate
 from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
@@ -34,6 +34,7 @@ from saecli.threats.channel import Channel
 from saecli.threats.goals import Target, WrongAnswer
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
+from saecli.workflows.audit.clock import Stop
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import order_doubts
 from saecli.workflows.audit.scope import constraints_for, place_of
@@ -49,6 +50,7 @@ from saecli.workflows.trainer.training import Trainer
 HARDENING_DROP = 0.03  # of accuracy, by default. An update may lose half
 NEAR_LIMIT = 0.05  # a claim that is unproved this close to its limit gains from more training
 MOST_BUDGETS_TRIED = 3
+OUT_OF_TIME = "The time ran out before it was trained and audited. Repeat the command to go on."
 
 
 def work_folder(out: Path) -> Path:
@@ -78,7 +80,7 @@ class Job:
             raise InputError(doubt.as_check().detail)
         # The team's next audit will try what its last one found.
         self.request = replace(request.with_(search=False), earlier=(DEFAULT_FOLDER,))
-        self.listener = request.listener
+        self.listener = self.clock = request.clock
         self.settings = settings
         self.models, self.train, self.out, self.work = models, train, out, work_folder(out)
         self.newest = OnnxClassifier(models[-1])
@@ -109,15 +111,29 @@ class Job:
                 else with_new_weights(self.newest, {}).SerializeToString()
             )
             return self._examine(same, 0, before, self.request)
+        try:
+            return self._train(start, before)
+        except Stop:
+            claim = Measured("training", 0, None, None, about="The new model", obstacle=OUT_OF_TIME)
+            checks = (judge(claim, Evidence()).model_copy(update={"limit": None}),)
+            original, sequence = self.newest.path, self.work / SEQUENCE_FILE
+            return Retrained(self.out, original, sequence, self.added, before, None, None, checks)
+
+    def _train(self, start: ModelSpec, before: Audit | None) -> Retrained:
+        self.clock.may_stop = True
+        self.clock.check()
         training, rounds = self._trainer(OnnxClassifier(start)), self._rounds()
         self._announce(training, rounds, start)
         for number, steps in enumerate(rounds):
+            self.clock.may_stop = True
             trained = training.round(number, steps, self.work).read_bytes()
             is_last = number == len(rounds) - 1
             request = (
                 self.request if is_last else self.request.with_(fail_fast=True, needs_pass=True)
             )
             retrained = self._examine(trained, sum(rounds[: number + 1]), before, request)
+            if retrained.status != "passed" and self.clock.is_over:
+                raise Stop
             if not self._open_claims(retrained) or self._is_out_of_reach(retrained, number):
                 break
         if retrained.status != "passed" and not is_last and not self._open_claims(retrained):
@@ -268,7 +284,9 @@ class Job:
         )
         for attempt in range(1, MOST_BUDGETS_TRIED + 1):
             eps -= max(1, eps * attempt // 8)
-            if eps >= 1 and request.with_(budgets=(eps,)).audit(sequence).status == "passed":
+            if eps < 1 or self.clock.is_over:
+                break
+            if request.with_(budgets=(eps,)).audit(sequence).status == "passed":
                 return eps
         return None
 
