@@ -86,13 +86,15 @@ class Ensembles(NamedTuple):
 
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
+        # A lone release stands for both attackers. Only on photos does one list serve for that.
+        is_direct = threat.is_direct and (self.on_photos or not is_lone)
         if threat.constraint.is_universal:
-            members = self._universal("direct" if threat.is_direct and not is_lone else "inherited")
+            members = self._universal("direct" if is_direct else "inherited")
             members += [] if threat.goal.has_target else self._aimed(threat.goal)
         else:
             members = self._per_image(threat)
         if threat.knowledge.is_informed:  # who still has the public images
-            public = members[:1] if threat.is_direct and not is_lone else members
+            public = members[:1] if is_direct else members
             members = [m._replace(name=f"{m.name}, informed", is_informed=True) for m in members]
             members += public
         if not (is_lone or threat.is_direct):
