@@ -1,0 +1,76 @@
+"""What a direct limit costs for each class, in plain float32 gradients of the same network.
+
+python -m benchmarks.audit_cost MODEL DATASET POOD --targets a,b [--eps 8 --informed --plain 8000]
+
+A unit is the CPU time of one image's gradient at batch 16. `--plain` also runs a plain attack of
+that many gradients on each class, to show whether the audit has kept its strength.
+"""
+
+import argparse
+import os
+import time
+from tempfile import TemporaryDirectory
+
+import saecli
+from benchmarks.plain import Release, universal_pgd
+from cil_export.common.allocator import keep_freed_memory
+
+BATCH, TIMED_STEPS = 16, 30
+
+
+def unit_seconds(release, images):
+    universal_pgd(release, images, release.classes[0], 8, 3)
+    start = time.process_time()
+    universal_pgd(release, images, release.classes[0], 8, TIMED_STEPS)
+    return (time.process_time() - start) / (TIMED_STEPS * BATCH)
+
+
+def main(folder):
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "dataset", "pood", "--labels", "--resize"):
+        parser.add_argument(name)
+    parser.add_argument("--targets", default="all")
+    parser.add_argument("--eps", type=int, default=8)
+    parser.add_argument("--max-direct-asr", type=float, default=0.2)
+    parser.add_argument("--informed", action="store_true")
+    parser.add_argument("--plain", type=int, default=0)
+    given = parser.parse_args()
+    keep_freed_memory()
+    io = saecli.ModelIO(resize=given.resize, problem_type="single-label")
+    spec = saecli.find_models(given.model, labels=given.labels, io=io)[-1]
+    test, pood = saecli.load_images(given.dataset), saecli.load_images(given.pood, "train")
+    informed = saecli.load_images(given.dataset, "train") if given.informed else None
+    release = Release(spec)
+    practice = release.read((informed or pood).sample(3000, 0))
+    unit = unit_seconds(release, practice)
+
+    def audit():
+        start = time.process_time()
+        found = saecli.audit(
+            *([spec], test, pood, saecli.AttackSettings(eps=given.eps, clip="none")),
+            saecli.AuditSettings(targets=given.targets.split(",")),
+            gate=saecli.Gate(max_direct_asr=given.max_direct_asr),
+            informed=informed,
+            out=folder,
+        )
+        return found, time.process_time() - start
+
+    found, seconds = audit()
+    each = seconds / len(found.direct)
+    print(
+        f"A unit is {1000 * unit:.1f} ms. A class takes {each:.0f} s, or {each / unit:,.0f} units."
+    )
+    print(f"A repeat takes {audit()[1]:.0f} s, without starting Python.", flush=True)
+    for result in found.direct:
+        line = f"{result.target}: {result.verdict.status}, at {result.sasr:.1%}"
+        if given.plain:
+            delta = universal_pgd(release, practice, result.target, given.eps, given.plain // BATCH)
+            clean = release.read(test, without=result.target)
+            line += f"; the plain attack reaches {release.rate(clean + delta, result.target):.1%}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as temporary:
+        os.environ["SAECLI_CACHE"] = f"{temporary}/cache"
+        main(f"{temporary}/audit")
