@@ -11,10 +11,12 @@ from onnx import helper, numpy_helper
 from scipy.special import log_softmax, logsumexp, softmax
 
 import saecli
+from cil_export.common.pixels import to_images
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.differentiable import real_logits
-from saecli.models.operators import quantised
+from saecli.models.operators import OPERATORS
 from saecli.models.pipeline import Pipeline
+from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
 from tests.support import toy
 from tests.test_claims import with_ending
@@ -151,7 +153,7 @@ def test_percentages_take_no_threshold():
 def test_white_has_a_gradient_where_the_quantised_range_ends_just_below_it():
     values = torch.tensor([1.0, 1.1], requires_grad=True)
     zero = torch.tensor(0, dtype=torch.int8)
-    whole = quantised.OPERATORS["QuantizeLinear"](values, torch.tensor(2 / 255), zero)
+    whole = OPERATORS["QuantizeLinear"](values, torch.tensor(2 / 255), zero)
     whole.sum().backward()
     assert whole.tolist() == [127, 127]
     assert values.grad.tolist() == [pytest.approx(127.5), 0]
@@ -171,3 +173,23 @@ def test_a_success_that_rounding_erases_is_no_resistance(cli):
     cli(f"evaluate models/v10.onnx {flags} --delta d.safetensors --json a.json")
     found = json.loads(Path("a.json").read_text())
     assert found["sasr"] == 0 and found["broken_by"]["silent"] == 100
+
+
+def test_a_root_that_is_never_chosen_takes_no_other_gradient_away():
+    x = torch.tensor([-1.0, 0, 4], requires_grad=True)
+    roots = OPERATORS["Sqrt"](x)
+    (x + roots.where(x > 0, 0)).sum().backward()
+    assert roots[0].isnan() and x.grad.tolist() == [1, 1, 1.25]
+
+
+def test_a_confident_member_of_any_ensemble_has_a_gradient():
+    """Its weight differs by class, so the ensemble is no plain mixture."""
+    nodes = [*_SHARP, node("Mul", ["p", "prior"], ["w"]), node("Mul", ["z", "floor"], ["faint"])]
+    model = ending_in(*nodes, node("Add", ["w", "faint"], ["y"]))
+    pixels = toy.pixels_of(toy.images(1))[2:3]
+    images = to_images(torch.tensor(pixels)).requires_grad_()
+    scores = Surrogate(model, (16, 16), 1)(images).logits
+    np.testing.assert_allclose(scores.detach(), model.outputs(pixels), atol=1e-6)
+    (gradient,) = torch.autograd.grad(scores[0, 1], images)
+    towards = (toy.TEMPLATES[1] - toy.TEMPLATES.mean(0)).transpose(2, 0, 1)
+    np.testing.assert_allclose(gradient[0], 500 * 4 / 255 * towards, rtol=1e-3, atol=1e-2)

@@ -180,3 +180,49 @@ def test_the_attackers_hardened_copy_is_theirs_in_a_later_audit_too(ask, monkeyp
             path.unlink()
     monkeypatch.setattr(Attackers, "prepare", None)
     ask("--target bicycle --eps 12 --max-asr 0.1 --fail-fast", expect=1)
+
+
+def test_a_delta_that_started_from_a_later_releases_is_not_inherited(cli, ask):
+    flags = "--target bicycle --eps 6 --steps 2"
+    for release in "v10", "v1":
+        cli(f"{AUDIT.replace('models', f'models/{release}.onnx')} {flags}")
+    newest = hashlib.sha256(Path("models/v10.onnx").read_bytes()).hexdigest()
+    files = Path("sae-audit/perturbations").glob("*.safetensors")
+    (path, *_) = (p for p in files if newest in saecli.load_perturbation(p).facts.started_from)
+    made = saecli.load_perturbation(path)
+    saecli.Perturbation(toy.delta(6, 6).delta, "bicycle", 6, made.provenance).save(path)
+    found = ask(flags)
+    assert found["direct"][0]["perturbation"] == str(path) != found["results"][0]["perturbation"]
+
+
+def test_each_goal_of_a_direct_limit_also_meets_the_first_releases_attack(ask):
+    found = ask("--target bicycle,palm_tree --eps 1 --per-image --steps 17 --max-direct-asr 0.9")
+    assert {result["target"] for result in found["results"]} == {"bicycle", "palm_tree"}
+
+
+def test_what_measuring_a_baseline_again_makes_is_tried_too(ask, monkeypatch):
+    flags, make = "--target bicycle --eps 6 --steps 2 --leaked v10", Attackers.make
+    ask(f"{flags} --out elsewhere --limit 100")
+    Path("a.json").rename("old.json")
+    toy.model("models/v11.onnx", bias=0.01)
+
+    def only_on_the_old_release(attackers, case, *more, **named):
+        made = make(attackers, case, *more, **named)
+        strength = 6 * (len(attackers.releases) == 1)
+        path = f"made-{strength}.safetensors"
+        saecli.Perturbation(toy.delta(strength, 6).delta, "bicycle", 6, made.provenance).save(path)
+        return saecli.load_perturbation(path)
+
+    monkeypatch.setattr(Attackers, "make", only_on_the_old_release)
+    monkeypatch.setattr(Store, "add_starts", lambda *_: None)
+    found = ask(f"{flags} --baseline old.json", expect=None)
+    assert found["direct"][0]["perturbation"] == "made-6.safetensors"
+
+
+def test_harden_tries_what_the_teams_audit_has_stored(cli, feeble, no_patterns):
+    plant(release="v1")
+    Path("sae-audit").rename("reports")
+    Path("saecli.toml").write_text('[audit]\nout = "reports"')
+    flags = "--target bicycle --eps 20 --max-direct-asr 0.5 --steps 1 --attack-steps 1"
+    cli(f"{AUDIT.replace('audit models', 'harden models/v10.onnx')} {flags}", expect=1)
+    assert "reports/perturbations/planted" in Path("a.json").read_text()

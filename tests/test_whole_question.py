@@ -50,6 +50,11 @@ def test_an_order_that_a_shell_may_have_made_proves_nothing(paths, is_known):
     assert (not unplaced(placed, -1)) == is_known
 
 
+def replace_with_copies(folder, source):
+    shutil.rmtree(folder)
+    shutil.copytree(source, folder)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -57,6 +62,8 @@ def test_an_order_that_a_shell_may_have_made_proves_nothing(paths, is_known):
         (lambda: shutil.rmtree("images/road"), "does on road. Add some"),
         (lambda: shutil.copytree("pood/violin", "images/roads"), "'roads' don't count as 'road'"),
         (lambda: shutil.copy("pood/violin/0000.png", "images"), "1 test images have no class"),
+        (lambda: Path("images/road/more.jxl").write_text("?"), "in no known format"),
+        (lambda: replace_with_copies("images/snake", "images/road"), "on snake"),
     ],
 )
 def test_what_a_figure_leaves_out_makes_it_unproved(measure, change, cause):
@@ -153,6 +160,7 @@ def test_a_breaking_budget_is_held_back_by_what_holds_back_a_rate(ask):
     [
         ("v1/model v2/model v3/model", "v1/model v2/model", "v3/model"),
         ("v1/model v2/model_optimized", "", "v2/model_optimized"),
+        ("m_1 v2/classifier", "", "v2/classifier"),
         ("model v2/onnx/model", "", "v2/onnx/model"),
         ("v1/model v1/model_quantized v2/model", "", None),
         ("m_1 m_2 archive/m_0", "", None),
@@ -198,13 +206,14 @@ def test_newly_learned_images_pay_for_no_rise_on_the_others(measure):
     assert rise.status(after) == "inconclusive"
 
 
-def test_the_same_file_behind_other_preprocessing_is_another_release(measure):
+@pytest.mark.parametrize("other", ["--mean 0.01,0.01,0.01", "--threshold 0.3"])
+def test_the_same_file_fed_or_read_otherwise_is_another_release(measure, other):
     measure()
     Path("result.json").rename("old.json")
     shutil.copy("pood/violin/0000.png", "images/road/more.png")
     measure("--baseline old.json --tolerance 0.1")
-    found = measure("--baseline old.json --tolerance 0.1 --mean 0.01,0.01,0.01", expect=3)
-    assert "isn't here to measure" in found["verdict"]["checks"][0]["detail"]
+    found = measure(f"--baseline old.json --tolerance 0.1 {other}", expect=3)
+    assert "isn't here to measure" in str(found["verdict"]["checks"])
 
 
 @pytest.mark.slow

@@ -218,6 +218,9 @@ class AttackRun:
         if settings.reads_model:
             facts["surrogate_sha256"] = model.file.sha256
             facts["preprocessing"] = model.preprocessing.flags()
+        if self.start:
+            read = {self.start.facts.surrogate_sha256, *self.start.facts.started_from}
+            facts["started_from"] = sorted(filter(None, read - {model.file.sha256}))
         if "model" in settings.traits.reads:
             facts["features"] = attacker.model(self.threat, self.given).surrogate.features_name
         if attacker.guides is not None:

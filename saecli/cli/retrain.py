@@ -12,6 +12,7 @@ from cil_export.common.errors import InputError
 from saecli.cli import groups
 from saecli.cli.auditing import AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
+from saecli.cli.config import AUDIT_FOLDER
 from saecli.cli.console import Display
 from saecli.cli.locations import locate, remembered, require_dataset
 from saecli.cli.options import ATTACKS, option, settings_from, several
@@ -99,9 +100,12 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         job = (
             retrain.harden if add is None else partial(retrain.update, add=add, labels=flags.labels)
         )
+        settings = settings_from(HardenSettings, context)
+        if AUDIT_FOLDER in context.meta:
+            settings = settings.model_copy(update={AUDIT_FOLDER: context.meta[AUDIT_FOLDER]})
         retrained = job(
             *(specs, train, test, public, asked.attack, out),
-            *(settings_from(HardenSettings, context), asked.settings_now()),
+            *(settings, asked.settings_now()),
             gate=asked.gate,
             evaluation=evaluation,
             informed=informed,

@@ -27,8 +27,9 @@ class Loaded(NamedTuple):
 Splits = dict[str, Callable[[], Loaded]]
 
 
-def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bool]:
-    """The files that aren't used, by reason; and whether any of them could change a figure."""
+def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bool, str]:
+    """The files that aren't used, by reason; whether any of them could change a figure; and one
+    that lies among the images, in no known format."""
     used, of_any_split, images = {*loaded.used}, {*loaded.of_any_split}, {*images_among(names)}
     homes = {dirname(name) for name in used & images}
     unlisted, unknown = "outside the splits and tables that were read", "in no known image format"
@@ -48,4 +49,9 @@ def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bo
         reasons[reason].append(name)
     parts = [f"{len(paths):,} {reason} (such as {paths[0]})" for reason, paths in reasons.items()]
     parts += [f"{hidden:,} hidden"] if hidden else []
-    return "; ".join(parts), bool(reasons.keys() & {unlisted, unknown, unread})
+    may_matter = bool(reasons.keys() & {unlisted, unknown, unread})
+    return (
+        "; ".join(parts),
+        may_matter,
+        next((n for n in reasons[unknown] if dirname(n) in homes), ""),
+    )

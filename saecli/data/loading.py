@@ -90,7 +90,7 @@ def _load(
     counts = f"{len(images):,} images of {len(images.class_names):,} classes"
     which = f"the {chosen} split" if chosen else "no splits"
     listener(Message(f"Read {source}: {loaded.layout}; {which}; {counts}."))
-    warnings, (unused, may_matter) = [*loaded.warnings], left_out(loaded, names, hidden)
+    warnings, (unused, may_matter, unread) = [*loaded.warnings], left_out(loaded, names, hidden)
     # Whoever names one split's table knows that there are other images.
     if may_matter and not (chosen and path.suffix.lower() in TABLE_SUFFIXES):
         warnings.append(f"Files of {source} that are left out: {unused}.")
@@ -98,7 +98,8 @@ def _load(
         listener(Message(f"Files of {source} that are left out: {unused}."))
     for warning in warnings:
         listener(Message(warning, warning=True))
-    return replace(images, warnings=tuple(warnings)), None if training and testing else chosen
+    images = replace(images, warnings=tuple(warnings), unread=unread)
+    return images, None if training and testing else chosen
 
 
 def _has_labels(loaded: Loaded) -> bool:

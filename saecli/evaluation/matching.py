@@ -116,4 +116,6 @@ def left_out(models: Sequence[Outputs], images: ImageSet, unlabelled: int) -> Le
         for close in get_close_matches(name_key(stray), learned, 1, NEAR_SPELLING):
             if re.findall(r"\d+", close) == re.findall(r"\d+", name_key(stray)):
                 misspelt[stray] = learned[close]
-    return LeftOut(unlabelled=unlabelled, strays=listing(strays), misspelt=misspelt)
+    return LeftOut(
+        unlabelled=unlabelled, unread=images.unread, strays=listing(strays), misspelt=misspelt
+    )

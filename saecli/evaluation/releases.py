@@ -71,10 +71,11 @@ class Releases:
         self.placements = placements(models, self.outputs)
         self.newest = self.outputs[-1]  # its classes choose the images
         self.images, self.warnings = _usable_images(images, self.outputs, settings)
-        self.untested = [outputs.without_images(self.images) for outputs in self.outputs]
         self.left_out = left_out(self.outputs, self.images, len(images) - len(self.images))
         self.practice_rows = np.empty(0, int)  # test images that serve an attacker as examples
         self.sample, copies = self._sampled(self.images)
+        tested = self.images if len(self.images) > (settings.limit or np.inf) else self.sample
+        self.untested = [outputs.without_images(tested) for outputs in self.outputs]
         self.warnings += [*images.warnings, *copies]
         self._samples: dict[bytes, ImageSet] = {}
         self._by_goal: dict[Goal, ImageSet] = {}

@@ -74,6 +74,7 @@ class LeftOut(_Record):
     """Of the test images that the user gave."""
 
     unlabelled: int = 0  # images without a class
+    unread: str = ""  # a file among them that is in no known format
     strays: str = ""  # their classes that no label list names
     misspelt: dict[str, str] = {}  # those of them that are nearly a learned class's name
 

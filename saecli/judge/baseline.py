@@ -25,8 +25,8 @@ _PIPELINE_FIELDS = {"sha256", "preprocessing", "geometry", "defense", "threshold
 CLEAR_FALL = 0.2  # of a breaking budget. A fall of one level is never clear
 NOT_COMPARABLE = (
     "The baseline has no figure for these images, classes, attacks and reading of the head, and "
-    "its release isn't here to measure. Keep that release among the models, or store a new "
-    "baseline."
+    "its release isn't here to measure as it was. Keep that release among the models, or store a "
+    "new baseline."
 )
 
 
@@ -199,7 +199,9 @@ def _earlier(
     if is_same and _can_be_paired(old, place, result, new):
         return lambda: old, place
     for own, model in enumerate(result.models):
-        if (model.as_fed, model.defense) == (then.as_fed, then.defense):
+        # Read another way, the release that ships would be compared with itself.
+        is_read_anew = model is result.models[-1] and model.reading != then.reading
+        if (model.as_fed, model.defense) == (then.as_fed, then.defense) and not is_read_anew:
             return lambda: result, own
     return lambda: None, place
 

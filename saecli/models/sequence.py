@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import combinations, groupby
+from itertools import chain, combinations, groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -163,7 +163,11 @@ def _passed_over(folder: Path, entries: Sequence[_Entry]) -> list[Path]:
     listed = {(folder / entry.path).resolve() for entry in entries}
     others = [own for own in _subfolders(folder) if listed.isdisjoint(map(Path.resolve, own))]
     are_nested = len(others) < len(_subfolders(folder))
-    nested = [model for own in others for model in own if are_nested or model.name == OPTIMUM_MODEL]
+    nested = [
+        model
+        for model in chain(*others)
+        if are_nested or model.name == OPTIMUM_MODEL or re.search(r"\d", model.parent.name)
+    ]
     return [model for model in _models_in(folder) if model.resolve() not in listed] + nested
 
 

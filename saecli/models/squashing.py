@@ -11,6 +11,7 @@ Mixture = dict[str, float]  # by the logits of each softmax, its weight in their
 
 _KEEPING_ORDER = (*search.PASSING, "Clip", "ReduceSum")
 _JOINING = ("Add", "Sum", "Mean", "Concat")
+_SUMMING = ("Add", "Sum", "Mean", "ReduceSum", "ReduceMean")
 
 
 def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
@@ -18,14 +19,7 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
 
     That covers a logarithm, a floor, a softmax that is written out by hand, and an ensemble.
     """
-    graph, stored = model.graph, search.stored_tensors(model)
-    producers, varying = search.producers_of(graph), search.from_image(graph, image)
-
-    def number(name: str) -> float:
-        tensor = stored.get(search.source_of(graph, name, search.PASSING))
-        if tensor is None or tensor.external_data or set(tensor.dims) - {1}:
-            raise LookupError
-        return float(numpy_helper.to_array(tensor).item())
+    producers, varying = search.producers_of(model.graph), search.from_image(model.graph, image)
 
     def terms(name: str, weight: float, is_whole: bool) -> Counter[str]:
         """`is_whole`: nothing is added to this tensor later, so a logarithm keeps its order."""
@@ -43,7 +37,7 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
         if len(inputs) > 1 or (kind in ("Div", "Sub") and inputs[0] != node.input[0]):
             raise LookupError
         if kind in ("Mul", "Div", "Add", "Sub", "Max"):
-            value = number(next(name for name in node.input if name not in varying))
+            value = _number(model, next(name for name in node.input if name not in varying))
             if kind in ("Mul", "Div") and value <= 0:
                 raise LookupError
             weight *= value ** {"Mul": 1, "Div": -1}.get(kind, 0)
@@ -59,17 +53,39 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
         return {}
 
 
+def unsaturate_members(graph: onnx.GraphProto, image: str, output: str) -> None:
+    """In place, for an ensemble that is no plain mixture: marks each squashing that is summed."""
+    varying, summed = search.from_image(graph, image), {output: False}
+    for node in reversed(graph.node):
+        reached = [summed[name] for name in node.output if name in summed]
+        inputs = [name for name in node.input if name in varying]
+        if not reached or search.is_layer(node):
+            continue
+        if node.op_type in ("Softmax", "Sigmoid") and all(reached):
+            node.domain = "saecli"
+            continue
+        is_sum = node.op_type in _SUMMING and (len(inputs) > 1 or "Reduce" in node.op_type)
+        for name in inputs:
+            summed[name] = summed.get(name, True) and (is_sum or all(reached))
+
+
 def find_quantisation(model: onnx.ModelProto, output: str) -> tuple[float, float] | None:
     """The step and the zero point of an output that is given in whole numbers."""
-    graph, stored = model.graph, search.stored_tensors(model)
+    graph = model.graph
     last = search.producers_of(graph).get(search.source_of(graph, output, search.RESHAPING))
     if last is None or not last.op_type.startswith(("QuantizeLinear", "QLinear", "QGemm")):
         return None
     places = {"QuantizeLinear": slice(1, 3), "QLinearConv": slice(6, 8)}
-    tensors = [stored.get(name) for name in last.input[places.get(last.op_type, slice(-2, None))]]
-    values = [
-        float(numpy_helper.to_array(tensor).item())
-        for tensor in tensors
-        if tensor is not None and not tensor.external_data and set(tensor.dims) <= {1}
-    ]
-    return (values[0], sum(values[1:])) if len(values) == len(tensors) else None
+    try:
+        names = last.input[places.get(last.op_type, slice(-2, None))]
+        step, *zero = (_number(model, name) for name in names if name)
+    except LookupError:
+        return None
+    return step, sum(zero)
+
+
+def _number(model: onnx.ModelProto, name: str) -> float:
+    tensor = search.stored_tensors(model).get(search.source_of(model.graph, name, search.PASSING))
+    if tensor is None or tensor.external_data or set(tensor.dims) - {1}:
+        raise LookupError
+    return float(numpy_helper.to_array(tensor).item())

@@ -73,6 +73,7 @@ class Provenance(_Facts):
     settings: RecordedSettings = RecordedSettings()
     clip: str | None = None
     surrogate_sha256: str | None = None
+    started_from: tuple[str, ...] = ()  # the SHA-256 of each other model that its start had read
     preprocessing: str | None = None
     geometry: Geometry = Geometry()
     pood: PoodFacts = PoodFacts()

@@ -53,6 +53,24 @@ def _softmax(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]
     return run
 
 
+def _of_positives(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Elsewhere its slope is NaN, which would spoil all other gradients of the same pixels."""
+    return lambda x: function(x.where(x > 0, x.detach()))
+
+
+def _unsaturated(
+    squash: Callable[[Tensor, int], Tensor], is_relative: bool
+) -> Callable[..., Tensor]:
+    """With the gradient of its logits, so that a confident member of an ensemble still shows."""
+
+    def run(x: Tensor, axis: int) -> Tensor:
+        logits = x.nan_to_num(neginf=0)
+        logits = logits - logits.mean(axis, keepdim=True) if is_relative else logits
+        return squash(x.detach(), axis) + (logits - logits.detach())
+
+    return _softmax(run)
+
+
 def _clip(x: Tensor, low: Any = None, high: Any = None, min: Any = None, max: Any = None) -> Tensor:
     """The bounds were attributes until opset 11."""
     low, high = min if low is None else low, max if high is None else high
@@ -97,7 +115,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "HardSwish": F.hardswish,
     "Identity": lambda x: x,
     "IsNaN": torch.isnan,
-    "Log": torch.log,
+    "Log": _of_positives(torch.log),
     "Mish": F.mish,
     "Neg": torch.neg,
     "Not": torch.logical_not,
@@ -107,7 +125,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sin": torch.sin,
     "Softplus": F.softplus,
     "Softsign": F.softsign,
-    "Sqrt": torch.sqrt,
+    "Sqrt": _of_positives(torch.sqrt),
     "Tanh": torch.tanh,
 }
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -162,6 +180,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ScaledTanh": lambda x, alpha, beta: alpha * (beta * x).tanh(),
     "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * F.elu(x, alpha),
     "Softmax": _softmax(torch.softmax),
+    "saecli.Softmax": _unsaturated(torch.softmax, is_relative=True),
+    "saecli.Sigmoid": _unsaturated(lambda x, axis: x.sigmoid(), is_relative=False),
     "Sum": lambda *inputs: reduce(operator.add, inputs),
     "Swish": lambda x, alpha=1.0: x * (alpha * x).sigmoid(),
     "ThresholdedRelu": lambda x, alpha=1.0: F.threshold(x, alpha, 0),

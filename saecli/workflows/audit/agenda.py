@@ -100,16 +100,20 @@ class Agenda:
             self._fill_in()
             if self.settings.search:
                 self._search()
-            for evidence in self.everything:  # any of that work may have found it a stronger δ
-                if evidence.rows or evidence.threat.is_direct:
+            for evidence in self.everything:
+                if evidence.threat.is_direct:
                     run.consult(evidence)
-                if evidence.is_finished:
-                    run.narrow(evidence, uses_all_images=False)
-        for evidence in self.everything:  # however the work ended
-            if evidence.rows:
-                with suppress(Stop):
-                    run.consult(evidence)
+        self.try_the_rest()
         run.clock.whole_job = None
+
+    def try_the_rest(self) -> None:
+        """However the work ended, any of it may have found a claim a stronger δ."""
+        for evidence in self.everything:
+            with suppress(Stop):
+                if evidence.rows:
+                    self.run.consult(evidence)
+                if evidence.is_finished:
+                    self.run.narrow(evidence, uses_all_images=False)
 
     def _try_known_weaknesses(self) -> None:
         """What came near a limit in an earlier audit goes first, the strongest at the front."""
@@ -197,6 +201,11 @@ class Agenda:
         """Whether it needs more stages. If not, it is settled here."""
         run, threat = self.run, evidence.threat
         is_thorough = self.settings.compares and not self.settings.fail_fast
+        # What f_1 shows may be hidden in the newest release, and its δ counts there too.
+        inherited = run.table.get(threat.having("first"), evidence)
+        if inherited is not evidence and not (inherited.rows or inherited.obstacle):
+            with self._unless_unattackable(inherited):
+                run.begin(inherited)
         if run.advance(evidence, lambda result: not is_thorough and evidence.fails(result)):
             return True
         run.narrow(evidence, uses_all_images)

@@ -266,6 +266,10 @@ class _Auditor(ExitStack):
                 earlier.add_claim(claim)
         again = Agenda(earlier, threats, AuditSettings(search=searches, compares=True))
         again.work(announces=False)
+        run.store.held |= {
+            source: held for source, held in earlier.store.held.items() if isinstance(source, Path)
+        }
+        agenda.try_the_rest()
         self.clock.may_stop = False
         for threat in gaps:
             if earlier.evidence(threat).is_finished:

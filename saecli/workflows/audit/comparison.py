@@ -38,7 +38,14 @@ class Comparison:
     def _is_the_stored_one(self, number: int) -> bool:
         model = self.releases.open(number)
         fed = model.file.sha256, model.preprocessing.flags(), model.io.geometry.flags()
-        return fed == self.stored.newest.as_fed
+        # Read another way, the release that ships would be compared with itself.
+        is_read_anew = number == len(self.releases) - 1 and not self._is_same_reading
+        return fed == self.stored.newest.as_fed and not is_read_anew
+
+    @property
+    def _is_same_reading(self) -> bool:
+        head = self.releases.open(-1).head
+        return self.stored.newest.reading == (head.problem_type, head.threshold)
 
     def knows(self, goal: Goal) -> bool:
         """Whether that release could have been attacked for it. True if that can't be told."""
@@ -53,9 +60,7 @@ class Comparison:
         old = self.stored.result_for(threat)
         if threat in self.remeasured or old is None:
             return self.remeasured.get(threat)
-        head = self.releases.open(-1).head
-        is_same_reading = old.models[-1].reading == (head.problem_type, head.threshold)
-        return old if is_same_reading and self._is_same_attacker(threat, old) else None
+        return old if self._is_same_reading and self._is_same_attacker(threat, old) else None
 
     def _is_same_attacker(self, threat: Threat, old: Result) -> bool:
         has_judged = len(old.models) == 1 and (threat.is_direct or len(self.releases) == 1)

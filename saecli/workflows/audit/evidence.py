@@ -36,6 +36,7 @@ class Held(NamedTuple):
     pool: str | None = None  # the digest of the images that it trained on
     geometry: Geometry = Geometry()
     size: Size = (0, 0)
+    started_from: tuple[str, ...] = ()  # the other models that its start had read
 
 
 class Row(NamedTuple):

@@ -42,7 +42,8 @@ class Store:
         facts, is_saved = made.facts, case is None or case.member.is_saved
         source = case if case and not is_saved else Path(made.name)
         release = facts.surrogate_sha256 or (None if facts.method else UNKNOWN)
-        held = Held(source, made.threat, release, facts.pood.digest, facts.geometry, made.size)
+        trained_on = facts.pood.digest, facts.geometry, made.size
+        held = Held(source, made.threat, release, *trained_on, facts.started_from)
         self.held[source] = held
         if case and not case.threat.is_direct:
             self.inherited.add(release)
@@ -67,7 +68,7 @@ class Store:
         releases, made_for = self.releases, held.threat
         if not threat.constraint.covers(made_for.constraint):
             return False
-        if not threat.is_direct and held.release not in self.inherited:
+        if not threat.is_direct and not {held.release, *held.started_from} <= self.inherited:
             return False
         if isinstance(held.source, Case):  # on other images, it would be a new attack
             return releases.sample_for(made_for.goal) is releases.sample_for(threat.goal)

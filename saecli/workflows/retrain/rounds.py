@@ -38,7 +38,6 @@ from saecli.workflows.audit.clock import Stop
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import order_doubts
 from saecli.workflows.audit.scope import constraints_for, place_of
-from saecli.workflows.audit.settings import DEFAULT_FOLDER
 from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
 from saecli.workflows.retrain.new_classes import classes_to_add
 from saecli.workflows.retrain.outcome import Retrained
@@ -78,8 +77,7 @@ class Job:
         require_writable([out], [spec.path for spec in models])
         for doubt in order_doubts(models, request.gate):
             raise InputError(doubt.as_check().detail)
-        # The team's next audit will try what its last one found.
-        self.request = replace(request.with_(search=False), earlier=(DEFAULT_FOLDER,))
+        self.request = replace(request.with_(search=False), earlier=(settings.audit_folder,))
         self.listener = self.clock = request.clock
         self.settings = settings
         self.models, self.train, self.out, self.work = models, train, out, work_folder(out)
