@@ -116,7 +116,7 @@ def test_a_delta_for_a_target_can_fail_the_limit_but_not_pass_it(measure):
 
 def test_square_fails_a_model_without_gradients_but_never_passes_it(cli):
     with_rounding("models/v10.onnx", 255)
-    cli(f"{PER_IMAGE} --eps 24 --min-robust-accuracy 0.6", expect=1)
+    cli(f"{PER_IMAGE} --eps 24 --min-robust-accuracy 0.6 --leaked v10", expect=1)
     assert report()["direct"][0]["broken_by"].keys() <= {"none", "pattern", "square"}
     cli(f"{PER_IMAGE} --eps 1 --min-robust-accuracy 0.1", expect=3)
     assert "gives no gradient" in report()["blockers"][0]["detail"]

@@ -26,6 +26,7 @@ FORMAT = 1
 SEQUENCE_FILE = "sequence.toml"
 LABELS_FILE = "labels.txt"
 OPTIMUM_MODEL = "model.onnx"
+WORK_SUFFIX = "-work"  # of the folder that retraining keeps beside a new release
 
 Labels = str | Path | Sequence[str]
 
@@ -149,6 +150,7 @@ def _subfolders(folder: Path) -> list[list[Path]]:
     found = (
         [model for own in (child, child / "onnx") if own.is_dir() for model in _models_in(own)]
         for child in children
+        if not child.name.endswith(WORK_SUFFIX)
     )
     return list(filter(None, found))
 

@@ -27,7 +27,7 @@ from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.models.pipeline import defense_of
-from saecli.models.sequence import SEQUENCE_FILE, self_contained, write_sequence
+from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
 from saecli.models.weights import trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
@@ -54,7 +54,7 @@ OUT_OF_TIME = "The time ran out before it was trained and audited. Repeat the co
 
 def work_folder(out: Path) -> Path:
     """It lets a repeated call resume."""
-    return out.with_name(f"{out.stem}-work")
+    return out.with_name(f"{out.stem}{WORK_SUFFIX}")
 
 
 def limits_a_threat(gate: Gate) -> bool:
