@@ -86,8 +86,7 @@ class Ensembles(NamedTuple):
 
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
-        # A lone release stands for both attackers. Only on photos does one list serve for that.
-        is_direct = threat.is_direct and (self.on_photos or not is_lone)
+        is_direct = threat.is_direct and not is_lone  # a lone release stands for both attackers
         if threat.constraint.is_universal:
             members = self._universal("direct" if is_direct else "inherited")
             members += [] if threat.goal.has_target else self._aimed(threat.goal)
