@@ -58,6 +58,21 @@ def audit():
 
 
 @pytest.fixture
+def ask(cli, audit):
+    """`saecli audit` on the audit folder, giving its JSON and what it printed."""
+    import json
+
+    def run(flags, expect=0):
+        fixed = "audit models --dataset images --pood pood --clip none --json a.json"
+        outcome = cli(f"{fixed} {flags}", expect=expect)
+        printed = {"err": outcome.err, "out": " ".join(outcome.out.split())}
+        printed["said"] = outcome.err + outcome.out
+        return json.loads(Path("a.json").read_text()) | printed
+
+    return run
+
+
+@pytest.fixture
 def measure(cli, audit):
     """`saecli evaluate` on the audit folder, giving its JSON."""
     import json

@@ -17,15 +17,6 @@ AUDIT = "audit models --dataset images --pood pood --clip none"
 pytestmark = pytest.mark.usefixtures("audit")
 
 
-@pytest.fixture
-def ask(cli):
-    def run(flags, expect=0):
-        cli(f"{AUDIT} --json a.json {flags}", expect=expect)
-        return json.loads(Path("a.json").read_text())
-
-    return run
-
-
 def with_ending(path, nodes, **constants):
     """`nodes` lead from the logits z to y."""
     model = onnx.load(path)

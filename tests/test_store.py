@@ -1,7 +1,6 @@
 """Every perturbation counts wherever its attacker could have made it, and nowhere else."""
 
 import hashlib
-import json
 import shutil
 from pathlib import Path
 
@@ -18,15 +17,6 @@ from tests.support import toy
 
 AUDIT = "audit models --dataset images --pood pood --clip none --json a.json"
 pytestmark = pytest.mark.usefixtures("audit")
-
-
-@pytest.fixture
-def ask(cli):
-    def run(flags, expect=0):
-        outcome = cli(f"{AUDIT} {flags}", expect=expect)
-        return json.loads(Path("a.json").read_text()) | {"err": outcome.err}
-
-    return run
 
 
 def plant(eps=20, release=None, informed=False, goal=None):

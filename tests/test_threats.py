@@ -19,12 +19,8 @@ pytestmark = pytest.mark.usefixtures("audit")
 
 
 @pytest.fixture
-def ask(cli):
-    def run(flags, expect=0):
-        outcome = cli(f"{AUDIT} {flags}", expect=expect)
-        return json.loads(Path("a.json").read_text()) | {"out": " ".join(outcome.out.split())}
-
-    return run
+def ask(ask):
+    return lambda flags, expect=0: ask(f"--steps 20 {flags}", expect)
 
 
 @pytest.fixture

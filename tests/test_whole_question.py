@@ -22,15 +22,6 @@ QUICK = "--per-image --steps 17 --eps 4"
 pytestmark = pytest.mark.usefixtures("audit")
 
 
-@pytest.fixture
-def ask(cli):
-    def run(flags, expect=0):
-        outcome = cli(f"{AUDIT} {flags}", expect=expect)
-        return json.loads(Path("a.json").read_text()) | {"said": outcome.err + outcome.out}
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("paths", "is_known"),
     [
