@@ -46,7 +46,7 @@ def init(context: Context, flags: Flags) -> None:
 
     from saecli.data.loading import load_images
     from saecli.judge.gate import Gate
-    from saecli.models.sequence import find_models, model_classes
+    from saecli.models.sequence import WORK_SUFFIX, find_models, model_classes
     from saecli.models.spec import ModelIO
     from saecli.report.wording import percent
 
@@ -87,7 +87,9 @@ def init(context: Context, flags: Flags) -> None:
         )
     homes = {os.path.relpath(specs[-1].path.parent), "hardened"}  # of an update's or a hardening's
     work = [
-        f"/{PurePath(home, '*-work').as_posix()}/" for home in sorted(homes) if ".." not in home
+        f"/{PurePath(home, '*' + WORK_SUFFIX).as_posix()}/"
+        for home in sorted(homes)
+        if ".." not in home
     ]
     if repository.ignore([f"{DEFAULT_FOLDER}/", ".saecli-cache/", *work]):
         written.append(repository.IGNORE_FILE)

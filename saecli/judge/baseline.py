@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -181,11 +181,14 @@ def rise_claims(result: Result, old: Result, gate: Gate) -> list[Claim]:
     for number in numbers:
         earlier, place = _earlier(result, number, old, min(count + number, len(old.models) - 1))
         name = result.name_of(result.models[number])
-        claim = Rise(
-            "baseline", gate.tolerance, result.threat, number, name, None, gate.judge == "last"
-        )
         claims.append(
-            replace(claim, earlier=earlier, earlier_release=place, comparisons=len(numbers))
+            Rise(
+                *("baseline", gate.tolerance, result.threat, number, name),
+                needs_newest=gate.judge == "last",
+                earlier=earlier,
+                earlier_release=place,
+                comparisons=len(numbers),
+            )
         )
     return claims
 

@@ -163,8 +163,9 @@ def _releases_in(folder: Path) -> list[Path]:
 def _passed_over(folder: Path, entries: Sequence[_Entry]) -> list[Path]:
     """What may be a release too. One model stands for a subfolder, as the rest are its variants."""
     listed = {(folder / entry.path).resolve() for entry in entries}
-    others = [own for own in _subfolders(folder) if listed.isdisjoint(map(Path.resolve, own))]
-    are_nested = len(others) < len(_subfolders(folder))
+    subfolders = _subfolders(folder)
+    others = [own for own in subfolders if listed.isdisjoint(map(Path.resolve, own))]
+    are_nested = len(others) < len(subfolders)
     nested = [
         model
         for model in chain(*others)

@@ -181,11 +181,8 @@ class Agenda:
     def _queues(self) -> list[list[ThreatEvidence]]:
         """Each is a goal at a budget, the commonest answer first. The direct attacker comes second
         in it, to go on from the other's δ."""
-        releases, bench, queues = (
-            self.run.releases,
-            self.run.benches[0],
-            dict[Threat, list[ThreatEvidence]](),
-        )
+        releases, bench = self.run.releases, self.run.benches[0]
+        queues: dict[Threat, list[ThreatEvidence]] = {}
         answers = bench.answers(releases.pipeline(-1), bench.gallery())[:, 0]
         counts = np.bincount(answers[answers >= 0], minlength=len(releases.outputs[-1].classes))
 

@@ -246,9 +246,10 @@ class _Auditor(ExitStack):
             if isinstance(claim, Rise) and claim.threat and run.evidence(claim.threat).rows:
                 widest = max(run.evidence(claim.threat).rows, key=lambda row: row.sample)
                 compared[claim.threat], old = widest.result, claim.earlier()
-                is_other_question |= claim.figure(widest.result) is None
+                is_unanswered = claim.figure(widest.result) is None
+                is_other_question |= is_unanswered
                 is_whole = widest.sample == len(run.benches) - 1
-                if is_whole and (claim.figure(widest.result) is None or (old and old.lower_bound)):
+                if is_whole and (is_unanswered or (old and old.lower_bound)):
                     gaps.append(claim.threat)
         comparison.old_searches = [] if is_other_question else stored.searches
         searches = any(isinstance(claim, Fall) and not claim.budgets()[0] for claim in claims)

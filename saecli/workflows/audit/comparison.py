@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from saecli.evaluation.releases import Releases
@@ -29,7 +30,7 @@ class Comparison:
     old_searches: list[dict[str, Any]] = field(default_factory=list)
     new_searches: Sequence[BreakingBudget] = ()
 
-    @property
+    @cached_property
     def number(self) -> int | None:
         """Where the baseline's newest release stands among today's, if it is still there."""
         numbers = reversed(range(len(self.releases)))

@@ -1,6 +1,5 @@
 """What retraining did on clean images: to accuracy, to each class, and to the other outputs."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -59,15 +58,15 @@ class Accuracy(NamedTuple):
             found = Figure(self.new_classes, self.new_interval)
             detail = f"Accuracy on the new classes is {self.new_classes:.1%}. It must beat chance."
         about = "Accuracy on the new classes"
-        claim = Measured("new classes", round(chance, 3), None, None, about=about)
-        return replace(claim, found=found, detail=detail, bound=Bound.FLOOR)
+        named = "new classes", round(chance, 3), None, None
+        return Measured(*named, about=about, found=found, detail=detail, bound=Bound.FLOOR)
 
 
 def _loses_at_most(setting: str, most: float, change: Change, scope: str, detail: str) -> Claim:
     gain = round(change.after - change.before, 9)
     about, found = f"The change in clean accuracy{scope}", Figure(gain, (gain, gain))
-    claim = MeasuredChange(setting, -round(most, 3), None, None, about=about)
-    return replace(claim, found=found, detail=detail, bound=Bound.FLOOR)
+    named = setting, -round(most, 3), None, None
+    return MeasuredChange(*named, about=about, found=found, detail=detail, bound=Bound.FLOOR)
 
 
 def compare_accuracy(bench: Bench) -> Accuracy:
@@ -116,11 +115,11 @@ def drift_claims(pair: Releases) -> list[Claim]:
     claims: list[Claim] = []
     for name, old, new in zip(names, *outputs, strict=True):
         drift = float(np.square(new - old).mean() / max(old.var(0).mean(), 1e-12))
-        claim = Measured("other outputs", MOST_DRIFT, None, None)
+        named = "other outputs", MOST_DRIFT, None, None
         about, found = f"The change in the output {name!r}", Figure(drift, (drift, drift))
         detail = (
             f"The output {name!r} has moved by {drift:.0%} of its variance. "
             f"{MOST_DRIFT:.0%} is allowed."
         )
-        claims.append(replace(claim, about=about, found=found, detail=detail))
+        claims.append(Measured(*named, about=about, found=found, detail=detail))
     return claims

@@ -46,11 +46,10 @@ def training_data(
 
 
 def _require_every_class(outputs: Outputs, train: ImageSet) -> None:
-    absent = np.setdiff1d(outputs.learned, outputs.truth(train))
-    if len(absent):
+    absent = outputs.without_images(train)
+    if absent:
         raise InputError(
-            f"{train.origin} has no training images of "
-            f"{listing([outputs.classes[output] for output in absent])}, and training would "
+            f"{train.origin} has no training images of {listing(absent)}, and training would "
             "make the model forget them. Add some of every class."
         )
 
