@@ -4,10 +4,12 @@ python -m benchmarks.audit_cost MODEL DATASET POOD --targets a,b [--eps 8 --info
 
 A unit is the CPU time of one image's gradient at batch 16. `--plain` also runs a plain attack of
 that many gradients on each class, to show whether the audit has kept its strength.
+`--out` keeps the audit's folder and its cache. With OMP_NUM_THREADS=1 and 2, compare the clock.
 """
 
 import argparse
 import os
+import resource
 import time
 from tempfile import TemporaryDirectory
 
@@ -25,7 +27,7 @@ def unit_seconds(release, images):
     return (time.process_time() - start) / (TIMED_STEPS * BATCH)
 
 
-def main(folder):
+def main(temporary):
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "dataset", "pood", "--labels", "--resize"):
         parser.add_argument(name)
@@ -34,7 +36,9 @@ def main(folder):
     parser.add_argument("--max-direct-asr", type=float, default=0.2)
     parser.add_argument("--informed", action="store_true")
     parser.add_argument("--plain", type=int, default=0)
+    parser.add_argument("--out", default=temporary)
     given = parser.parse_args()
+    os.environ["SAECLI_CACHE"], folder = f"{given.out}/cache", f"{given.out}/audit"
     keep_freed_memory()
     io = saecli.ModelIO(resize=given.resize, problem_type="single-label")
     spec = saecli.find_models(given.model, labels=given.labels, io=io)[-1]
@@ -55,7 +59,11 @@ def main(folder):
         )
         return found, time.process_time() - start
 
+    start = time.monotonic()
     found, seconds = audit()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"The audit takes {time.monotonic() - start:.0f} s by the clock, and {peak:.2f} GiB.")
+    unit = (unit + unit_seconds(release, practice)) / 2  # a machine's pace drifts
     each = seconds / len(found.direct)
     print(
         f"A unit is {1000 * unit:.1f} ms. A class takes {each:.0f} s, or {each / unit:,.0f} units."
@@ -63,6 +71,7 @@ def main(folder):
     print(f"A repeat takes {audit()[1]:.0f} s, without starting Python.", flush=True)
     for result in found.direct:
         line = f"{result.target}: {result.verdict.status}, at {result.sasr:.1%}"
+        line += f" after {result.support.steps} steps"
         if given.plain:
             delta = universal_pgd(release, practice, result.target, given.eps, given.plain // BATCH)
             clean = release.read(test, without=result.target)
@@ -72,5 +81,4 @@ def main(folder):
 
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
-        os.environ["SAECLI_CACHE"] = f"{temporary}/cache"
-        main(f"{temporary}/audit")
+        main(temporary)

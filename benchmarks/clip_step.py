@@ -23,7 +23,8 @@ from benchmarks.timing import DEVICE, median_seconds
 from cil_export.common.allocator import keep_freed_memory
 from saecli import AttackSettings, ImageSet
 from saecli.attacks.augmentation import augment, draw_augmentation
-from saecli.attacks.loop import Optimisation, Sampling
+from saecli.attacks.learner import Sampling
+from saecli.attacks.loop import Optimisation
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
 from saecli.attacks.semantics import Semantics

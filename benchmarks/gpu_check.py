@@ -125,6 +125,23 @@ class Checks:
         )
         return batch / seconds
 
+    def audit(self):
+        """Every class at once, as rows of one batch."""
+        attack = saecli.AttackSettings(eps=8, clip="none", preset=self.preset, steps=STEPS)
+
+        def rates(device, folder):
+            start = now()
+            found = saecli.audit(
+                *(self.models[-1:], self.test, self.pood, attack),
+                saecli.AuditSettings(targets=["all"]),
+                out=self.folder / folder,
+                device=device,
+            )
+            print(f"  {(now() - start) / len(found.direct):.1f} s a class on {device}")
+            return np.mean([result.sasr for result in found.direct])
+
+        return agrees("the mean ASR", rates(DEVICE, "audit"), rates("cpu", "audit-cpu"), 0.05)
+
     def hardening(self):
         attack = saecli.AttackSettings(
             target=NAMES[0], method="sae-plus", eps=8, clip="none", preset="quick", steps=STEPS
@@ -153,8 +170,8 @@ class Checks:
         from ray import cluster_utils
 
         from saecli.demo.demo import write_zip
+        from saecli.workflows.runner import Cluster
         from saecli.workflows.sweep.grid import Grid
-        from saecli.workflows.sweep.settings import Cluster
 
         folder = self.folder
         write_zip(folder / "data.zip", {"train": self.train, "test": self.test})
@@ -204,6 +221,7 @@ def check_all(checks):
     others = {ATTACKS[name].title: partial(checks.attack, name) for name in ATTACKS.built_in}
     others["SAE with an encoder"] = partial(checks.attack, "sae", **ENCODER)
     others["SAE with --compile"] = partial(checks.attack, "sae", compile=True)
+    others["An audit of every class"] = checks.audit
     others["Hardening"] = checks.hardening
     others["A sweep on Ray"] = checks.ray
     for name, check in others.items():

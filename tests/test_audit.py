@@ -199,6 +199,7 @@ def test_each_releases_figure_is_the_highest_of_all_the_attacks(cli, monkeypatch
         delta.save(f"{is_first}.safetensors")
 
     def make(attackers, case, *more, **named):
+        yield from ()
         return load_perturbation(f"{case.member.name == 'SAE+'}.safetensors")
 
     monkeypatch.setattr(Attackers, "make", make)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from cil_export.common.events import ignore
 from saecli import AttackSettings, ImageSet, InputError, Message, attack, find_models
-from saecli.attacks.loop import Sampling
+from saecli.attacks.learner import Sampling
 from saecli.attacks.pool import Pool
 from saecli.attacks.sae import clip_term
 from saecli.attacks.semantics import read_semantics

@@ -172,7 +172,7 @@ def test_the_micro_batch_follows_the_free_memory(first_model):
 
 
 def test_running_out_of_memory_is_bad_input_with_a_remedy(cli, audit, monkeypatch):
-    def overflow(self):
+    def overflow(self, beside):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     monkeypatch.setattr(Optimisation, "step", overflow)

@@ -44,7 +44,10 @@ def measured(rate, hits=None):
 
 def unmeasured(threat=THREAT, steps=None, on_photos=False):
     ensembles = Ensembles(
-        AttackSettings(method="sae-plus", clip="none", steps=steps), "quick", on_photos, 10
+        AttackSettings(method="sae-plus", clip="none", steps=steps),
+        "quick",
+        (224, 224) if on_photos else (32, 32),
+        10,
     )
     claim = Claim(threat.limits[0], 0.3, threat, -1, "new.onnx")
     return ThreatEvidence(threat, ensembles.of(threat, [None], False), [claim], [-1])
@@ -110,7 +113,7 @@ def test_level_figures_far_below_the_limit_pass_and_every_member_has_run():
     evidence = table(lambda name, steps: 0.1)
     assert verdict(evidence)[0] == "passed"
     steps = [steps_of(evidence.progress(member)[-1].case) for member in evidence.members]
-    assert steps == [600, 100, 200, 100, 100]
+    assert steps == [600, 100, 400, 100, 100]
 
 
 @pytest.mark.parametrize("place", range(5))
@@ -122,8 +125,8 @@ def test_any_one_member_can_fail_the_gate(place):
 
 
 def test_a_plain_attack_that_leads_near_the_limit_gets_twice_its_steps():
-    for rate, steps in ((0.12, 200), (0.2, 800)):
-        evidence = table(lambda name, _, rate=rate: rate if name == "cross-entropy" else 0.1)
+    for rate, steps in ((0.12, 400), (0.2, 800)):
+        evidence = table(lambda name, _, rate=rate: rate if name == "soft gradients" else 0.1)
         assert steps_of(evidence.progress(evidence.members[2])[-1].case) == steps
 
 
@@ -150,7 +153,7 @@ def test_an_attack_that_gains_on_its_own_release_goes_on_though_later_ones_hold(
 
 def test_a_level_attack_doesnt_vouch_for_one_that_still_rises():
     def rate(name, steps):
-        return 0.06 * np.log2(steps / 25) if name == "cross-entropy" else 0.15
+        return 0.06 * np.log2(steps / 25) if name == "soft gradients" else 0.15
 
     assert verdict(table(rate, steps=200))[0] == "inconclusive"
     assert verdict(table(rate))[0] == "failed"

@@ -12,6 +12,7 @@ import saecli
 from saecli import load_result
 from saecli.attacks.baselines.uap import Uap
 from saecli.attacks.catalogue import ATTACKS, register_attack
+from saecli.attacks.loop import Optimisation
 from saecli.workflows.sweep.jobs import AttackJob
 from tests.support.grids import read_csv, write_grid
 
@@ -35,18 +36,18 @@ def address(monkeypatch, tmp_path):
     cluster.shutdown()
 
 
-def kill_a_worker_in_mid_attack():
-    """The first of this test's own workers that has spent half a second on an attack."""
+def kill_a_worker_in_mid_attack(kind="attack", seconds=0.5):
+    """The first of this test's own workers that has spent so long on a job of that kind."""
     deadline, seen = time.monotonic() + 240, {}
     while time.monotonic() < deadline:
         for process in psutil.Process().children(recursive=True):
             try:
-                if process.cmdline()[:1] != ["ray::saecli-attack"]:
+                if process.cmdline()[:1] != [f"ray::saecli-{kind}"]:
                     seen.pop(process.pid, None)
                     continue
             except psutil.Error:
                 continue
-            if time.monotonic() - seen.setdefault(process.pid, time.monotonic()) > 0.5:
+            if time.monotonic() - seen.setdefault(process.pid, time.monotonic()) > seconds:
                 process.send_signal(signal.SIGKILL)
                 return True
         time.sleep(0.05)
@@ -75,8 +76,29 @@ def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, ad
     assert len(measured("shared")) == 2 and measured("shared") == measured("sae-sweep")
 
 
+@pytest.mark.slow
+def test_an_audit_on_a_cluster_that_loses_a_worker_has_a_local_runs_verdicts(
+    ask, address, monkeypatch
+):
+    flags = "--eps 5 --max-direct-asr 0.3 --steps 100"
+    local = ask(flags, expect=None)
+    monkeypatch.delenv("SAECLI_CACHE")
+    monkeypatch.setattr(Optimisation, "step", None)  # so only the workers can attack
+    with ThreadPoolExecutor() as pool:
+        killed = pool.submit(kill_a_worker_in_mid_attack, "audit", 3)
+        shared = ask(f"{flags} --out shared --ray {address}", expect=None)
+
+    def verdicts(found):
+        return {claim["subject"]: claim["status"] for claim in found["claims"]}
+
+    assert killed.result() and "Ray's 2 nodes" in shared["err"]
+    assert verdicts(shared) == verdicts(local)
+    assert {"passed", "failed"} <= set(verdicts(local).values())
+    assert "SAECLI_CACHE" not in os.environ and any(Path("shared/cache").rglob("*.npz"))
+
+
 def test_a_worker_that_cant_see_the_folder_says_so():
-    from saecli.workflows.sweep.ray_runner import _on_worker
+    from saecli.workflows.ray_runner import _on_worker
 
     failure, _ = _on_worker(
         AttackJob(None, Path()), "cpu", Path("elsewhere/.marker"), Path(), ({}, {})
@@ -86,8 +108,8 @@ def test_a_worker_that_cant_see_the_folder_says_so():
 
 @pytest.mark.parametrize(("gpus", "max_calls"), [(0, 0), (0.5, 1)])
 def test_a_gpu_worker_ends_after_its_job(monkeypatch, gpus, max_calls):
-    from saecli.workflows.sweep import ray_runner
-    from saecli.workflows.sweep.settings import Cluster
+    from saecli.workflows import ray_runner
+    from saecli.workflows.runner import Cluster
 
     monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"CPU": 4, "GPU": 1}}])
     monkeypatch.setattr("ray.put", lambda value: value)

@@ -39,7 +39,8 @@ def feeble(monkeypatch):
     """The audit's own attacks find nothing."""
 
     def make(attackers, case, *more, **named):
-        made, path = make_really(attackers, case, *more, **named), "nothing.safetensors"
+        made = yield from make_really(attackers, case, *more, **named)
+        path = "nothing.safetensors"
         saecli.Perturbation(0 * made.delta, made.target, made.eps, made.provenance).save(path)
         return saecli.load_perturbation(path)
 
@@ -197,7 +198,7 @@ def test_what_measuring_a_baseline_again_makes_is_tried_too(ask, monkeypatch):
     toy.model("models/v11.onnx", bias=0.01)
 
     def only_on_the_old_release(attackers, case, *more, **named):
-        made = make(attackers, case, *more, **named)
+        made = yield from make(attackers, case, *more, **named)
         strength = 6 * (len(attackers.releases) == 1)
         path = f"made-{strength}.safetensors"
         saecli.Perturbation(toy.delta(strength, 6).delta, "bicycle", 6, made.provenance).save(path)

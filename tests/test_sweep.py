@@ -28,7 +28,7 @@ def performed(monkeypatch):
         kinds.append(type(job).__name__)
         return real(job, *more)
 
-    monkeypatch.setattr("saecli.workflows.sweep.jobs.perform", perform)
+    monkeypatch.setattr("saecli.workflows.runner.perform", perform)
     return kinds
 
 

@@ -17,7 +17,7 @@ from saecli.attacks.encoder_share import encoder_sampling
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import form_of
 from saecli.attacks.guides import given_guides, guide_images
-from saecli.attacks.loop import Sampling
+from saecli.attacks.learner import Sampling
 from saecli.attacks.objective import Objective
 from saecli.attacks.overlap import without_overlap
 from saecli.attacks.pool import Pool

@@ -37,6 +37,14 @@ _BUILT_IN = {
         stronger="more --steps",
         quick_on_photos=Recipe(4, 0.03, steps=1400, pood_images=3000, decays=True),
     ),
+    "soft-uap": Attack(
+        "Soft UAP",
+        "saecli.attacks.soft_uap:SoftUap",
+        Recipe(4, 0.03, steps=800, pood_images=3000, decays=True),
+        Recipe(32, 0.03, steps=800, pood_images=20_000, decays=True),
+        options=("defense",),
+        stronger="more --steps",
+    ),
     "uap": Attack(
         "Plain UAP",
         "saecli.attacks.baselines.uap:Uap",

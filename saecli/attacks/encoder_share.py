@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from saecli.attacks.declaration import Attack
-from saecli.attacks.loop import Sampling
+from saecli.attacks.learner import Sampling
 from saecli.data.dataset import interleave
 
 # Forwards and backwards. The paper's ViT-B/32 takes half of this, and SigLIP's ViT-B/16 twice.

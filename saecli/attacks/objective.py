@@ -13,6 +13,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.attacks.first_model import FirstModel
+from saecli.attacks.passes import Network, Waiting
 from saecli.attacks.pool import PROBE_IMAGES, Pool
 from saecli.common.names import match_classes
 from saecli.data.dataset import spread
@@ -58,6 +59,21 @@ class Objective:
     def __call__(self, images: Tensor, indices: Tensor | None = None) -> Contest:
         """`indices` are the images' places in the pool."""
         return self.contest(self.logits(images), indices)
+
+    def loss(
+        self,
+        of: Callable[[Contest], Tensor],
+        images: Tensor,
+        indices: Tensor,
+        is_soft: bool = False,
+    ) -> Waiting:
+        """`of(self(images, indices))`, in a pass that other attacks may share."""
+
+        def finish(logits: Tensor) -> Tensor:
+            return of(self.contest(self.model.for_each_output(logits)[:, self.answerable], indices))
+
+        network = Network(self.model.surrogate, is_soft)
+        return Waiting(network, self.model.through_channel(images), finish)
 
     def logits(self, images: Tensor) -> Tensor:
         return self.model.answer(images, every_output=True).logits[:, self.answerable]

@@ -18,7 +18,8 @@ from saecli.attacks.attacker import Attacker
 from saecli.attacks.declaration import GOAL_RESOURCES
 from saecli.attacks.forms import Added, starts
 from saecli.attacks.generators import export_generator
-from saecli.attacks.loop import Learner, Optimisation
+from saecli.attacks.learner import Learner
+from saecli.attacks.loop import Optimisation, Work, alone
 from saecli.attacks.objective import try_out
 from saecli.attacks.pool import PROBE_IMAGES
 from saecli.attacks.record import curves, default_name, names_a_file
@@ -82,11 +83,14 @@ class AttackRun:
     def _is_additive(self) -> bool:
         return self.given.traits.kind == "additive"
 
-    def estimate_seconds(self) -> float:
+    def estimate_seconds(self, rows: int = 1) -> float:
         """By timed steps. An iterative attack spends its time later, on each image."""
-        return self.made.estimate_seconds() if isinstance(self.made, Optimisation) else 0
+        return self.made.estimate_seconds(rows) if isinstance(self.made, Optimisation) else 0
 
-    def run(self, out: Path | None, is_brief: bool = False) -> AnyPerturbation:
+    def run(self, out: Path | None) -> AnyPerturbation:
+        return alone(self.work(out))
+
+    def work(self, out: Path | None, is_brief: bool = False) -> Work[AnyPerturbation]:
         """`is_brief` is for an audit, which measures δ itself, so few images are tried here."""
         key, path, checkpoint = self._key(self.settings, self.resources, self.threat), out, None
         if out and not names_a_file(out, self.settings):
@@ -102,7 +106,7 @@ class AttackRun:
                     return earlier
         made = self.made
         if isinstance(made, Optimisation):
-            made = self._train(made, checkpoint, key)
+            made = yield from self._train(made, checkpoint, key)
         facts = {"key": key, **self._facts()} | made.provenance
         made = made.recorded_as(str(path or made.name), facts)
         reads_gradients = {"model", "objective"}.intersection(self.given.traits.reads)
@@ -129,7 +133,9 @@ class AttackRun:
         recipe, start = self.attacker.recipe(settings), self.start and self.start.sha256
         return key_of(read, threat, recipe, start, variant, self.attacker.device.type)
 
-    def _train(self, loop: Optimisation, checkpoint: Path | None, key: str) -> AnyPerturbation:
+    def _train(
+        self, loop: Optimisation, checkpoint: Path | None, key: str
+    ) -> Work[AnyPerturbation]:
         settings, learner, listener = self.settings, loop.learner, self.attacker.listener
         has_start = self.start is not None or settings.start != "zero"
         if isinstance(learner, Universal) and has_start:
@@ -143,11 +149,11 @@ class AttackRun:
             shared = cache_folder("generators") / f"{key}.safetensors"
             with in_turn(shared):
                 loop.resume(shared, key, listener)
-                loop.run(shared, key, listener)
+                loop.run(listener)
         else:
             loop.resume(checkpoint, key, listener)
-            label = f"{settings.traits.title} {self.threat.goal.direction}"
-            loop.run(checkpoint, key, listener, label)
+            yield loop
+            loop.run(listener, f"{settings.traits.title} {self.threat.goal.direction}")
         history = loop.history.cpu().numpy()
         pulls = history[:, [term not in learner.penalties for term in learner.weights], 1]
         # A start that already fools the model on every image may leave no gradient.
@@ -178,10 +184,11 @@ class AttackRun:
             candidates = [learner.form.values_of(self.start)]
 
         def loss_at(values: torch.Tensor) -> float:
-            learner.delta.copy_(values.clamp(-learner.bound, learner.bound))
-            return loop.next_loss()
+            learner.delta.copy_(values)
+            return loop.first_loss(PROBE_IMAGES)
 
-        loss_at(min(candidates, key=loss_at))
+        best = min(candidates, key=loss_at) if candidates[1:] else candidates[0]
+        learner.delta.copy_(best.clamp(-learner.bound, learner.bound))
 
     def _encoder_facts(self) -> dict[str, object]:
         encoder = self.attacker.encoder(self.pool, self.given)

@@ -5,8 +5,8 @@ a model of any scale.
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +19,13 @@ from saecli.attacks.augmentation import draw_augmentation
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import STRIDE, Added, Form, form_of, has_room_for_crops
 from saecli.attacks.objective import Objective
+from saecli.attacks.passes import Network, Waiting
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import TUNED_EPS, Term, Universal
 from saecli.common.budget import LEVELS
 from saecli.models.contest import RUNNER_UP_WEIGHT, Contest
-from saecli.models.soft_gradients import SoftGradients
 from saecli.perturbations.crops import MILD_CROPS, PHOTO_CROPS, crop, draw_aligned_crops, draw_crops
 
 BETAS = (0.9, 0.99)
@@ -93,6 +93,9 @@ class SaePlus(Universal):
             self.view_size = wanted
             self.objective_of_view = replace(self.objective, model=cropped)
         self.augments = is_augmented or self.view_size != self.form.size
+        self.is_soft = self.on_photos and is_augmented
+        if not self.settings.uses_clip:  # an encoder needs all the memory for itself
+            self.network = Network(self.objective_of_view.model.surrogate, self.is_soft)
 
     def after_step(self, ends_epoch: bool) -> None:
         super().after_step(ends_epoch)
@@ -133,10 +136,9 @@ class SaePlus(Universal):
             crop(images, drawn, self.view_size) if self.on_photos else super().view(images, drawn)
         )
 
-    def _lead_loss(self, images: Tensor, indices: Tensor) -> Tensor:
-        with SoftGradients() if self.on_photos and self.is_augmented else nullcontext():
-            contest = self.objective_of_view(images, indices)
-        return lead_loss(contest, self.unit)
+    def _lead_loss(self, images: Tensor, indices: Tensor) -> Waiting:
+        loss = partial(lead_loss, unit=self.unit)
+        return self.objective_of_view.loss(loss, images, indices, self.is_soft)
 
     def _colour(self, images: Tensor, indices: Tensor) -> Tensor:
         penalty = fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)

@@ -12,7 +12,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from cil_export.common.files import in_turn
 from cil_export.common.keys import key_of
-from saecli.attacks.loop import Sampling
+from saecli.attacks.learner import Sampling
 from saecli.attacks.overlap import overlapping
 from saecli.attacks.pool import Pool
 from saecli.attacks.universal import Term

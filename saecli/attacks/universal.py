@@ -12,7 +12,8 @@ from cil_export.common.files import derive_seed
 from cil_export.common.images import Size
 from saecli.attacks.augmentation import augment, draw_augmentation
 from saecli.attacks.forms import Form, form_of
-from saecli.attacks.loop import Batch, Learner, Sampling
+from saecli.attacks.learner import Batch, Learner, Sampling
+from saecli.attacks.passes import Loss, computed
 from saecli.attacks.settings import AttackSettings
 from saecli.common.budget import LEVELS
 
@@ -27,7 +28,7 @@ class Term:
 
     name: str
     weight: float
-    loss: Callable[[Tensor, Tensor], Tensor]  # (perturbed images, their pool indices) → one each
+    loss: Callable[[Tensor, Tensor], Loss]  # (perturbed images, their pool indices) → one each
     sampling: Sampling = Sampling()  # noqa: RUF009 (immutable)
 
 
@@ -78,11 +79,11 @@ class Universal(Learner):
         images = self.form.apply(batch.clean, self.values(), poses)
         return self.view(images, views) if self.augments else images
 
-    def losses(self, batch: Batch) -> Iterator[Tensor]:
+    def losses(self, batch: Batch) -> Iterator[Loss]:
         images = self.perturb(batch)
         return (self._loss(term, images, batch) for term in self.terms)
 
-    def _loss(self, term: Term, images: Tensor, batch: Batch) -> Tensor:
+    def _loss(self, term: Term, images: Tensor, batch: Batch) -> Loss:
         if (stride := term.sampling.stride) == 1:
             return term.loss(images, batch.indices)
         # By their place in the whole batch, so that the micro-batch doesn't choose them.
@@ -90,7 +91,8 @@ class Universal(Learner):
         whole = self.settings.batch_size or stride
         if not len(images[share]):
             return images[share].flatten()
-        return term.loss(images[share], batch.indices[share]) * whole / len(range(0, whole, stride))
+        (loss,) = computed([term.loss(images[share], batch.indices[share])])
+        return loss * whole / len(range(0, whole, stride))
 
     def after_step(self, ends_epoch: bool) -> None:
         self.delta.clamp_(-self.bound, self.bound)

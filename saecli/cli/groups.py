@@ -254,6 +254,9 @@ class AuditScope:
     fail_fast: Annotated[
         bool, option("Stop at the first certain failure.", "--fail-fast", panel=ATTACKS)
     ] = False
+    ray: Annotated[
+        str | None, option("Attack on this Ray cluster.", metavar="ADDRESS", panel=options.WORK)
+    ] = None
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,8 @@ from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.report.terminal import line
-from saecli.workflows.sweep.settings import DEFAULT_FOLDER, Cluster
+from saecli.workflows.runner import Cluster
+from saecli.workflows.sweep.settings import DEFAULT_FOLDER
 
 if TYPE_CHECKING:
     from saecli.workflows.sweep.sweep import SweepRow

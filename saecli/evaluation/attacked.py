@@ -11,7 +11,7 @@ import numpy as np
 from cil_export.common.events import Progress
 from cil_export.common.files import derive_seed
 from saecli.common.budget import LEVELS
-from saecli.evaluation.gallery import Edit, Gallery, Shown, chunk_length
+from saecli.evaluation.gallery import GPU_IMAGES, Edit, Gallery, Shown, chunk_length
 from saecli.evaluation.releases import Releases
 from saecli.models.pipeline import View
 from saecli.perturbations.base import AnyPerturbation, add_levels, enlarged
@@ -62,12 +62,16 @@ class Staging:
     def control(self, attack: AnyPerturbation, eps: int) -> Shown:
         """What chance does under the same constraint."""
         seed, size = self.releases.settings.seed, self.view.size
+        length = chunk_length(size)
         if isinstance(attack, Patch):
             return self.attack(attack.with_random_colours(seed)).shown
 
         def add_noise(places: np.ndarray, photos: list[np.ndarray]) -> list[np.ndarray]:
             """Drawn afresh for each image, since one shared draw may be strong or weak."""
-            chunk, offset = divmod(int(places[0]), chunk_length(size))
+            if len(places) > length:  # a GPU takes several chunks at once
+                parts = [slice(at, at + length) for at in range(0, len(places), length)]
+                return [photo for part in parts for photo in add_noise(places[part], photos[part])]
+            chunk, offset = divmod(int(places[0]), length)
             random = np.random.RandomState(derive_seed(seed, "noise", chunk) % 2**32)
             count = (offset + len(places)) * 3 * size[0] * size[1]
             bits = np.unpackbits(np.frombuffer(random.bytes(count // 8 + 1), np.uint8))[:count]
@@ -103,7 +107,8 @@ class Staging:
             return attack.apply_to_photos(photos, partial(apply, places))
 
         read = partial(self.gallery.read, view=self.view, edit=edit)
-        shown = self.gallery.stored(read, self.view.size, EACH_IMAGE, self.files)
+        at_least = GPU_IMAGES if releases.has_gpu else 1
+        shown = self.gallery.stored(read, self.view.size, EACH_IMAGE, self.files, at_least)
         facts = {
             "largest_change": max(changes),
             "per_image": attack.is_per_image,

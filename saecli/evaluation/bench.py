@@ -16,7 +16,7 @@ from saecli.common.intervals import Z
 from saecli.common.names import listing
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.attacked import Attacked, Staging
-from saecli.evaluation.gallery import Gallery, Shown
+from saecli.evaluation.gallery import GPU_IMAGES, Gallery, Shown
 from saecli.evaluation.matching import is_of
 from saecli.evaluation.metrics import Trial, attack_figures, clean_figures, summarise
 from saecli.evaluation.releases import Releases
@@ -66,8 +66,10 @@ class Bench(ExitStack):
         settings = self.settings
 
         def compute() -> np.ndarray:
-            parts = []
-            for chunk, places in enumerate(gallery.chunks(pipeline.size)):
+            # A random defense is seeded by the chunk, so there the chunks stay as they are.
+            is_wide = self.releases.has_gpu and not pipeline.channel.is_random
+            parts, chunks = [], gallery.chunks(pipeline.size, GPU_IMAGES if is_wide else 1)
+            for chunk, places in enumerate(chunks):
                 seed = derive_seed(settings.seed, "smoothing", chunk) % 2**32
                 parts.append(pipeline.answers(take(places), seed, settings.batch_size))
                 on_progress((places[-1] + 1) / len(gallery.images))

@@ -1,6 +1,7 @@
 """Test images as a release gets them, decoded once into files so that memory doesn't grow."""
 
 import hashlib
+import math
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,7 +23,8 @@ Take = Callable[[np.ndarray], np.ndarray]  # the uint8 images at some places
 Edit = Callable[[np.ndarray, list[np.ndarray]], list[np.ndarray]]  # of photos, given their places
 
 _CHUNK_BYTES = 2**22
-_PHOTOS_AT_ONCE = 16
+_PHOTOS_AT_ONCE = 16  # at their full size, on an upload path
+GPU_IMAGES = 512  # that are handed over together, or its batches would never fill
 
 
 class Shown(NamedTuple):
@@ -42,8 +44,8 @@ class Gallery:
         self.images, self.files, self.listener = images, files, listener
         self._clean: dict[View, Shown] = {}
 
-    def chunks(self, size: Size) -> list[np.ndarray]:
-        length = chunk_length(size)
+    def chunks(self, size: Size, at_least: int = 1) -> list[np.ndarray]:
+        length = chunk_length(size) * math.ceil(at_least / chunk_length(size))
         return np.split(np.arange(len(self.images)), range(length, len(self.images), length))
 
     def clean(self, view: View) -> Shown:
@@ -70,13 +72,15 @@ class Gallery:
             )
         return np.stack(shown)
 
-    def stored(self, read: Take, size: Size, job: str, files: ExitStack) -> Shown:
-        """It lasts until `files` is closed."""
+    def stored(
+        self, read: Take, size: Size, job: str, files: ExitStack, at_least: int = 1
+    ) -> Shown:
+        """It lasts until `files` is closed. `read` gets `at_least` so many images at a time."""
         count, image_bytes = len(self.images), 3 * size[0] * size[1]
         require_temporary_room(count * image_bytes)
         file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         content = hashlib.sha256(str(size).encode())
-        for places in self.chunks(size):
+        for places in self.chunks(size, at_least):
             pixels = np.ascontiguousarray(read(places))
             content.update(pixels.data)
             file.write(pixels.data)

@@ -27,7 +27,7 @@ from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.heads import says
 from saecli.models.pipeline import Pipeline, defense_of
-from saecli.models.runtime import choose_provider
+from saecli.models.runtime import choose_provider, uses_gpu
 from saecli.models.spec import ModelSpec
 from saecli.threats.channel import NO_UPLOAD, Channel
 from saecli.threats.goals import Goal, Labels
@@ -59,6 +59,7 @@ class Releases:
         self.models, self.size, self.settings = models, size, settings
         self.is_gated, self.device, self.listener = is_gated, device, listener
         self.provider = choose_provider(device, listener)
+        self.has_gpu = uses_gpu(device)
         largest = max(spec.path.stat().st_size if spec.path.exists() else 1 for spec in models)
         room = min(max(FEWEST_OPEN, OPEN_BYTES // max(1, largest)), MOST_OPEN)
         self._open = lru_cache(room)(partial(OnnxClassifier, provider=self.provider, size=size))

@@ -32,11 +32,14 @@ class Differentiable:
     def answer(self, images: Tensor, every_output: bool = False) -> Answer:
         """It has a logit for each of `columns`, unless `every_output`."""
         answer = self.surrogate(self.through_channel(images))
-        logits = answer.logits
+        logits = self.for_each_output(answer.logits)
+        return answer._replace(logits=logits if every_output else logits[:, self._columns])
+
+    def for_each_output(self, logits: Tensor) -> Tensor:
+        """From the surrogate's logits."""
         if self.head.squashed_by == "Sigmoid" and not self.surrogate.gives_logits:
             logits = _logit(logits)
-        logits = for_each_class(logits, self.head)
-        return answer._replace(logits=logits if every_output else logits[:, self._columns])
+        return for_each_class(logits, self.head)
 
     def through_channel(self, images: Tensor) -> Tensor:
         if self.pipeline.simulated_size:

@@ -19,13 +19,17 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 
-def choose_provider(device: DeviceChoice, listener: Listener = ignore) -> str:
+def uses_gpu(device: DeviceChoice, listener: Listener = ignore) -> bool:
     # The GPU wheel lists CUDA on any machine. Asking for the driver first spares loading torch.
     if device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi")):
-        return CPU
+        return False
     from cil_export.common.devices import choose_device
 
-    if choose_device(device, listener).type == "cpu":
+    return choose_device(device, listener).type == "cuda"
+
+
+def choose_provider(device: DeviceChoice, listener: Listener = ignore) -> str:
+    if not uses_gpu(device, listener):
         return CPU
     if CUDA not in onnxruntime.get_available_providers():
         text = (

@@ -32,7 +32,7 @@ class SoftGradients(TorchFunctionMode):
 
 def _spread(values: Tensor) -> Tensor:
     sample = values.detach()[:, :, ::2, ::2].nan_to_num(neginf=0)  # a pool's padding is −∞
-    return sample.std(correction=0).clamp(min=1e-6)
+    return sample.std((1, 2, 3), correction=0, keepdim=True).clamp(min=1e-6)  # of each image
 
 
 def _soft_relu(values: Tensor) -> Tensor:

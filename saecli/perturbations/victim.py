@@ -77,8 +77,12 @@ class Victim:
 
     def _logits(self, images: Tensor) -> Tensor:
         assert self.differentiable
+        count = len(images)
+        if images.is_cuda:  # batches shrink as images break, and cuDNN plans anew for each shape
+            spare = max(0, min(self.batch, 2 ** (count - 1).bit_length()) - count)
+            images = torch.cat([images, images[:1].detach().expand(spare, -1, -1, -1)])
         copies = images.repeat(self.draws, 1, 1, 1) if self.draws > 1 else images
-        return self._averaged(self.differentiable.answer(copies).logits)
+        return self._averaged(self.differentiable.answer(copies).logits)[:count]
 
     def _real_logits(self, pixels: np.ndarray) -> Tensor:
         copies = np.tile(pixels, (self.draws, 1, 1, 1)) if self.draws > 1 else pixels

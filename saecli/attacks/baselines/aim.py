@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from saecli.attacks.filtering import require_features
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
-from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.learner import Batch, Learner
 from saecli.attacks.networks.trunk import GuidedGenerator
 from saecli.attacks.settings import AttackSettings
 from saecli.models.surrogate import Answer

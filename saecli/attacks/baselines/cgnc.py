@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
-from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.learner import Batch, Learner
 from saecli.attacks.networks.trunk import TextGenerator
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings

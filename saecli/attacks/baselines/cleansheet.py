@@ -13,7 +13,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.images import Size, is_photo
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import within_budget
-from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.learner import Batch, Learner
 from saecli.attacks.networks.trunk import scaled
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from saecli.attacks.filtering import require_features
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.generators import Aimed
-from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.learner import Batch, Learner
 from saecli.attacks.networks.unet import UNetGenerator
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings

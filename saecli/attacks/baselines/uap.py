@@ -1,14 +1,18 @@
 """A plain universal perturbation: one loss on one model, and no more."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.objective import Objective
+from saecli.attacks.passes import Network
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import Term, Universal
+from saecli.models.contest import Contest
 
 
 class Uap(Universal):
@@ -17,15 +21,14 @@ class Uap(Universal):
     ) -> None:
         unit = model.logit_spread if settings.loss == "margin" else 1
 
-        def loss(images: Tensor, indices: Tensor) -> Tensor:
-            contest = objective(images, indices)
+        def loss(contest: Contest) -> Tensor:
             if settings.loss == "cross-entropy":
                 return contest.cross_entropy()
             # Flat on both sides, so that it spends itself on the images that can still be won.
             return (contest.margin() / unit).atan()
 
-        super().__init__([Term("surrogate", 1, loss)], pool.size, settings)
-        self.augments = False
+        super().__init__([Term("surrogate", 1, partial(objective.loss, loss))], pool.size, settings)
+        self.augments, self.network = False, Network(model.surrogate)
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         return [torch.optim.Adam([self.delta], self.rate_for_budget(rate))]

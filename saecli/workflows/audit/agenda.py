@@ -3,15 +3,15 @@
 Whatever is decided here can only order the work, or leave a claim unproved.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from heapq import heapify, heappop, heappush
 
 import numpy as np
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, Progress, about
+from saecli.attacks.loop import Work, alone
 from saecli.common.names import listing
 from saecli.models.contest import NoRival
 from saecli.models.surrogate import Unattackable
@@ -24,12 +24,16 @@ from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.search import Search
 from saecli.workflows.audit.settings import AuditSettings
 from saecli.workflows.audit.stopping import share_done
+from saecli.workflows.audit.waves import in_waves
 
 MANY_TARGETS = 200
 MOST_SECONDS_UNASKED = 3600  # for that many
 SKIPPED = "The audit stopped early, at the first claim that didn't hold."
 # Early rates mislead, so a threat at its limit gets only five times the steps of one at zero.
 LEAST_URGENCY = 0.25
+
+# Gives the goals in shares, each as soon as others have done its work.
+InShares = Callable[[Sequence[Goal]], Iterable[Sequence[Goal]]]
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Agenda:
     threats: list[Threat]
     settings: AuditSettings
     searches: list[Search] = field(default_factory=list)
+    in_shares: InShares = lambda goals: [goals]
 
     @property
     def everything(self) -> list[ThreatEvidence]:
@@ -96,7 +101,7 @@ class Agenda:
         with suppress(Stop):
             self._try_known_weaknesses()
             is_short = announces and self.announce()
-            self._advance_together(uses_all_images=self.only_measures and not is_short)
+            self.advance_together(uses_all_images=self.only_measures and not is_short)
             self._fill_in()
             if self.settings.search:
                 self._search()
@@ -157,26 +162,35 @@ class Agenda:
             if not evidence.threat.goal.has_target:  # a target always has a rival
                 self.run.attackers.prepare(first).estimate_seconds()
 
-    def _advance_together(self, uses_all_images: bool) -> None:
+    def advance_together(self, uses_all_images: bool) -> None:
         """A stage at a time, of whichever goal is most urgent, so that failures come early."""
         queues = self._queues()
         shares = {id(evidence): 0.0 for queue in queues for evidence in queue}
         claims, settled = sum(len(each.claims) for queue in queues for each in queue), 0
-        waiting = [(_wait(queue[0]), place) for place, queue in enumerate(queues)]
-        heapify(waiting)
-        while waiting:
+
+        def show() -> None:
             detail = f"{settled:,} of {claims:,} claims settled" if claims else ""
             # The last share is for what follows the attacks.
-            job = Progress("Auditing", sum(shares.values()), len(shares) + 0.1, detail)
-            self.run.clock.whole_job, (_, place) = job, heappop(waiting)
+            done, total = sum(shares.values()), len(shares) + 0.1
+            self.run.clock.whole_job = Progress("Auditing", done, total, detail)
+
+        def step(place: int) -> Work[bool]:
+            nonlocal settled
             evidence, goes_on = queues[place][0], False
             with self._unless_unattackable(evidence):
-                goes_on = self._advance(evidence, uses_all_images)
+                goes_on = yield from self._advance(evidence, uses_all_images)
             shares[id(evidence)] = min(0.95, share_done(evidence)) if goes_on else 1
             if not goes_on:
                 settled += len(queues[place].pop(0).claims)
-            if queues[place]:
-                heappush(waiting, (_wait(queues[place][0]), place))
+            show()
+            return bool(queues[place])
+
+        show()
+        goals = [queue[0].threat.goal for queue in queues]
+        for share in self.in_shares(list(dict.fromkeys(goals))):
+            self.run.store.read_folders()
+            places = [place for place, goal in enumerate(goals) if goal in share]
+            in_waves(places, step, lambda place: _wait(queues[place][0]), self.run.clock)
 
     def _queues(self) -> list[list[ThreatEvidence]]:
         """Each is a goal at a budget, the commonest answer first. The direct attacker comes second
@@ -194,7 +208,7 @@ class Agenda:
                 queues.setdefault(evidence.threat.having("first"), []).append(evidence)
         return list(queues.values())
 
-    def _advance(self, evidence: ThreatEvidence, uses_all_images: bool) -> bool:
+    def _advance(self, evidence: ThreatEvidence, uses_all_images: bool) -> Work[bool]:
         """Whether it needs more stages. If not, it is settled here."""
         run, threat = self.run, evidence.threat
         is_thorough = self.settings.compares and not self.settings.fail_fast
@@ -202,12 +216,12 @@ class Agenda:
         inherited = run.table.get(threat.having("first"), evidence)
         if inherited is not evidence and not (inherited.rows or inherited.obstacle):
             with self._unless_unattackable(inherited):
-                run.begin(inherited)
-        if run.advance(evidence, lambda result: not is_thorough and evidence.fails(result)):
+                yield from run.begin(inherited)
+        if (yield from run.advance(evidence, lambda own: not is_thorough and evidence.fails(own))):
             return True
         run.narrow(evidence, uses_all_images)
         if evidence.claims:
-            run.confirm_gradients(evidence)
+            yield from run.confirm_gradients(evidence)
         evidence.is_finished = True
         highest = max(evidence.highest(row.result) for row in evidence.standing())
         bound = "at least " if evidence.failures() and highest < 1 else ""
@@ -226,7 +240,7 @@ class Agenda:
             is_of_worst = worst is None or evidence.threat.goal == worst[0].threat.goal
             if is_of_worst and not (evidence.claims or evidence.obstacle):
                 with self._unless_unattackable(evidence):
-                    self.run.begin(evidence)
+                    alone(self.run.begin(evidence))
 
     def _search(self) -> None:
         groups: dict[object, dict[object, ThreatEvidence]] = {}

@@ -8,6 +8,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.files import derive_seed, write_atomically
 from cil_export.common.images import Geometry, Size
 from saecli.attacks.attacker import Attacker
+from saecli.attacks.loop import Work
 from saecli.attacks.objective import silent_share
 from saecli.attacks.run import AttackRun
 from saecli.attacks.targets import later_labels
@@ -118,14 +119,14 @@ class Attackers:
 
     def make(
         self, case: Case, start: AnyPerturbation | None = None, purpose: str = PURPOSES[0]
-    ) -> AnyPerturbation:
+    ) -> Work[AnyPerturbation]:
         attack = self.prepare(case, start)
         if not case.member.is_saved:
-            return attack.run(None, is_brief=True)
+            return attack.work(None, is_brief=True)
         practised = self.folder / _PRACTISED / attack.pool.digest
         if (case.member.is_informed or case.threat.goal.examples) and not practised.exists():
             write_atomically(practised, b"".join(attack.pool.hashes()))
-        return attack.run(self.folder_of(case) / purpose, is_brief=True)
+        return attack.work(self.folder_of(case) / purpose, is_brief=True)
 
     def is_unseen(self, held: Held, scored: ImageSet) -> bool:
         """Whether a δ that had images like the task's surely trained on none of `scored`."""

@@ -1,8 +1,9 @@
 """A release check: list the claims, check the set-up, attack, and judge."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ import numpy as np
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.images import is_photo
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.settings import AttackSettings
@@ -26,11 +26,12 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.pipeline import typical_sizes
 from saecli.models.spec import ModelSpec
 from saecli.threats.channel import NO_UPLOAD
+from saecli.threats.goals import Goal
 from saecli.threats.threat import Knowledge, Threat
 from saecli.workflows.audit import scope
-from saecli.workflows.audit.agenda import Agenda
+from saecli.workflows.audit.agenda import Agenda, InShares
 from saecli.workflows.audit.attackers import Attackers, AttackImages
-from saecli.workflows.audit.clock import Clock
+from saecli.workflows.audit.clock import Clock, Stop
 from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.ensemble import Ensembles
 from saecli.workflows.audit.hardened_copy import can_be_hardened
@@ -38,7 +39,10 @@ from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import first_in_doubt, order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
 from saecli.workflows.audit.settings import DEFAULT_FOLDER, AuditSettings
+from saecli.workflows.audit.sharing import shared_out
 from saecli.workflows.audit.summary import breaking_budgets, conclusion, summarise, unattacked
+from saecli.workflows.ray_runner import on_cluster
+from saecli.workflows.runner import Cluster
 
 
 def audit(
@@ -132,6 +136,13 @@ class Request:
         with _Auditor(self) as auditor:
             return auditor.plan(models).agenda.estimate()
 
+    def attack_only(self, models: Sequence[ModelSpec], goals: Sequence[Goal], clock: Clock) -> None:
+        """A worker's share of the audit. It judges nothing."""
+        with _Auditor(replace(self, clock=clock)) as auditor, suppress(Stop):
+            agenda = auditor.plan(models).agenda
+            agenda.in_shares = lambda _: [goals]
+            agenda.advance_together(agenda.only_measures and not self.settings.time_limit)
+
 
 class _Plan(NamedTuple):
     agenda: Agenda
@@ -194,7 +205,10 @@ class _Auditor(ExitStack):
 
     def audit(self, models: Sequence[ModelSpec], attacks: bool = True) -> Audit:
         gate, note = self.request.gate, self.request.note
+        connection = self.enter_context(ExitStack())
+        in_shares = self._connect(models, connection) if attacks else None
         agenda, claims, comparison, recorded = self.plan(models)
+        agenda.in_shares = in_shares or agenda.in_shares
         run, threats = agenda.run, agenda.threats
         clean, blockers = preflight(run.benches, threats, claims, gate, self.clock)
         if claims:
@@ -217,15 +231,25 @@ class _Auditor(ExitStack):
         needs_first = is_inherited and not agenda.settings.leaked
         doubts = first_in_doubt(run.releases, gate) if needs_first else []
         outcome = summarise(blank, agenda, claims, clean, note, doubts)
+        connection.close()  # the other reading makes its own
         other = self._other_reading(run.releases) if outcome.status == "passed" else []
         return summarise(blank, agenda, claims, clean, note, other) if other else outcome
+
+    def _connect(self, models: Sequence[ModelSpec], connection: ExitStack) -> InShares | None:
+        request = self.request
+        if request.settings.ray is None:
+            return None
+        # A δ is known by the kind of device that made it, so the workers must take this one's.
+        device: DeviceChoice = "cuda" if choose_device(request.device).type == "cuda" else "cpu"
+        cluster = on_cluster(Cluster(ray=request.settings.ray), device, request.out, self.clock)
+        travelling = replace(request, device=device, clock=Clock(None, ignore))
+        attack = partial(travelling.attack_only, models)
+        return partial(shared_out, connection.enter_context(cluster), attack, self.clock)
 
     def _run(self, releases: Releases) -> Run:
         request, size = self.request, releases.size
         preset = self.attack.preset or default_preset(choose_device(request.device))
-        ensembles = Ensembles(
-            self.attack, preset, is_photo(size), len(releases.outputs[-1].classes)
-        )
+        ensembles = Ensembles(self.attack, preset, size, len(releases.outputs[-1].classes))
         if len(releases) > 1 and self.attack.constraint.is_universal:
             ensembles = ensembles._replace(can_harden=can_be_hardened(releases.open(0)))
         if releases.channel(-1).steps:

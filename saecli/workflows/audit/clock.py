@@ -4,7 +4,7 @@ import math
 import time
 
 from cil_export.common.events import Listener, Message, Progress
-from saecli.attacks.loop import Learner
+from saecli.attacks.learner import Learner
 from saecli.attacks.run import Kept
 from saecli.evaluation.attacked import EACH_IMAGE, GROUP_STORED
 from saecli.workflows.trainer.learner import Retraining

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from cil_export.common.images import Size
+from cil_export.common.images import Size, is_photo
 from cil_export.common.settings import Preset, Wrapper
 from saecli.attacks.settings import AttackSettings
 from saecli.encoders.specs import NO_CLIP
@@ -14,35 +14,37 @@ from saecli.threats.threat import Threat
 from saecli.workflows.trainer.effort import USUAL_EPS, Effort, effort_for
 
 FIRST_STAGE = 1 / 8  # of an attack's usual steps. Each stage has twice the steps of the one before
-LAST_STAGE = 8
+LAST_STAGE = 16
 TRUSTED_SHARE = 1 / 6  # of the usual steps. If --steps allows fewer, no figure supports a pass
 PLAIN_STEPS = 400
+TINY_SIDE = 32  # a larger δ has more to learn, so the leading attacks take twice the steps
 MOST_AIMS = 10  # rivals, for a goal that any of them serves
 AIMED_SHARE = 1 / 4
-# Whole photos are costly, and more steps on fewer of them go further.
-_PLAIN_ON_PHOTOS = {"steps": 800, "batch_size": 4}
+SMALL_BATCH = 4  # on a CPU, more steps on fewer images go further
 _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep", "pood_drop"}
 
+_SOFT, _UNAUGMENTED, _FLAT = (
+    "soft gradients",
+    "SAE+ without augmentation",
+    "cross-entropy, flat start",
+)
 # These follow one loss on the images as they are, so they share their steps.
 _PLAIN: dict[str, dict[str, Any]] = {
-    "SAE+ without augmentation": {"method": "sae-plus", "augment": False},
+    _SOFT: {"method": "soft-uap"},
+    _UNAUGMENTED: {"method": "sae-plus", "augment": False},
     "cross-entropy": {"method": "uap"},
     "margin, random start": {"method": "uap", "loss": "margin", "start": "random"},
-    "cross-entropy, flat start": {"method": "uap", "start": "flat"},
+    _FLAT: {"method": "uap", "start": "flat"},
 }
 # Each attack's fewest steps, as a share of its usual ones, in the order in which they run. Some
 # take off late, so they get all their steps whatever their first figures are.
-_RESTARTS = {"margin, random start": 1 / 4, "cross-entropy, flat start": 1 / 4}
+_RESTARTS = {"margin, random start": 1 / 4, _FLAT: 1 / 4}
 _ON_A_HARDENED_COPY = {"SAE+": 1 / 2, "cross-entropy": 1 / 2}
-_FEWEST = {
-    ("inherited", "thumbnails"): {
-        "SAE+": 1,
-        "SAE+ without augmentation": 1 / 4,
-        "cross-entropy": 1 / 2,
-    },
-    ("inherited", "photos"): {"SAE+": 1, "SAE+ without augmentation": 1, "cross-entropy": 1 / 4},
-    ("direct", "thumbnails"): {"cross-entropy": 1 / 2},
-    ("direct", "photos"): {"cross-entropy": 1 / 2, "SAE+ without augmentation": 1, "SAE+": 1 / 4},
+_FEWEST: dict[tuple[str, str], dict[str, float]] = {
+    ("inherited", "thumbnails"): {"SAE+": 1, _UNAUGMENTED: 1 / 4, _SOFT: 1},
+    ("inherited", "photos"): {"SAE+": 1, _UNAUGMENTED: 1, _SOFT: 1 / 4},
+    ("direct", "thumbnails"): {_SOFT: 1},
+    ("direct", "photos"): {_SOFT: 1 / 2, _UNAUGMENTED: 1, "SAE+": 1 / 4},
 }
 
 
@@ -79,24 +81,27 @@ class Ensembles(NamedTuple):
 
     attack: AttackSettings
     preset: Preset
-    on_photos: bool
+    size: Size  # δ's
     classes: int  # of the newest release
     photo_sizes: Sequence[Size | None] = (None,)  # with an upload path, one for each scale
     can_harden: bool = False  # f_1's weights can be trained
 
+    @property
+    def on_photos(self) -> bool:
+        return is_photo(self.size)
+
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
-        is_direct = threat.is_direct and not is_lone  # a lone release stands for both attackers
         if threat.constraint.is_universal:
-            members = self._universal("direct" if is_direct else "inherited")
+            members = self._universal("direct" if threat.is_direct else "inherited")
             members += [] if threat.goal.has_target else self._aimed(threat.goal)
         else:
             members = self._per_image(threat)
         if threat.knowledge.is_informed:  # who still has the public images
-            public = members[:1] if is_direct else members
+            public = members[:1] if threat.is_direct else members
             members = [m._replace(name=f"{m.name}, informed", is_informed=True) for m in members]
             members += public
-        if not (is_lone or threat.is_direct):
+        if not threat.is_direct:
             members += self._on_a_hardened_copy(threat)
         if is_lone or not threat.is_direct:
             members += self._named(threat, members)
@@ -110,22 +115,22 @@ class Ensembles(NamedTuple):
             ]
         return adapted
 
-    def control(self, first: Member) -> Member:
+    def control(self, first: Member, is_retry: bool) -> Member:
         """For an attack with no limit on δ, in the place of the ensemble that `first` leads."""
-        member = first
+        member, share = first, FIRST_STAGE
         if first.settings.constraint.is_universal:
-            member = self._staged("cross-entropy", 0)
-        steps = math.ceil(FIRST_STAGE * member.usual_steps)
+            member, share = self._staged(_SOFT, 0), share * (4 if is_retry else 1)
+        steps = math.ceil(share * member.usual_steps)
         return first._replace(name="no limit", settings=member.settings, stages=(steps,))
 
     def _universal(self, attacker: str) -> list[Member]:
         shares = _FEWEST[attacker, "photos" if self.on_photos else "thumbnails"] | _RESTARTS
-        return [self._staged(name, share) for name, share in shares.items()]
+        return [self._staged(name, share, name in _RESTARTS) for name, share in shares.items()]
 
     def _aimed(self, goal: Goal) -> list[Member]:
         """One δ does most harm by turning everything into one class. A loss that only pushes each
         image from its own class follows the nearest rival, and can miss that."""
-        plain = self._staged("cross-entropy, flat start", AIMED_SHARE)
+        plain = self._staged(_FLAT, AIMED_SHARE)
         rivals = min(MOST_AIMS, self.classes - len(goal.classes))
         ranks = range(rivals if rivals > 1 else 0)
         return [plain._replace(name=f"one class, {rank + 1}", aim=rank) for rank in ranks]
@@ -161,20 +166,27 @@ class Ensembles(NamedTuple):
         if attack.uses_clip:
             return [Member(f"{attack.traits.title} with the encoder", attack, (attack.steps or 0,))]
         ours = [member.settings.method for member in members if member.settings.loss == attack.loss]
-        return (
-            []
-            if attack.method in ours
-            else [Member(attack.traits.title, attack, (attack.steps or 0,))]
-        )
+        is_default = attack.method == "sae-plus" and not self._own_settings()
+        if is_default or attack.method in ours:
+            return []
+        return [Member(attack.traits.title, attack, (attack.steps or 0,))]
 
-    def _staged(self, name: str, fewest_share: float) -> Member:
+    def _own_settings(self) -> dict[str, Any]:
+        """Those that the user changed, of their method's."""
+        names = {*self.attack.traits.options, "batch_size"} - {"clip_size", "defense"}
+        return self.attack.model_dump(include=names, exclude_defaults=True)
+
+    def _staged(self, name: str, fewest_share: float, is_restart: bool = False) -> Member:
         is_plain, changes = name in _PLAIN, dict[str, Any](method="sae-plus")
         if is_plain:
-            changes = _PLAIN[name] | {"steps": PLAIN_STEPS}
-            changes |= _PLAIN_ON_PHOTOS if self.on_photos and self.preset == "quick" else {}
-        elif self.attack.method == changes["method"]:  # the user's own settings for it stand
-            kept = {*self.attack.traits.options, "batch_size"} - {"clip_size", "defense"}
-            changes |= self.attack.model_dump(include=kept, exclude_unset=True)
+            is_long = self.on_photos or (name == _SOFT and max(self.size) > TINY_SIDE)
+            changes = _PLAIN[name] | {
+                "steps": PLAIN_STEPS * (2 if is_long and not is_restart else 1)
+            }
+            if self.preset == "quick" and (self.on_photos or is_restart):
+                changes["batch_size"] = SMALL_BATCH
+        elif self.attack.method == changes["method"]:
+            changes |= self._own_settings()
         settings, usual = self._settings(changes)
         most = self.attack.steps or LAST_STAGE * usual
         stages = [math.ceil(most / 2), most]

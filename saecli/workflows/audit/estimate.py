@@ -26,7 +26,7 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
             return measuring + case.new_steps * images * INFERENCES_PER_STEP * inference
         kind = threat.is_direct, settings.method, settings.augment
         if kind not in paces:
-            paces[kind] = run.attackers.prepare(case).estimate_seconds() / case.new_steps
+            paces[kind] = run.attackers.prepare(case).estimate_seconds(len(work)) / case.new_steps
         return measuring + paces[kind] * case.new_steps
 
     total = 0.0

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from saecli.attacks.loop import Work, alone
 from saecli.common.budget import LEVELS
 from saecli.common.intervals import z_for
 from saecli.evaluation.bench import Bench
@@ -86,7 +87,7 @@ class Run:
         """Of the releases that it is measured on."""
         return range(len(self.releases))[-1 if threat.is_direct else 0 :]
 
-    def advance(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> bool:
+    def advance(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> Work[bool]:
         """Takes one stage, and says whether more may be needed: none once a result is enough."""
 
         def has_enough() -> bool:
@@ -101,13 +102,13 @@ class Run:
             self.store.add_starts(evidence.threat)
             self.consult(evidence)
             return False
-        self.try_case(evidence, case)
+        yield from self.try_case(evidence, case)
         return not has_enough()
 
-    def begin(self, evidence: ThreatEvidence) -> None:
+    def begin(self, evidence: ThreatEvidence) -> Work[None]:
         """One short attack, for a figure that no claim rests on."""
         if not evidence.progress(evidence.members[0]):
-            self.try_case(evidence, Case(evidence.threat, evidence.members[0]))
+            yield from self.try_case(evidence, Case(evidence.threat, evidence.members[0]))
         self.consult(evidence)
 
     def consult(self, evidence: ThreatEvidence, among: Sequence[Held] | None = None) -> None:
@@ -123,14 +124,17 @@ class Run:
         evidence.tried.update(held.source for held in untried)
         evidence.is_finished = was_finished
 
-    def try_case(self, evidence: ThreatEvidence, case: Case, start: Row | None = None) -> None:
+    def try_case(
+        self, evidence: ThreatEvidence, case: Case, start: Row | None = None
+    ) -> Work[None]:
         self.clock.check()
         start = evidence.progress(case.member)[-1] if case.stage else start
         origin = self.perturbation(start) if start else None
         if not start and case.member == evidence.members[0]:
             origin = self._head_start(evidence)
-        # A network has no values to go on from.
-        made = self.attackers.make(case, None if isinstance(origin, PerImageAttack) else origin)
+        if isinstance(origin, PerImageAttack):  # a network has no values to go on from
+            origin = None
+        made = yield from self.attackers.make(case, origin)
         self._record(evidence, case, made)
         # Only now, since an attack on each image does its work while it is measured.
         evidence.tried.add(self.store.add(made, case).source)
@@ -179,7 +183,7 @@ class Run:
                 self.measure(evidence, row.case, wider)
             evidence.sample = wider
 
-    def confirm_gradients(self, evidence: ThreatEvidence) -> None:
+    def confirm_gradients(self, evidence: ThreatEvidence) -> Work[None]:
         """An attack that fails even with no budget says nothing by failing within one."""
         threat = evidence.threat
         if evidence.failures():
@@ -190,7 +194,7 @@ class Run:
             evidence.silent_share = self.attackers.silent_share(first, self.perturbation(best))
         if has_strong_attack(evidence):
             return
-        free, member = threat, self.ensembles.control(evidence.members[0])
+        free = threat
         if threat.constraint.is_universal:
             # One δ can't make every image wrong, but it can send them all to one class.
             known = self.releases.outputs[self.numbers(threat)[0]].learned_names
@@ -199,8 +203,9 @@ class Run:
         for eps in CONTROL_BUDGETS:
             if threat.constraint.has_budget and eps < threat.constraint.eps:
                 continue
+            member = self.ensembles.control(evidence.members[0], eps != CONTROL_BUDGETS[0])
             case = Case(free.at(eps), member)
-            control = self.attackers.make(case, purpose="controls")
+            control = yield from self.attackers.make(case, purpose="controls")
             result = self.benches[0].measure(free.at(eps), [control], self.numbers(threat)[:1])
             self.store.add(control, case)
             rate = result.strength.asr if result.strength else 0
@@ -214,7 +219,7 @@ class Run:
             return self.store.load(row.case)
         if row.case.member.is_saved:
             return load_perturbation(Path(row.result.perturbation))
-        return self.attackers.make(row.case)
+        return alone(self.attackers.make(row.case))
 
     def measure(
         self,

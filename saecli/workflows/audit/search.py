@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from cil_export.common.events import Message
+from saecli.attacks.loop import alone
 from saecli.evaluation.result import Result
 from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
 from saecli.workflows.audit.run import Run
@@ -47,7 +48,7 @@ class Search:
     def carry_out(self) -> None:
         for evidence in self.work:
             if not evidence.rows:  # so that the goals can be ranked
-                self.run.begin(evidence)
+                alone(self.run.begin(evidence))
             self._note(evidence)
         self.work = sorted(self.work, key=self._strength, reverse=True)
         while True:
@@ -76,10 +77,10 @@ class Search:
             if start and evidence.threat.constraint.is_universal:
                 name = f"{member.name}, from the δ of ε {start.result.eps}"
                 probe = member._replace(name=name, stages=member.stages[1:2] or member.stages)
-                self.run.try_case(evidence, Case(evidence.threat, probe), start)
+                alone(self.run.try_case(evidence, Case(evidence.threat, probe), start))
                 self.run.consult(evidence)
             else:
-                self.run.begin(evidence)
+                alone(self.run.begin(evidence))
             if self._note(evidence):
                 return True
         return False
@@ -87,7 +88,7 @@ class Search:
     def _breaks_in_full(self, eps: int) -> bool:
         for goal in list(self.work):
             evidence = self._at(goal, eps)
-            while self.run.advance(evidence, partial(self._is_broken, evidence)):
+            while alone(self.run.advance(evidence, partial(self._is_broken, evidence))):
                 pass
             if not self._note(evidence):
                 self.run.narrow(evidence, uses_all_images=False)

@@ -36,6 +36,7 @@ class AuditSettings(Frozen):
     search: bool = False  # for the breaking budget
     quick_search: bool = False  # by short attacks alone, so a smaller budget may break it too
     leaked: Path | None = None  # the release that stands for f_1
+    ray: str | None = None  # the address of a cluster, whose workers share out the goals
     needs_pass: bool = False  # with fail_fast, it stops at the first claim that doesn't hold
     compares: bool = False  # with another audit, so every attack runs even after a failure
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from cil_export.common.errors import InputError
 from cil_export.common.files import file_digest
 from saecli.attacks.forms import form_of, starts
+from saecli.attacks.loop import alone
 from saecli.attacks.record import pattern_name
 from saecli.evaluation.result import load_result
 from saecli.perturbations.base import AnyPerturbation
@@ -25,13 +26,21 @@ class Store:
     def __init__(self, attackers: Attackers, folders: Sequence[Path], seed: int) -> None:
         """`folders` hold what earlier audits made."""
         self.attackers, self.releases, self.seed = attackers, attackers.releases, seed
+        self.folders = folders
         # What the inherited attacker has: f_1, and the copies that they made of it.
-        copies = [path for own in folders for path in attackers.copies_in(own).glob("*/*.onnx")]
-        self.inherited = {None, self.releases.open(0).file.sha256, *map(file_digest, copies)}
+        self.inherited = {None, self.releases.open(0).file.sha256}
         self.held: dict[object, Held] = {}
         self._patterns: set[object] = set()
+        self.read_folders()
+
+    def read_folders(self) -> None:
+        """For the files that have come since the last time."""
+        for folder in self.folders:
+            self.inherited.update(
+                map(file_digest, self.attackers.copies_in(folder).glob("*/*.onnx"))
+            )
         largest = max(_area(self.releases.pipeline(n).size) for n in range(len(self.releases)))
-        for path in _files_in(folders):
+        for path in (path for path in _files_in(self.folders) if path not in self.held):
             with suppress(InputError):  # a damaged one is made again, if it is needed
                 made = load_perturbation(path)
                 if made.threat.constraint.is_universal and _area(made.size) <= largest:
@@ -81,7 +90,7 @@ class Store:
 
     def load(self, held: Held) -> AnyPerturbation:
         if isinstance(held.source, Case):
-            return self.attackers.make(held.source)
+            return alone(self.attackers.make(held.source))
         return load_perturbation(held.source) if isinstance(held.source, Path) else held.source
 
     def with_a_file(self, held: Held, threat: Threat) -> Held:

@@ -1,19 +1,12 @@
-"""The three kinds of work in a sweep, and running them here.
+"""The three kinds of work in a sweep."""
 
-Each job writes its files whole, and can be done twice.
-"""
-
-import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from cil_export.common.errors import as_input_error, describe
-from cil_export.common.events import Listener, Message
+from cil_export.common.events import Listener
 from cil_export.common.files import write_atomically
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attack import attack
@@ -105,39 +98,6 @@ class EvaluateJob:
 Job = TrainJob | AttackJob | EvaluateJob
 
 
-class Failure(NamedTuple):
-    text: str
-    is_unexpected: bool = False
-
-
-def perform(job: Job, device: DeviceChoice, listener: Listener) -> Failure | None:
-    try:
-        job.run(device, listener)
-    except Exception as error:  # the other cells may still succeed
-        known = as_input_error(error)
-        if known:
-            return Failure(str(known))
-        for line in traceback.format_exc().splitlines():
-            listener(Message(line, warning=True))
-        return Failure(f"Unexpected {type(error).__name__}: {describe(error)}.", True)
-    return None
-
-
 @lru_cache(maxsize=2)
 def _pood(data: Data) -> ImageSet:
     return load_images(data.source, "train")
-
-
-class Runner:
-    """Runs jobs here, one at a time."""
-
-    def __init__(self, device: DeviceChoice, listener: Listener) -> None:
-        """`device` is never auto, so that all jobs take the same."""
-        self.device, self.listener = device, listener
-        self.waiting: list[Job] = []
-
-    def finished(self) -> Iterator[tuple[Job, Failure | None]]:
-        """Each job as it ends. More may be added to `waiting` meanwhile."""
-        while self.waiting:
-            job = self.waiting.pop(0)
-            yield job, perform(job, self.device, self.listener)

@@ -1,12 +1,9 @@
 """Running a grid, from wherever it last stopped."""
 
-import uuid
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -15,11 +12,11 @@ from cil_export.checkpoints import Checkpoints
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.files import write_atomically
 from cil_export.common.keys import key_of
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.record import default_name
 from saecli.attacks.targets import later_labels
+from saecli.common.outputs import require_writable
 from saecli.evaluation.result import Result, load_result
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.defenses import WRAPPERS
@@ -27,11 +24,13 @@ from saecli.models.graph_digest import graph_digest
 from saecli.models.owner_config import config_digests
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.files import load_perturbation
+from saecli.workflows.ray_runner import on_cluster
 from saecli.workflows.run_folder import RunFolder
+from saecli.workflows.runner import Cluster, Failure, Runner
 from saecli.workflows.sweep.grid import Grid, load_grid
-from saecli.workflows.sweep.jobs import AttackJob, EvaluateJob, Failure, Job, Runner, TrainJob
+from saecli.workflows.sweep.jobs import AttackJob, EvaluateJob, Job, TrainJob
 from saecli.workflows.sweep.plan import Cell, ModelSequence, Planner
-from saecli.workflows.sweep.settings import DEFAULT_FOLDER, Cluster
+from saecli.workflows.sweep.settings import DEFAULT_FOLDER
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,8 @@ def sweep(
 ) -> list[SweepRow]:
     """Every cell of the grid file, in order. A failed one doesn't stop the others."""
     grid, folder = grid if isinstance(grid, Grid) else load_grid(grid), Path(out).resolve()
-    with _runner(cluster, device, folder, dry_run, listener) as runner:
+    require_writable([None if dry_run else folder / "results" / "_"])
+    with _runner(cluster, device, folder, listener) as runner:
         preset = grid.preset or default_preset(torch.device(runner.device))
         cells = Planner(grid, folder, preset, not dry_run, listener).cells()
         dispatcher = JobDispatcher(cells, folder, listener)
@@ -77,27 +77,13 @@ def _forgetting(victim: ModelSequence) -> float | None:
     return None
 
 
-@contextmanager
 def _runner(
-    cluster: Cluster | None, device: DeviceChoice, folder: Path, dry_run: bool, listener: Listener
-) -> Iterator[Runner]:
-    if cluster and not find_spec("ray"):
-        raise InputError("--ray needs Ray. Install saecli with its extra: pip install '.[ray]'.")
-    marker = folder / f".sweep-{uuid.uuid4().hex}"
-    if not dry_run:
-        write_atomically(marker, "")  # also shows at once whether the folder can be written
-    try:
-        if cluster is None:
-            yield Runner(
-                "cuda" if choose_device(device, listener).type == "cuda" else "cpu", listener
-            )
-            return
-        from saecli.workflows.sweep.ray_runner import RayRunner, connected
-
-        with connected(cluster.ray):
-            yield RayRunner(cluster, device, marker, listener)
-    finally:
-        marker.unlink(missing_ok=True)
+    cluster: Cluster | None, device: DeviceChoice, folder: Path, listener: Listener
+) -> AbstractContextManager[Runner[Job]]:
+    if cluster:
+        return on_cluster(cluster, device, folder, listener)
+    is_cuda = choose_device(device, listener).type == "cuda"
+    return nullcontext(Runner("cuda" if is_cuda else "cpu", listener))
 
 
 class JobDispatcher:
@@ -131,7 +117,7 @@ class JobDispatcher:
             cell, outcome, None, "", None if cell.place.defense in WRAPPERS else forgetting
         )
 
-    def run(self, runner: Runner) -> None:
+    def run(self, runner: Runner[Job]) -> None:
         runner.waiting += self._advance([cell for cell in self.cells if not self.outcome(cell)])
         for job, failure in runner.finished():
             cells = self.waiting.pop(job.output)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cil_export.common.events import Listener
-from saecli.attacks.loop import Batch, Learner
+from saecli.attacks.learner import Batch, Learner
 from saecli.attacks.pool import Pool
 from saecli.data.dataset import spread
 from saecli.models.contest import MASKED

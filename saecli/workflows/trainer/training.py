@@ -101,7 +101,7 @@ class Trainer:
                 f"steps on {len(self.pool):,} images, {about(loop.estimate_seconds())}."
             )
             self.listener(Message(text))
-        loop.run(checkpoint, self.key, self.listener)
+        loop.run(self.listener)
         weights = self._levelled()
         tuned = {name: tensor.detach().cpu().numpy() for name, tensor in weights.items()}
         path = checkpoint.with_suffix(".onnx")

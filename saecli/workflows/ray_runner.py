@@ -1,32 +1,37 @@
-"""A sweep's jobs as Ray tasks. Only their descriptions travel; the files are in a shared folder."""
+"""Jobs as Ray tasks. Only their descriptions travel; the files are in a shared folder."""
 
 import logging
+import math
 import os
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import ray
+import lazy_loader
 
 from cil_export.catalogue import METHODS
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError, describe
 from cil_export.common.events import Listener, Message, Progress
+from cil_export.common.files import write_atomically
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.catalogue import ATTACKS
-from saecli.workflows.sweep.jobs import Failure, Job, Runner, perform
-from saecli.workflows.sweep.settings import Cluster
+from saecli.workflows.runner import AnyJob, Cluster, Failure, Job, Runner, perform
+
+ray = lazy_loader.load("ray")
 
 RETRIES = 3
 MOST_SUBMITTED = 2000  # each wait goes through them all
 
 
-class RayRunner(Runner):
+class RayRunner(Runner[Job]):
     def __init__(
-        self, cluster: Cluster, device: DeviceChoice, marker: Path, listener: Listener
+        self, cluster: Cluster, device: DeviceChoice, folder: Path, listener: Listener
     ) -> None:
-        """`marker` is a file that only this sweep has written, in its folder."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         has_gpu = any(node.get("GPU") for node in nodes)
         wanted = device == "cuda" or (device == "auto" and has_gpu)
@@ -44,19 +49,25 @@ class RayRunner(Runner):
             num_cpus=cpus, num_gpus=gpus, max_retries=RETRIES, max_calls=int(gpus > 0)
         )
         self.task = remote(_on_worker)
-        cache = Path(os.environ.get("SAECLI_CACHE") or marker.parent / "cache").resolve()
+        self.marker = folder.resolve() / f".ray-{uuid.uuid4().hex}"  # which the workers look for
+        self.cache = Path(os.environ.get("SAECLI_CACHE") or folder / "cache").resolve()
+        self.slots = int(
+            sum(node.get("GPU" if gpus else "CPU", 0) for node in nodes) / (gpus or cpus)
+        )
+        self.deadline = math.inf  # by time.monotonic. Jobs that are left then are dropped
         plug_ins = ray.put((ATTACKS.registered, METHODS.registered))
-        self.arguments: tuple[Any, ...] = self.device, marker, cache, plug_ins
+        self.arguments: tuple[Any, ...] = self.device, self.marker, self.cache, plug_ins
 
     def finished(self) -> Iterator[tuple[Job, Failure | None]]:
         running: dict[Any, Job] = {}
-        while self.waiting or running:
+        write_atomically(self.marker, "")
+        while (self.waiting or running) and time.monotonic() < self.deadline:
             while self.waiting and len(running) < MOST_SUBMITTED:
                 job = self.waiting.pop(0)
                 task = self.task.options(name=f"saecli-{job.kind}")
                 running[task.remote(job, *self.arguments)] = job
-            (reference,), _ = ray.wait(list(running))
-            yield running.pop(reference), self._failure(reference)
+            for reference in ray.wait(list(running), timeout=1)[0]:
+                yield running.pop(reference), self._failure(reference)
 
     def _failure(self, reference: Any) -> Failure | None:
         try:
@@ -69,7 +80,11 @@ class RayRunner(Runner):
 
 
 def _on_worker(
-    job: Job, device: DeviceChoice, marker: Path, cache: Path, plug_ins: tuple[dict[str, Any], ...]
+    job: AnyJob,
+    device: DeviceChoice,
+    marker: Path,
+    cache: Path,
+    plug_ins: tuple[dict[str, Any], ...],
 ) -> tuple[Failure | None, list[Message]]:
     if not marker.exists():
         return Failure(f"A worker can't see {marker.parent}. Give a shared folder as --out."), []
@@ -87,12 +102,21 @@ def _on_worker(
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
+def on_cluster(
+    cluster: Cluster, device: DeviceChoice, folder: Path, listener: Listener
+) -> Iterator[RayRunner[Any]]:
+    """Meanwhile this process shares the workers' cache. Leaving ends whatever they still do."""
+    if not find_spec("ray"):
+        raise InputError("--ray needs Ray. Install saecli with its extra: pip install '.[ray]'.")
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(cluster.ray, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(f"There is no Ray cluster at {address}: {describe(error)}.") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+        raise InputError(f"There is no Ray cluster at {cluster.ray}: {describe(error)}.") from error
+    with ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)
+        runner = RayRunner[Any](cluster, device, folder, listener)
+        cleanup.callback(runner.marker.unlink, missing_ok=True)
+        if not os.environ.get("SAECLI_CACHE"):
+            os.environ["SAECLI_CACHE"] = str(runner.cache)
+            cleanup.callback(os.environ.pop, "SAECLI_CACHE")
+        yield runner
