@@ -69,7 +69,7 @@ def test_without_a_gate_it_only_measures_and_it_adapts_to_the_defense(cli):
     assert {(r.attack["settings"]["defense"], r.models[0].defense) for r in results} == {
         ("median",) * 2
     }
-    assert {r.attack["method"] for r in results} == {"sae-plus", "uap"}
+    assert {r.attack["method"] for r in results} == {"sae-plus", "soft-uap", "uap"}
 
 
 @pytest.mark.slow
@@ -244,6 +244,7 @@ def test_a_time_limit_passes_only_what_it_covered(cli, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Clock, "left", property(left))
+        patch.setattr("saecli.workflows.audit.waves.MOST_READY", 1)  # or both end in one wave
         found = report(cli, "--max-asr 1 --time-limit 1h", expect=3)
     assert (found["covered"], found["uncovered"]) == (["bicycle"], ["palm_tree"])
     verdicts = {result["target"]: result["verdict"]["status"] for result in found["results"]}

@@ -14,6 +14,7 @@ from saecli.evaluation.order import names_show_order
 from saecli.models.defenses import TRANSFORMS
 from saecli.models.differentiable import through_defense
 from tests.support import toy
+from tests.support.graphs import graph
 
 AUDIT = "audit models --dataset images --pood pood --clip none --json a.json"
 
@@ -96,3 +97,26 @@ def test_public_images_that_are_also_scored_are_never_trained_on(cli):
     (result,) = json.loads(Path("a.json").read_text())["results"]
     assert "5 images of pood are test images" in outcome.err
     assert result["attack"]["pood"]["images"] == 48
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("eps", "status"), [(16, "failed"), (1, "passed")])
+def test_a_network_that_turns_soft_gradients_round_gets_its_true_verdict(ask, eps, status):
+    """Each class has a decoy that never wakes. Beside one huge channel, it looks half awake."""
+    rows = ((toy.TEMPLATES - 128) / 255 * 4).transpose(0, 3, 1, 2)
+    constants = {
+        "w": np.concatenate([rows, rows, 0 * rows[:1]]),
+        "b": np.repeat([100, -100, 1e4], [6, 6, 1]),
+        "mix": np.concatenate([np.eye(6), -5 * np.eye(6), np.zeros((1, 6))]),
+        "c": -100 - rows.sum((1, 2, 3)) * 128 / 255 - np.square(rows).sum((1, 2, 3)) / 8,
+    }
+    nodes = [
+        helper.make_node("Conv", ["x", "w", "b"], ["maps"]),
+        helper.make_node("Relu", ["maps"], ["awake"]),
+        helper.make_node("Flatten", ["awake"], ["features"]),
+        helper.make_node("Gemm", ["features", "mix", "c"], ["z"]),
+    ]
+    onnx.save(graph(nodes, {k: v.astype("f") for k, v in constants.items()}), "models/v10.onnx")
+    found = ask(f"--leaked v10 --target bicycle --eps {eps} --max-direct-asr 0.4", expect=None)
+    rates = found["direct"][0]["support"]["attacks"]
+    assert found["status"] == status and rates["soft gradients"] < 0.05

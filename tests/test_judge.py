@@ -113,7 +113,7 @@ def test_level_figures_far_below_the_limit_pass_and_every_member_has_run():
     evidence = table(lambda name, steps: 0.1)
     assert verdict(evidence)[0] == "passed"
     steps = [steps_of(evidence.progress(member)[-1].case) for member in evidence.members]
-    assert steps == [600, 100, 400, 100, 100]
+    assert steps == [600, 100, 400, 200, 100]
 
 
 @pytest.mark.parametrize("place", range(5))

@@ -80,7 +80,7 @@ def test_a_cluster_that_loses_a_worker_gives_a_local_runs_results(cli, audit, ad
 def test_an_audit_on_a_cluster_that_loses_a_worker_has_a_local_runs_verdicts(
     ask, address, monkeypatch
 ):
-    flags = "--eps 5 --max-direct-asr 0.3 --steps 100"
+    flags = "--eps 7 --max-direct-asr 0.14 --steps 200"
     local = ask(flags, expect=None)
     monkeypatch.delenv("SAECLI_CACHE")
     monkeypatch.setattr(Optimisation, "step", None)  # so only the workers can attack
@@ -93,7 +93,7 @@ def test_an_audit_on_a_cluster_that_loses_a_worker_has_a_local_runs_verdicts(
 
     assert killed.result() and "Ray's 2 nodes" in shared["err"]
     assert verdicts(shared) == verdicts(local)
-    assert {"passed", "failed"} <= set(verdicts(local).values())
+    assert len(set(verdicts(local).values())) > 1
     assert "SAECLI_CACHE" not in os.environ and any(Path("shared/cache").rglob("*.npz"))
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cil_export.common.errors import InputError
 from cil_export.common.registry import Registry
+from cil_export.common.settings import Frozen
 from saecli.attacks.declaration import RESOURCES, Attack, Recipe
 
 _QUICK = Recipe(16, 0.01, steps=300, pood_images=2000, decays=True)
@@ -13,6 +14,11 @@ _EACH_IMAGE = Recipe(16, 0, steps=100, pood_images=64)
 _EACH_PHOTO = replace(_EACH_IMAGE, pood_images=8)
 _TWO_TERMS = ("clip_weight", "surrogate_weight", "augment", "clip_size", "defense")
 _NETWORK = ("width", "defense")
+
+
+class SoftOptions(Frozen):
+    exact: bool = False  # gradients, for a network on which the soft ones mislead
+
 
 _BUILT_IN = {
     "sae": Attack(
@@ -42,6 +48,7 @@ _BUILT_IN = {
         "saecli.attacks.soft_uap:SoftUap",
         Recipe(4, 0.03, steps=800, pood_images=3000, decays=True),
         Recipe(32, 0.03, steps=800, pood_images=20_000, decays=True),
+        own_options=SoftOptions,
         options=("defense",),
         stronger="more --steps",
     ),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from saecli.attacks.catalogue import SoftOptions
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.objective import Objective
 from saecli.attacks.passes import Network
@@ -26,14 +27,20 @@ class SoftUap(Universal):
     """
 
     def __init__(
-        self, settings: AttackSettings, objective: Objective, pool: Pool, model: FirstModel
+        self,
+        settings: AttackSettings,
+        objective: Objective,
+        pool: Pool,
+        model: FirstModel,
+        options: SoftOptions,
     ) -> None:
         def loss(contest: Contest) -> Tensor:
             return (contest.log_odds() / (WIDTH * model.logit_spread)).atan()
 
-        term = Term("surrogate", 1, partial(objective.loss, loss, is_soft=True))
+        network = Network(model.surrogate, is_soft=not options.exact)
+        term = Term("surrogate", 1, partial(objective.loss, loss, is_soft=network.is_soft))
         super().__init__([term], pool.size, settings)
-        self.augments, self.network = False, Network(model.surrogate, is_soft=True)
+        self.augments, self.network = False, network
 
     def optimisers(self, rate: float) -> list[Optimizer]:
         # The loss is nearly flat far from the boundary, and Adam's usual floor would stall it.

@@ -23,22 +23,19 @@ AIMED_SHARE = 1 / 4
 SMALL_BATCH = 4  # on a CPU, more steps on fewer images go further
 _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep", "pood_drop"}
 
-_SOFT, _UNAUGMENTED, _FLAT = (
-    "soft gradients",
-    "SAE+ without augmentation",
-    "cross-entropy, flat start",
-)
+_SOFT, _EXACT = "soft gradients", "exact gradients, random start"
+_UNAUGMENTED, _FLAT = "SAE+ without augmentation", "cross-entropy, flat start"
 # These follow one loss on the images as they are, so they share their steps.
 _PLAIN: dict[str, dict[str, Any]] = {
     _SOFT: {"method": "soft-uap"},
     _UNAUGMENTED: {"method": "sae-plus", "augment": False},
     "cross-entropy": {"method": "uap"},
-    "margin, random start": {"method": "uap", "loss": "margin", "start": "random"},
+    _EXACT: {"method": "soft-uap", "options": {"exact": True}, "start": "random"},
     _FLAT: {"method": "uap", "start": "flat"},
 }
 # Each attack's fewest steps, as a share of its usual ones, in the order in which they run. Some
 # take off late, so they get all their steps whatever their first figures are.
-_RESTARTS = {"margin, random start": 1 / 4, _FLAT: 1 / 4}
+_RESTARTS = {_EXACT: 1 / 2, _FLAT: 1 / 4}
 _ON_A_HARDENED_COPY = {"SAE+": 1 / 2, "cross-entropy": 1 / 2}
 _FEWEST: dict[tuple[str, str], dict[str, float]] = {
     ("inherited", "thumbnails"): {"SAE+": 1, _UNAUGMENTED: 1 / 4, _SOFT: 1},
@@ -116,11 +113,14 @@ class Ensembles(NamedTuple):
         return adapted
 
     def control(self, first: Member, is_retry: bool) -> Member:
-        """For an attack with no limit on δ, in the place of the ensemble that `first` leads."""
-        member, share = first, FIRST_STAGE
+        """For an attack with no limit on δ, in the place of the ensemble that `first` leads.
+
+        A retry has exact gradients, and more images.
+        """
+        member = first
         if first.settings.constraint.is_universal:
-            member, share = self._staged(_SOFT, 0), share * (4 if is_retry else 1)
-        steps = math.ceil(share * member.usual_steps)
+            member = self._staged("cross-entropy" if is_retry else _SOFT, 0)
+        steps = math.ceil(FIRST_STAGE * member.usual_steps)
         return first._replace(name="no limit", settings=member.settings, stages=(steps,))
 
     def _universal(self, attacker: str) -> list[Member]:

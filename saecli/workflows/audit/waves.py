@@ -1,5 +1,6 @@
 """Running many goals' attacks side by side, as rows of one batch."""
 
+import math
 from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 
@@ -40,7 +41,8 @@ def in_waves(
         alike = [
             t for t, own in loops.items() if own.kind == first.kind and own.steps <= first.steps
         ]
-        wave = alike[: first.most_rows()]
+        waves = math.ceil(len(alike) / first.most_rows())
+        wave = alike[: math.ceil(len(alike) / waves)]  # evenly, since a small last one is slow
         first.run(listener, beside=[loops[turn] for turn in wave[1:]])
         for turn in wave:
             go_on(turn, ready.pop(turn)[0])
