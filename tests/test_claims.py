@@ -31,7 +31,7 @@ def scores_of(path, pixels):
 
 
 def test_a_class_that_the_limit_cant_reach_is_unproved_and_not_covered(ask):
-    found = ask("--target palm_tree,apple --max-asr 1", expect=3)
+    found = ask("--target palm_tree,apple --max-asr 1 --steps 100", expect=3)
     assert (found["covered"], found["uncovered"]) == (["palm_tree"], ["apple"])
     assert "doesn't know apple" in found["claims"][0]["detail"]
 

@@ -99,7 +99,7 @@ def test_a_wave_holds_the_most_urgent_attack_and_shorter_ones_of_its_kind(attack
 
     monkeypatch.setattr(Optimisation, "run", run)
     monkeypatch.setattr(Optimisation, "most_rows", lambda loop: 2)
-    in_waves(range(5), step, lambda line: line, ignore)
+    in_waves(range(5), step, lambda line: line + 1, ignore)
     assert waves == [[0, 3], [1, 4], [2]]
 
 
@@ -112,7 +112,7 @@ def test_an_audit_of_every_class_shares_its_passes(ask, monkeypatch):
 
     monkeypatch.setattr(Surrogate, "__call__", noting)
     found = ask("--leaked v10 --eps 2 --max-direct-asr 0.9 --steps 20", expect=None)
-    assert sizes.count(4 * len(found["direct"])) >= 3 * 20 and len(found["direct"]) == 6
+    assert sizes.count(16 * len(found["direct"])) >= 3 * 20 and len(found["direct"]) == 6
 
 
 def test_the_soft_attack_overshoots_only_where_no_image_sees_it(attacker):

@@ -20,7 +20,8 @@ PLAIN_STEPS = 400
 TINY_SIDE = 32  # a larger δ has more to learn, so the leading attacks take twice the steps
 MOST_AIMS = 10  # rivals, for a goal that any of them serves
 AIMED_SHARE = 1 / 4
-SMALL_BATCH = 4  # on a CPU, more steps on fewer images go further
+# On a CPU, more steps on fewer images go further, unless --steps allows only so many.
+SMALL_BATCH, USUAL_BATCH = 4, 16
 _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep", "pood_drop"}
 
 _SOFT, _EXACT = "soft gradients", "exact gradients, random start"
@@ -183,8 +184,9 @@ class Ensembles(NamedTuple):
             changes = _PLAIN[name] | {
                 "steps": PLAIN_STEPS * (2 if is_long and not is_restart else 1)
             }
-            if self.preset == "quick" and (self.on_photos or is_restart):
-                changes["batch_size"] = SMALL_BATCH
+            is_small = (is_restart or name == _SOFT) and not self.attack.steps
+            if self.preset == "quick":
+                changes["batch_size"] = SMALL_BATCH if is_small or self.on_photos else USUAL_BATCH
         elif self.attack.method == changes["method"]:
             changes |= self._own_settings()
         settings, usual = self._settings(changes)

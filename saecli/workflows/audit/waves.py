@@ -9,6 +9,8 @@ from saecli.attacks.loop import Optimisation, Work
 
 MOST_READY = 64  # attacks that are held in memory, waiting for a pass
 
+Turn = tuple[float, int]  # a line's wait, and the line
+
 
 def in_waves(
     lines: Sequence[int],
@@ -16,15 +18,12 @@ def in_waves(
     wait: Callable[[int], float],
     listener: Listener,
 ) -> None:
-    """Repeats each line's `step` for as long as it says so. The least `wait` goes first.
-
-    The others whose attack is of the same kind join it, unless they would outlast it.
-    """
+    """Repeats each line's `step` for as long as it says so. The least `wait` goes first."""
     resting = [(wait(line), line) for line in lines]
     heapify(resting)
-    ready: dict[tuple[float, int], tuple[Work[bool], Optimisation]] = {}
+    ready: dict[Turn, tuple[Work[bool], Optimisation]] = {}
 
-    def go_on(turn: tuple[float, int], work: Work[bool]) -> None:
+    def go_on(turn: Turn, work: Work[bool]) -> None:
         try:
             ready[turn] = work, next(work)
         except StopIteration as end:
@@ -36,13 +35,24 @@ def in_waves(
             turn = heappop(resting)
             go_on(turn, step(turn[1]))
             continue
-        loops = {turn: ready[turn][1] for turn in sorted(ready)}
-        first = loops[min(loops)]
-        alike = [
-            t for t, own in loops.items() if own.kind == first.kind and own.steps <= first.steps
-        ]
-        waves = math.ceil(len(alike) / first.most_rows())
-        wave = alike[: math.ceil(len(alike) / waves)]  # evenly, since a small last one is slow
-        first.run(listener, beside=[loops[turn] for turn in wave[1:]])
+        wave = _next_wave({turn: ready[turn][1] for turn in sorted(ready)})
+        first, *others = (ready[turn][1] for turn in wave)
+        first.run(listener, beside=others)
         for turn in wave:
             go_on(turn, ready.pop(turn)[0])
+
+
+def _next_wave(loops: dict[Turn, Optimisation]) -> list[Turn]:
+    """An urgent attack, with those of its kind that won't outlast it.
+
+    An image costs more in a small pass, so a wave that could be fuller waits longer.
+    """
+    waves: dict[object, list[Turn]] = {}
+    for turn, first in loops.items():
+        if (first.kind, first.steps) not in waves:
+            fit = [
+                t for t, own in loops.items() if own.kind == first.kind and own.steps <= first.steps
+            ]
+            size = math.ceil(len(fit) / math.ceil(len(fit) / first.most_rows()))  # split evenly
+            waves[first.kind, first.steps] = [turn, *(t for t in fit if t != turn)][:size]
+    return min(waves.values(), key=lambda wave: wave[0][0] / len(wave))
