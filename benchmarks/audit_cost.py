@@ -11,20 +11,36 @@ import argparse
 import os
 import resource
 import time
+from statistics import fmean
 from tempfile import TemporaryDirectory
+from unittest import mock
+
+import torch
 
 import saecli
 from benchmarks.plain import Release, universal_pgd
 from cil_export.common.allocator import keep_freed_memory
 
-BATCH, TIMED_STEPS = 16, 30
+BATCH, SECONDS_BETWEEN_TIMINGS = 16, 10
 
 
-def unit_seconds(release, images):
-    universal_pgd(release, images, release.classes[0], 8, 3)
-    start = time.process_time()
-    universal_pgd(release, images, release.classes[0], 8, TIMED_STEPS)
-    return (time.process_time() - start) / (TIMED_STEPS * BATCH)
+class Unit:
+    """A listener that times a plain gradient now and then, since a machine's pace drifts."""
+
+    def __init__(self, release, images):
+        self.release, self.images, self.times, self.due = release, images, [], 0
+
+    def __call__(self, event):
+        if time.monotonic() >= self.due:
+            start = time.process_time()
+            with mock.patch("saecli.models.operators.windows.SMALL_MAP", 0), torch.enable_grad():
+                universal_pgd(self.release, self.images, self.release.classes[0], 8, 1)
+            self.times.append(time.process_time() - start)
+            self.due = time.monotonic() + SECONDS_BETWEEN_TIMINGS + 20 * self.times[-1]
+
+    @property
+    def seconds(self):
+        return fmean(self.times[1:] or self.times) / BATCH
 
 
 def main(temporary):
@@ -46,9 +62,9 @@ def main(temporary):
     informed = saecli.load_images(given.dataset, "train") if given.informed else None
     release = Release(spec)
     practice = release.read((informed or pood).sample(3000, 0))
-    unit = unit_seconds(release, practice)
+    unit = Unit(release, practice)
 
-    def audit():
+    def audit(listener):
         start = time.process_time()
         found = saecli.audit(
             *([spec], test, pood, saecli.AttackSettings(eps=given.eps, clip="none")),
@@ -56,19 +72,21 @@ def main(temporary):
             gate=saecli.Gate(max_direct_asr=given.max_direct_asr),
             informed=informed,
             out=folder,
+            listener=listener,
         )
         return found, time.process_time() - start
 
     start = time.monotonic()
-    found, seconds = audit()
+    found, seconds = audit(unit)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"The audit takes {time.monotonic() - start:.0f} s by the clock, and {peak:.2f} GiB.")
-    unit = (unit + unit_seconds(release, practice)) / 2  # a machine's pace drifts
-    each = seconds / len(found.direct)
+    each, unit = (seconds - sum(unit.times)) / len(found.direct), unit.seconds
     print(
         f"A unit is {1000 * unit:.1f} ms. A class takes {each:.0f} s, or {each / unit:,.0f} units."
     )
-    print(f"A repeat takes {audit()[1]:.0f} s, without starting Python.", flush=True)
+    print(
+        f"A repeat takes {audit(lambda event: None)[1]:.0f} s, without starting Python.", flush=True
+    )
     for result in found.direct:
         line = f"{result.target}: {result.verdict.status}, at {result.sasr:.1%}"
         line += f" after {result.support.steps} steps"

@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from saecli.models.interpreter import Interpreter
 from saecli.models.operators.refusal import Unsupported
+from saecli.models.operators.windows import FixedConvolution, convolution
 from tests.support.graphs import graph, normal
 
 A = np.array
@@ -149,3 +150,19 @@ def test_onnxruntimes_own_operators(case):
     model = graph(nodes, weights | {"shape": A([2, 21, 7])}, 7)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     assert_as_onnxruntime(model)
+
+
+@pytest.mark.parametrize("side", [(2, 2), (1, 1), (1, 3)])
+@pytest.mark.parametrize(
+    "window", [{"pads": [1, 1, 1, 1]}, {"pads": [1, 2, 1, 0], "strides": [2, 1]}], ids=str
+)
+def test_a_convolution_of_a_small_map_as_one_matrix_is_the_same(side, window):
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (
+        torch.randn(s, generator=generator) for s in [(2, 5, *side), (7, 5, 3, 3), 7]
+    )
+    fixed = FixedConvolution()
+    torch.testing.assert_close(
+        fixed(x, weight, bias, **window), convolution(x, weight, bias, **window)
+    )
+    assert fixed.matrix is not None

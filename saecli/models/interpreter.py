@@ -15,6 +15,7 @@ from saecli.models.graph_search import FLOATS, attributes_of, full_name, opset_o
 from saecli.models.operators import NUMBERS, OPERATORS
 from saecli.models.operators.arithmetic import element_type
 from saecli.models.operators.refusal import Unsupported
+from saecli.models.operators.windows import FixedConvolution, convolution
 
 
 class _Step(NamedTuple):
@@ -59,6 +60,8 @@ class Interpreter:
         for place, parameter in enumerate(parameters_of(node)[: len(inputs)]):
             if parameter in NUMBERS and inputs[place] in self.constants:
                 inputs[place] = (self.constants[inputs[place]].tolist(),)
+        if function is convolution and inputs[1] in self.constants:
+            function = FixedConvolution()
         return partial(function, **attributes), inputs
 
     def move_to(self, device: torch.device) -> None:
