@@ -197,3 +197,10 @@ def test_ten_rises_at_the_tolerance_fail_together_at_most_one_run_in_twenty():
                 for old, new in pairs
             )
     assert failures[10] <= 5 < failures[1]
+
+
+def test_a_long_stage_takes_larger_batches_and_as_many_images():
+    soft = unmeasured(THREAT.having("judged")).members[0]
+    stages = [soft.settings_at(stage) for stage in range(len(soft.stages))]
+    assert [own.batch_size for own in stages] == [4, 4, 4, 8, 16, 16, 16, 16]
+    assert sum(own.steps * own.batch_size for own in stages) == 4 * soft.stages[-1]

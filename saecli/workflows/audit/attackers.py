@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cil_export.common.errors import InputError
-from cil_export.common.files import derive_seed, write_atomically
+from cil_export.common.files import write_atomically
 from cil_export.common.images import Geometry, Size
 from saecli.attacks.attacker import Attacker
 from saecli.attacks.loop import Work
@@ -107,10 +107,7 @@ class Attackers:
 
     def prepare(self, case: Case, start: AnyPerturbation | None = None) -> AttackRun:
         _, member, stage = case
-        seed = derive_seed(member.settings.seed, stage) % 2**32 if stage else member.settings.seed
-        settings = member.settings.model_copy(
-            update={"steps": case.new_steps or None, "seed": seed}
-        )
+        settings = member.settings_at(stage)
         attacker, threat, aim = self.of(case), self.attacked(case), None
         if member.aim is not None:
             rivals = attacker.rivals(threat, settings.under(threat))

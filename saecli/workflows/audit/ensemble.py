@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from cil_export.common.files import derive_seed
 from cil_export.common.images import Size, is_photo
 from cil_export.common.settings import Preset, Wrapper
 from saecli.attacks.settings import AttackSettings
@@ -22,6 +23,7 @@ MOST_AIMS = 10  # rivals, for a goal that any of them serves
 AIMED_SHARE = 1 / 4
 # On a CPU, more steps on fewer images go further, unless --steps allows only so many.
 SMALL_BATCH, USUAL_BATCH = 4, 16
+SHORT_STAGE = 100  # steps. On thumbnails, a longer one takes larger batches in place of more steps
 _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep", "pood_drop"}
 
 _SOFT, _EXACT = "soft gradients", "exact gradients, random start"
@@ -58,6 +60,7 @@ class Member(NamedTuple):
     photo_size: Size | None = None  # of the uploads that it adapts to
     hardens: Effort | None = None  # its own copy of f_1 first, and attacks that
     aim: int | None = None  # the one rival that it goes for, by rank
+    grows: bool = False  # its batch, in long stages
 
     @property
     def is_saved(self) -> bool:
@@ -67,6 +70,19 @@ class Member(NamedTuple):
     @property
     def is_trusted(self) -> bool:
         return self.stages[-1] >= TRUSTED_SHARE * self.usual_steps
+
+    def settings_at(self, stage: int) -> AttackSettings:
+        """Late stages have few neighbours to fill a pass, and gain as much from less noise."""
+        steps, batch = self.new_steps(stage), self.settings.batch_size
+        if self.grows:
+            times = min(max(1, steps // SHORT_STAGE), USUAL_BATCH // SMALL_BATCH)
+            steps, batch = steps // times, SMALL_BATCH * times
+        seed = derive_seed(self.settings.seed, stage) % 2**32 if stage else self.settings.seed
+        changes = {"steps": steps or None, "seed": seed} | ({"batch_size": batch} if batch else {})
+        return self.settings.model_copy(update=changes)
+
+    def new_steps(self, stage: int) -> int:
+        return self.stages[stage] - (self.stages[stage - 1] if stage else 0)
 
     def stages_to_reach(self, steps: int) -> int:
         """At least two if it has them, since a gain is the difference between two."""
@@ -122,7 +138,9 @@ class Ensembles(NamedTuple):
         if first.settings.constraint.is_universal:
             member = self._staged("cross-entropy" if is_retry else _SOFT, 0)
         steps = math.ceil(FIRST_STAGE * member.usual_steps)
-        return first._replace(name="no limit", settings=member.settings, stages=(steps,))
+        return first._replace(
+            name="no limit", settings=member.settings, stages=(steps,), grows=False
+        )
 
     def _universal(self, attacker: str) -> list[Member]:
         shares = _FEWEST[attacker, "photos" if self.on_photos else "thumbnails"] | _RESTARTS
@@ -197,7 +215,10 @@ class Ensembles(NamedTuple):
         # A plain attack's last doubling often adds a point or two, which looks like noise.
         full = 2 * usual if is_plain and not self.on_photos else usual
         fewest = math.ceil(fewest_share * usual)
-        return Member(name, settings, tuple(dict.fromkeys(stages)), usual, fewest, full)
+        grows = is_plain and settings.batch_size == SMALL_BATCH and not self.on_photos
+        return Member(
+            name, settings, tuple(dict.fromkeys(stages)), usual, fewest, full, grows=grows
+        )
 
     def _settings(self, changes: dict[str, Any]) -> tuple[AttackSettings, int]:
         """With its usual steps."""

@@ -23,8 +23,7 @@ class Case(NamedTuple):
 
     @property
     def new_steps(self) -> int:
-        stages = 0, *self.member.stages
-        return stages[self.stage + 1] - stages[self.stage]
+        return self.member.new_steps(self.stage)
 
 
 class Held(NamedTuple):
