@@ -26,7 +26,7 @@ gpu-check: install
 # Python, give PIP_FLAGS="--python-version 3.12". There, `pip install --no-deps wheels/*.whl`.
 wheels:
 	rm -rf wheels
-	$(DOWNLOAD) onnxscript pydantic pillow platformdirs lazy-loader pyyaml tomli-w safetensors ftfy regex
+	$(DOWNLOAD) onnxscript pydantic pillow platformdirs lazy-loader pyyaml tomlkit safetensors ftfy regex
 	$(DOWNLOAD) --no-deps timm open_clip_torch
 	rm -f wheels/numpy-* wheels/sympy-* wheels/mpmath-*
 	test $$(cat wheels/*.whl | wc -c) -lt $$((30 * 1024 * 1024))

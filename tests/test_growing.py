@@ -66,6 +66,24 @@ def test_a_convolutional_head_grows_with_its_reshape(ending):
     assert grown.file.outline.graph.output[0].type.tensor_type.shape.dim[1].dim_value == 6
 
 
+def test_both_layers_of_an_averaged_head_grow_and_the_best_five_stay_five():
+    nodes = [
+        node("Flatten", ["x"], ["row"]),
+        node("Gemm", ["row", "w1", "b1"], ["first"], transB=1),
+        node("Gemm", ["row", "w2", "b2"], ["second"], transB=1),
+        node("Add", ["first", "second"], ["both"]),
+        node("Div", ["both", "two"], ["y"]),
+    ]
+    weights = {f"w{n}": n * normal(5, 3 * toy.SIDE**2) / 30 for n in (1, 2)}
+    numbers = {"b1": normal(5), "b2": normal(5), "two": np.array(2, "f")}
+    proto = graph(nodes, weights | numbers)
+    proto.graph.node.append(node("Constant", [], ["k"], value_ints=[5]))
+    proto.graph.node.append(node("TopK", ["y", "k"], ["scores", "best"]))
+    proto.graph.output.append(helper.make_tensor_value_info("best", TensorProto.INT64, ["N", 5]))
+    grown = grown_from(opened(proto))
+    assert grown.file.outline.graph.output[1].type.tensor_type.shape.dim[1].dim_value == 5
+
+
 def test_an_old_graph_that_lists_its_weights_as_inputs_grows():
     grown_from(opened(onnx.load(toy.model("old.onnx", weights_as_inputs=True, opset=8, batch=2))))
 

@@ -16,6 +16,8 @@ import yaml
 from onnx import helper
 
 import saecli
+from saecli.models.spec import ModelSpec
+from saecli.workflows.retrain.publishing import next_release
 from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
 from tests.support.graphs import graph
@@ -86,9 +88,8 @@ def test_chosen_classes_come_before_those_that_the_label_list_foresees(cli):
     Path("models/labels.txt").write_text("\n".join(["# ours", *NAMES]))
     cli(f"{UPDATE} --add Rising")
     test = shapes([0, 0, 0, 0, 20], 1)
-    assert labels() == [*NAMES[:3], "rising", "right"]
+    assert labels() == ["# ours", *NAMES[:3], "rising", "right"]
     assert (answers("models/model_2.onnx", test) == 3).all()
-    assert Path("models/labels.txt.model_1.bak").read_text().startswith("# ours")
 
 
 def test_a_sequence_file_gets_the_new_release(cli):
@@ -98,6 +99,91 @@ def test_a_sequence_file_gets_the_new_release(cli):
     assert [(m.path.name, m.labels) for m in saecli.find_models("models")] == [
         (f"model_{number}.onnx", tuple(NAMES)) for number in (1, 2)
     ]
+
+
+def test_a_named_sequence_file_keeps_its_comments_and_doesnt_cap_the_new_release(cli):
+    Path("ours.toml").write_text(
+        '# ours\nlearned = 3\nlabels = "models/labels.txt"\n'
+        '[[models]]\npath = "models/model_1.onnx"'
+    )
+    assert "now the newest release" in cli("update ours.toml --dataset images --steps 200").out
+    found = saecli.find_models("ours.toml")
+    assert [(m.path.name, m.learned) for m in found] == [("model_1.onnx", 3), ("model_2.onnx", 5)]
+    assert Path("ours.toml").read_text().startswith("# ours") and labels() == NAMES
+    assert not [*Path("models/model_2-work").glob("*.onnx")]
+
+
+def test_settings_that_name_one_file_come_to_name_the_new_one_too(cli):
+    Path("saecli.toml").write_text('models = "models/model_1.onnx"  # ours\ndataset = "images"')
+    assert "with it models/labels.txt, saecli.toml" in cli("update --steps 200").err
+    text = Path("saecli.toml").read_text()
+    assert 'models = ["models/model_1.onnx", "models/model_2.onnx"]  # ours' in text
+
+
+@pytest.mark.parametrize("inner", ["model.onnx", "onnx/model.onnx"])
+def test_an_optimum_folder_is_followed_by_another(cli, inner):
+    shutil.rmtree("models")
+    Path("models/v1", inner).parent.mkdir(parents=True)
+    release(f"models/v1/{inner}")
+    config = json.dumps({"model_type": "ours", "id2label": dict(enumerate(NAMES[:3]))})
+    Path("models/v1/config.json").write_text(config)
+    cli(f"{UPDATE} --steps 200")
+    found = [(spec.path.as_posix(), spec.labels) for spec in saecli.find_models("models")]
+    assert found == [(f"models/v1/{inner}", (*NAMES[:3],)), (f"models/v2/{inner}", (*NAMES,))]
+    assert json.loads(Path("models/v2/config.json").read_text())["model_type"] == "ours"
+
+
+@pytest.mark.parametrize("renames", range(3))
+def test_a_repeat_completes_a_publication_that_was_killed(cli, monkeypatch, renames):
+    Path("models/sequence.toml").write_text('models = ["model_1.onnx"]')
+    done, replace = [], Path.replace
+
+    def replace_or_die(path, target):
+        if path.suffix == ".staged":
+            if len(done) == renames:
+                raise KeyboardInterrupt
+            done.append(path)
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_or_die)
+        cli(f"{UPDATE} --steps 200", expect=None)
+    assert "That is now complete" in cli(UPDATE, expect=2).err
+    assert [spec.labels for spec in saecli.find_models("models")] == [(*NAMES,)] * 2
+
+
+def test_an_update_without_limits_refuses_labels_that_make_the_model_guess(cli):
+    toy.write_labels("models/labels.txt", ["down", "left", "up"])
+    assert "above chance" in cli(UPDATE, expect=2).err
+
+
+def test_a_label_list_that_cant_keep_its_form_is_left_to_the_team(cli):
+    rows = [f"{n},{name},{50 + n}" for n, name in enumerate(NAMES)]
+    Path("models/labels.txt").write_text("\n".join(["index,name,images", *rows[:3]]))
+    assert "Put right, rising after left" in cli(UPDATE, expect=2).err
+    Path("models/labels.txt").write_text("\n".join(["index,name,images", *rows]))
+    cli(f"{UPDATE} --steps 200")
+    assert labels()[1:] == rows
+
+
+@pytest.mark.parametrize(
+    ("names", "following"),
+    [
+        ("model_09", "model_10"),
+        ("v12", "v13"),
+        ("shop-3", "shop-4"),
+        ("3", "4"),
+        ("best", "best_2"),
+        ("resnet18", "resnet18_2"),
+        ("resnet18 resnet18_2", "resnet18_3"),
+        ("vit_224", "vit_224_2"),
+        ("efficientnet_b0", "efficientnet_b0_2"),
+        ("net10 net11", "net12"),
+    ],
+)
+def test_only_a_version_is_counted_up(names, following):
+    models = [ModelSpec(Path(f"{name}.onnx")) for name in names.split()]
+    assert next_release(models).stem == following
 
 
 def test_a_model_that_fails_never_joins_the_releases(cli):

@@ -22,7 +22,7 @@ TABLE_ONLY = {"out", "steps", "method", "batch-size", "baseline", "defense", "op
 # What harden and update don't take from [audit], and what they call otherwise.
 _AUDITS_OWN = {"out", "json", "html", "junit", "markdown"}
 _IN_RETRAINING = {"steps": "attack-steps"}
-AUDIT_FOLDER = "audit_folder"  # where those two are told of [audit]'s out
+FOR_RETRAINING = "retraining"  # where those two are told of the file, and of [audit]'s out
 
 
 def reading_config(command: Callable[..., None]) -> Callable[..., None]:
@@ -83,9 +83,9 @@ def _defaults(context: Context, path: Path, paths: set[str]) -> dict[str, Any]:
             "such as [audit]."
         )
     if "attack-steps" in commands[name]:  # it retrains a release, and is judged by the audit
-        audit = tables.get("audit", {})
+        audit, context.meta[FOR_RETRAINING] = tables.get("audit", {}), {"settings_file": path}
         if "out" in audit:
-            context.meta[AUDIT_FOLDER] = path.parent / str(audit["out"])
+            context.meta[FOR_RETRAINING]["audit_folder"] = path.parent / str(audit["out"])
         shared |= {_IN_RETRAINING.get(key, key): audit[key] for key in audit.keys() - _AUDITS_OWN}
     values = {
         key: value

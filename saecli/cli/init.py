@@ -42,7 +42,7 @@ class Flags(groups.Trusting, groups.ModelFlags):
 
 def init(context: Context, flags: Flags) -> None:
     """Check your models and images, and write a saecli.toml with a first limit."""
-    import tomli_w
+    import tomlkit
 
     from saecli.data.loading import load_images
     from saecli.judge.gate import Gate
@@ -77,7 +77,7 @@ def init(context: Context, flags: Flags) -> None:
         if is_typed(context, name) and name not in ("ci", "config")
     }
     template = Template((TEMPLATES / DEFAULT_FILE).read_text(encoding="utf-8"))
-    write_atomically(DEFAULT_FILE, template.substitute(inputs=tomli_w.dumps(inputs)))
+    write_atomically(DEFAULT_FILE, template.substitute(inputs=tomlkit.dumps(inputs)))
     installed = repository.installed_from()
     if flags.ci:
         text = (TEMPLATES / WORKFLOW.name).read_text(encoding="utf-8")

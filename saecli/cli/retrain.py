@@ -1,4 +1,3 @@
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +11,10 @@ from cil_export.common.errors import InputError
 from saecli.cli import groups
 from saecli.cli.auditing import AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
-from saecli.cli.config import AUDIT_FOLDER
+from saecli.cli.config import FOR_RETRAINING
 from saecli.cli.console import Display
 from saecli.cli.locations import locate, remembered, require_dataset
-from saecli.cli.options import ATTACKS, option, settings_from, several
+from saecli.cli.options import ATTACKS, is_typed, option, settings_from, several
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
 from saecli.report.blocks import Block, Command, Paragraph
@@ -67,10 +66,12 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
     from saecli.data.loading import held_out, load_images
     from saecli.models.sequence import find_models, model_classes
     from saecli.models.spec import ModelIO
+    from saecli.workflows.retrain.publishing import complete, next_release
 
     keep_freed_memory()
     with Display() as display:
         paths, folder = locate(flags.models or [], flags.run, display)
+        complete(paths[-1] if paths[-1].is_dir() else paths[-1].parent, display)
         known = remembered(folder)
         asked = AuditFlags.of(context, flags, known, steps=flags.attack_steps)
         evaluation, *others = asked.evaluations.values()
@@ -82,7 +83,7 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         train, test = load("train"), load("test")
         specs = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
         newest = specs[-1].path
-        out = flags.out or (Path("hardened", newest.name) if add is None else _next_name(newest))
+        out = flags.out or (Path("hardened", newest.name) if add is None else next_release(specs))
         require_writable([out], [flags.labels, *(spec.path for spec in specs)])
         if add is None and any(path.resolve() == out.resolve().parent for path in paths):
             raise InputError(f"{out} would be taken for a release. Write it to another folder.")
@@ -97,12 +98,8 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         )
         attacks = retrain.limits_a_threat(asked.gate)
         public, informed = asked.attackers_images(flags, source, known, display, attacks)
-        job = (
-            retrain.harden if add is None else partial(retrain.update, add=add, labels=flags.labels)
-        )
-        settings = settings_from(HardenSettings, context)
-        if AUDIT_FOLDER in context.meta:
-            settings = settings.model_copy(update={AUDIT_FOLDER: context.meta[AUDIT_FOLDER]})
+        job = retrain.harden if add is None else partial(retrain.update, add=add)
+        settings = settings_from(HardenSettings, context, **context.meta.get(FOR_RETRAINING, {}))
         retrained = job(
             *(specs, train, test, public, asked.attack, out),
             *(settings, asked.settings_now()),
@@ -117,6 +114,10 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
     work.remember(
         **known.model_dump() | {"dataset": None, "held_out": fifth.fingerprint if fifth else None}
     )
+    if add is not None and retrained.path == out:  # as the next audit will find them
+        paths = [*paths, out] if paths[-1].suffix.lower() == ".onnx" else paths
+        found = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
+        paths = paths if found[-1].path.resolve() == out.resolve() else []
     steps = _next_steps(context, retrained, paths, source, work.path if fifth else None)
     publish(
         retrain_report(retrained, settings_in_force(context), steps), reports, retrained.to_json
@@ -124,17 +125,10 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
     raise Exit(EXIT_CODES[retrained.status])
 
 
-def _next_name(newest: Path) -> Path:
-    """model_3.onnx is followed by model_4.onnx."""
-    match = re.fullmatch(r"(.*\D)?(\d{1,3})", newest.stem)
-    if match is None:
-        return newest.with_stem(f"{newest.stem}_2")
-    return newest.with_stem(f"{match[1] or ''}{int(match[2]) + 1:0{len(match[2])}}")
-
-
 def _next_steps(
     context: Context, retrained: "Retrained", paths: Sequence[Path], source: str, run: Path | None
 ) -> list[Block]:
+    """After an update, `paths` end in the new release, or there are none."""
     if retrained.accuracy is None:
         return []
     path, original = retrained.path, retrained.original
@@ -151,10 +145,12 @@ def _next_steps(
             again = suggested(context, context.info_name or "", eps=[retrained.largest_eps])
             steps.append(Command(f"To train for ε {retrained.largest_eps}", again))
         return steps
-    if any(folder.resolve() == path.resolve().parent for folder in paths):
+    if retrained.added and paths:
         return [
             Paragraph(f"Wrote {path}, which is now the newest release."),
-            Command("To audit it again", gate()),
+            Command(
+                "To audit it again", gate(models=paths) if is_typed(context, "models") else gate()
+            ),
         ]
     where = (
         f"after {original}, as the newest release"

@@ -54,11 +54,12 @@ def with_more_classes(model: OnnxClassifier, names: Sequence[str]) -> onnx.Model
         joining = next(node for node in graph.node if list(node.input) == parts)
         joining.CopyFrom(helper.make_node("Identity", [layer.weight], list(joining.output)))
     growth = _Growth(model.width or 0, [*stored[layer.weight].dims], layer.class_axis, names)
-    after = search.from_image(graph, output)
-    head = [node for node in graph.node if after.intersection(node.output)]
-    if sum(map(search.is_layer, head)) > 1:
-        raise _refusal(model, "another layer reads its scores")
     varying = search.from_image(graph, model.signature.input)
+    outputs = [output, *_twins(graph, model.signature.input, output)]
+    after = search.from_image(graph, *outputs)
+    head = [node for node in graph.node if after.intersection(node.output)]
+    if sum(map(search.is_layer, head)) > len(outputs):
+        raise _refusal(model, "another layer reads its scores")
     constants = {name for node in head for name in node.input} - varying
     on_weights = search.needed_for(graph, constants, search.values_read)
     operators = [node.op_type for node in head]
@@ -71,10 +72,22 @@ def with_more_classes(model: OnnxClassifier, names: Sequence[str]) -> onnx.Model
             growth.label_lists(node)
     reshaping = [node for node in head if node.op_type in ("Reshape", "Expand")]
     _rewrite_shapes(model, graph, reshaping, growth)
+    best = [name for node in head if node.op_type == "TopK" for name in node.output]
+    after -= search.from_image(graph, *best)  # there are k of them, whatever the classes
     _declare_shapes(proto, after, {name for node in on_weights for name in node.output}, growth)
     _extend_metadata(model, proto, growth)
     _verify(model, proto, len(names), operators)
     return proto
+
+
+def _twins(graph: onnx.GraphProto, image: str, output: str) -> list[str]:
+    """The outputs of the layers whose scores are added to these, as in a distilled DeiT."""
+    after = search.from_image(graph, output)
+    others = search.from_image(graph, image) - after
+    sums = [node for node in graph.node if node.op_type in ("Add", "Sum", "Mean")]
+    added = [name for node in sums if after.intersection(node.input) for name in node.input]
+    layers = [search.find_last_layer(graph, image, name) for name in added if name in others]
+    return [layer.output[0] for layer in layers if layer]
 
 
 def _refusal(model: OnnxClassifier, cause: str) -> InputError:

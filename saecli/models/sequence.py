@@ -10,7 +10,7 @@ from itertools import chain, combinations, groupby
 from pathlib import Path
 from typing import NamedTuple
 
-import tomli_w
+import tomlkit
 from pydantic import Field, PositiveInt
 
 from cil_export.common.errors import InputError, reading
@@ -49,7 +49,7 @@ class _SequenceFile(_Declared):
 
 
 class _Place(NamedTuple):
-    folder: Path
+    file: Path  # its sequence file, which needn't exist
     declared: _SequenceFile
     entries: list[_Entry]
     is_sorted: bool  # by name, since nobody gave their order
@@ -68,7 +68,7 @@ def find_models(
     to read an ambiguous label list.
     """
     places = [_locate(Path(path)) for path in paths]
-    files = [place.folder / entry.path for place in places for entry in place.entries]
+    files = [place.file.parent / entry.path for place in places for entry in place.entries]
     if len(files) == len(paths):
         by_folder = (list(run) for _, run in groupby(range(len(files)), lambda n: files[n].parent))
         for numbers in list(range(len(files))), *by_folder:
@@ -77,7 +77,10 @@ def find_models(
                     places[number] = places[number]._replace(is_sorted=True)
     clues = Clues(cache(lambda: _most_outputs(files)), class_names)
     names = _names(labels, Path(), clues) if labels else None
-    return [spec for place in places for spec in _specs(place, names, io or ModelIO(), clues)]
+    specs = [spec for place in places for spec in _specs(place, names, io or ModelIO(), clues)]
+    if isinstance(labels, str | Path):
+        specs = [replace(spec, label_file=Path(labels)) for spec in specs]
+    return specs
 
 
 def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:
@@ -92,7 +95,7 @@ def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:
             **spec.io.model_dump(),
         }
         entries.append({key: value for key, value in declared.items() if value is not None})
-    write_atomically(path, tomli_w.dumps({"format": FORMAT, "models": entries}))
+    write_atomically(path, tomlkit.dumps({"format": FORMAT, "models": entries}))
 
 
 def self_contained(spec: ModelSpec) -> ModelSpec:
@@ -204,15 +207,17 @@ def _locate(path: Path) -> _Place:
     if not entries:
         raise InputError(f"{folder} holds no .onnx files.")
 
-    return _Place(folder, declared, entries, not declared.models and len(entries) > 1)
+    return _Place(file, declared, entries, not declared.models and len(entries) > 1)
 
 
 def _specs(
     place: _Place, labels: tuple[str, ...] | None, flags: ModelIO, clues: Clues
 ) -> Iterator[ModelSpec]:
-    folder, declared, entries, is_sorted = place
+    file, declared, entries, is_sorted = place
+    folder, listed, label_file = file.parent, declared.labels or LABELS_FILE, None
     if labels is None and (declared.labels or (folder / LABELS_FILE).exists()):
-        labels = _names(declared.labels or LABELS_FILE, folder, clues)
+        labels = _names(listed, folder, clues)
+        label_file = folder / listed if isinstance(listed, str) else None
     for entry in entries:
         path, learned = folder / entry.path, entry.learned or declared.learned
         masked = declared.mask_unlearned if entry.mask_unlearned is None else entry.mask_unlearned
@@ -228,6 +233,8 @@ def _specs(
             bool(masked),
             source,
             is_sorted,
+            Path(source) if source else label_file,
+            file,
         )
 
 

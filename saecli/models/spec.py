@@ -101,6 +101,9 @@ class ModelSpec:
     mask_unlearned: bool = False
     labels_from: str | None = field(default=None, compare=False)  # a file that nobody named
     is_sorted_by_name: bool = False  # nobody gave its place in the sequence
+    # Where an update enters its release. The sequence file needn't exist.
+    label_file: Path | None = field(default=None, compare=False)
+    sequence_file: Path | None = field(default=None, compare=False)
 
     def declared(self) -> "ModelSpec":
         """All but where it is, and how it was found."""

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import tomli_w
+import tomlkit
 from safetensors.numpy import load_file
 
 import saecli
@@ -44,7 +44,7 @@ class Trial(Record):
         Path("saecli.toml").unlink(missing_ok=True)
         if self.world.given == "file":
             section = "evaluate" if name == "evaluate" else "audit"
-            Path("saecli.toml").write_text(tomli_w.dumps({section: settings}))
+            Path("saecli.toml").write_text(tomlkit.dumps({section: settings}))
             settings = {}
         return super().run(name, settings | (own or {}))
 

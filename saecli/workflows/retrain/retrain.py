@@ -1,14 +1,14 @@
 """Hardening a release, or adding classes to it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cil_export.common.errors import InputError
-from cil_export.common.events import Listener, ignore
-from cil_export.common.files import exclusive
+from cil_export.common.events import Listener, Message, ignore
+from cil_export.common.files import exclusive, write_atomically
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.settings import AttackSettings
-from saecli.common.outputs import require_writable
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.gate import Gate
@@ -16,8 +16,8 @@ from saecli.models.spec import ModelSpec
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.settings import AuditSettings
-from saecli.workflows.retrain.new_classes import TeamFiles
 from saecli.workflows.retrain.outcome import Retrained
+from saecli.workflows.retrain.publishing import Publication
 from saecli.workflows.retrain.rounds import Job, limits_a_threat, work_folder
 from saecli.workflows.retrain.settings import HardenSettings
 
@@ -53,7 +53,8 @@ def harden(
         retrained = job.run()
         # What is there may be an earlier, good one.
         if retrained.status == "passed" or (retrained.accuracy and not job.out.exists()):
-            retrained = job.deliver(retrained)
+            write_atomically(job.out, retrained.path.read_bytes())
+            retrained = job.close(retrained)
     return retrained
 
 
@@ -78,18 +79,22 @@ def update(
     """As `harden`, but the result has more classes, and follows the newest release.
 
     It learns the classes of `train` that it lacks, or those of `add`. `labels` is the label list
-    to extend, if that isn't beside the models. Only a model that passes is written to `out`.
+    to extend, if `find_models` wasn't given it. Only a model that passes is written to `out`.
     """
     if Path(out).exists():
         raise InputError(f"{out} exists, and an update never replaces a release. Use another name.")
     given = test, pood, informed, train, attack, auditing, gate, evaluation
     request = Request.of(*given, work_folder(Path(out)) / "audit", device, listener)
-    job = Job(models, train, request, settings or HardenSettings(), Path(out), add)
-    files = TeamFiles(job.newest, job.added, Path(labels) if labels else None)
-    require_writable([files.label_file if files.label_list_changes else None])
+    settings = settings or HardenSettings()
+    job = Job(models, train, request, settings, Path(out), add)
+    named = replace(models[-1], label_file=Path(labels)) if labels else models[-1]
+    publication = Publication([*models[:-1], named], job.added, job.out, settings.settings_file)
+    if publication.files:
+        changed = ", ".join(map(str, publication.files))
+        listener(Message(f"If it passes, {out} is written, and with it {changed}."))
     with exclusive(job.work):
         retrained = job.run()
         if retrained.status == "passed" and not job.out.exists():
-            retrained = job.deliver(retrained)
-            files.enter(job.out)
+            publication.publish(retrained.path.read_bytes())
+            retrained = job.close(retrained)
     return retrained

@@ -13,6 +13,7 @@ from cil_export.common.events import Message, about, ignore
 from cil_export.common.files import file_digest, write_atomically
 from cil_export.common.images import is_photo
 from saecli.attacks.attacker import attacked_size
+from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import expand_targets
 from saecli.common.names import listing
 from saecli.common.outputs import require_writable
@@ -29,7 +30,7 @@ from saecli.models.growing import with_more_classes
 from saecli.models.pipeline import defense_of
 from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
-from saecli.models.weights import trainable_weights, trained_share, with_new_weights
+from saecli.models.weights import other_outputs, trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
 from saecli.threats.goals import Target, WrongAnswer
 from saecli.threats.threat import Threat
@@ -99,6 +100,11 @@ class Job:
         if self.grown:
             start = self._as_release(self.work / "grown.onnx")
             write_atomically(start.path, self.grown.SerializeToString())
+        for name in other_outputs(self.newest) if self.added else ():
+            self.listener(Message(f"The output {name!r} gains no class.", warning=True))
+        if self.added:  # with no limit, nothing else would show that its labels are wrong
+            alone = self.request.with_(leaked=None, targets=(), ray=None)
+            replace(alone, gate=Gate(), attack=AttackSettings()).audit(self.models[-1:], False)
         before = None if self.added else self._audit_before()
         if before and before.status == "passed":
             self.listener(Message("It already meets the limits, so it needs no training."))
@@ -138,9 +144,12 @@ class Job:
             retrained = self._examine(trained, retrained.steps, before, self.request)
         return replace(retrained, largest_eps=self._largest_passing_eps(retrained))
 
-    def deliver(self, retrained: Retrained) -> Retrained:
-        write_atomically(self.out, retrained.path.read_bytes())
+    def close(self, retrained: Retrained) -> Retrained:
+        """Once `out` is written. An update is never repeated, so its large files can go."""
         self._write_sequence(self.out)
+        for pattern in ("*.onnx", "round-*.safetensors") if self.added else ():
+            for path in self.work.glob(pattern):
+                path.unlink()
         return replace(retrained, path=self.out)
 
     def _data(self) -> TrainingData:

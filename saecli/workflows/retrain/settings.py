@@ -14,3 +14,4 @@ class HardenSettings(Frozen):
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)  # at most, over all rounds
     max_accuracy_drop: Fraction | None = None
     audit_folder: Path = DEFAULT_FOLDER  # the team's next audit will try the perturbations in it
+    settings_file: Path | None = None  # a saecli.toml, whose `models` an update may have to extend

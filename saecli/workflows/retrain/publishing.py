@@ -1,0 +1,186 @@
+"""Entering an update's release among the team's files, so that their next audit judges it."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cil_export.common.errors import InputError, reading
+from cil_export.common.events import Listener, Message
+from cil_export.common.files import write_atomically
+from saecli.common.inputs import read_text
+from saecli.common.names import listing
+from saecli.common.outputs import require_writable
+from saecli.data.label_edits import with_names
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.owner_config import CONFIG, PREPROCESSOR, PROCESSOR, beside, names_in_config
+from saecli.models.sequence import LABELS_FILE, OPTIMUM_MODEL, SEQUENCE_FILE
+from saecli.models.spec import ModelSpec
+
+JOURNAL = ".publishing.json"  # among the releases, while a publication is under way
+
+
+def next_release(models: Sequence[ModelSpec]) -> Path:
+    """model_3.onnx is followed by model_4.onnx, and v3/model.onnx by v4/model.onnx."""
+    newest, home = models[-1].path, _sequence_file(models[-1]).parent
+    if newest.name == OPTIMUM_MODEL and home in newest.parents[1:]:
+        folder, *inner = newest.relative_to(home).parts
+        return Path(home, _next_name(folder, ()), *inner)
+    return newest.with_stem(_next_name(newest.stem, [spec.path.stem for spec in models[:-1]]))
+
+
+def _next_name(name: str, earlier: Sequence[str]) -> str:
+    """In resnet18, the number is no version."""
+    match = re.fullmatch(r"(.*\D|)(\d{1,3})", name)
+    if match:
+        stem, number = match.groups()
+        follows = any(re.fullmatch(rf"{re.escape(stem)}\d+", other) for other in earlier)
+        is_marked = re.search(r"(?i)(^|[\W_])(v|model|release|task)?[\W_]?$", stem)
+        if follows or (is_marked and (int(number) < 10 or is_marked[2])):
+            return f"{stem}{int(number) + 1:0{len(number)}}"
+    return f"{name}_2"
+
+
+def _sequence_file(spec: ModelSpec) -> Path:
+    return spec.sequence_file or spec.path.with_name(SEQUENCE_FILE)
+
+
+class Publication:
+    """Every change is worked out before the training, so that none can be refused after it."""
+
+    def __init__(
+        self, models: Sequence[ModelSpec], added: Sequence[str], out: Path, settings: Path | None
+    ) -> None:
+        """`settings` is the team's saecli.toml."""
+        self.models, self.added, self.out = models, added, out
+        self.newest = newest = OnnxClassifier(models[-1])
+        later = [name for name in newest.names()[len(newest.classes()) :] if name not in added]
+        self.names = *newest.classes(), *added, *later
+        self.sequence_file = _sequence_file(newest.spec)
+        self.files: dict[Path, str | bytes] = {}
+        has_names = self._enter_in_sequence()
+        self._give_configuration()
+        is_stale = newest.spec.labels and self.names != newest.names()  # or its graph has them
+        if is_stale and not (has_names or newest.spec.labels_from):
+            path = newest.spec.label_file or self.sequence_file.with_name(LABELS_FILE)
+            plain = "\n".join(self.names) + "\n"
+            self.files[path] = (
+                self._extended(path, newest.names(), self.names) if path.exists() else plain
+            )
+        if settings:
+            self._enter_in_settings(settings)
+        require_writable(self.files)
+
+    def publish(self, model: bytes) -> None:
+        """All is staged first. Once the journal stands, `complete` can finish the rest."""
+        files = {self.out: model} | self.files
+        for path, content in files.items():
+            write_atomically(_staged(path), content)
+        folder = self.sequence_file.parent
+        paths = [os.path.relpath(path, folder) for path in files]
+        write_atomically(folder / JOURNAL, json.dumps(paths))
+        complete(folder)
+
+    def _extended(self, path: Path, old: Sequence[str], new: Sequence[str]) -> str:
+        text = with_names(read_text(path, "a label list"), old, new)
+        if text is None:
+            raise InputError(
+                f"saecli can't add to {path} and keep its form. Put {listing(self.added)} after "
+                f"{self.newest.classes()[-1]} there yourself, and repeat the command."
+            )
+        return (
+            text.replace("\n", "\r\n")
+            if b"\r\n" in path.read_bytes() and "\r" not in text
+            else text
+        )
+
+    def _give_configuration(self) -> None:
+        """Hugging Face's files stay beside the release that they describe."""
+        original, named = self.newest.path, names_in_config(self.newest.path)
+        for name in CONFIG, PREPROCESSOR, PROCESSOR:
+            source = beside(original, name)
+            if source is None:
+                continue
+            is_above = source.parent != original.parent and self.out.parent.name == "onnx"
+            place = beside(self.out, name) or self.out.parents[is_above] / name
+            if place.exists() and not place.samefile(source):
+                continue
+            if name == CONFIG and named:
+                old, width = named[1], len(self.newest.classes())
+                new = *old[:width], *self.added, *(n for n in old[width:] if n not in self.added)
+                self.files[place] = self._extended(source, old, new)
+            elif not place.exists():
+                self.files[place] = source.read_bytes()
+
+    def _enter_in_sequence(self) -> bool:
+        """Whether that file now has the new names."""
+        file = self.sequence_file
+        if not file.exists():
+            return False
+        content, folder = _document(file), file.parent
+        before, has_names = content.as_string(), False
+        if isinstance(content.get("labels"), list) and not self.newest.spec.label_file:
+            content["labels"], has_names = list(self.names), True
+        if "learned" in content and "models" not in content:  # that mustn't hold for the new one
+            content["models"] = [_relative(spec.path, folder) for spec in self.models]
+        listed = [*content.unwrap().get("models", [])]
+        entries = [{"path": own} if isinstance(own, str) else own for own in listed]
+        its = [
+            own for own in entries if (folder / own["path"]).resolve() == self.newest.path.resolve()
+        ]
+        if its:
+            entry = {key: own for key, own in its[0].items() if key != "learned"}
+            entry["path"] = _relative(self.out, folder)
+            if "learned" in content:
+                entry["learned"] = len(self.newest.classes()) + len(self.added)
+            if "labels" in entry:
+                entry["labels"], has_names = list(self.names), True
+            is_plain = len(entry) == 1 and isinstance(listed[-1], str)
+            content["models"].append(entry["path"] if is_plain else entry)
+        if content.as_string() != before:
+            self.files[file] = content.as_string()
+        return has_names
+
+    def _enter_in_settings(self, file: Path) -> None:
+        """Wherever they name the newest release by its file."""
+        content = _document(file)
+        for table in content, *(own for own in content.values() if isinstance(own, dict)):
+            for key in [key for key in table if key.lower() == "models"]:
+                paths = [*table[key]] if isinstance(table[key], list) else [table[key]]
+                last = file.parent / Path(str(paths[-1])).expanduser()
+                if last.resolve() == self.newest.path.resolve():
+                    table[key] = [*paths, _relative(self.out, file.parent)]
+                    self.files[file] = content.as_string()
+
+
+def complete(folder: Path, listener: Listener | None = None) -> None:
+    """Puts the staged files of a publication in their places, if one is under way."""
+    journal = folder / JOURNAL
+    if not journal.exists():
+        return
+    with reading(journal, "a list of files", "Delete it."):
+        paths = [folder / path for path in json.loads(read_text(journal, "a list of files"))]
+        for path in paths:
+            if _staged(path).exists():
+                _staged(path).replace(path)
+        journal.unlink()
+    if listener:
+        listener(Message(f"An update was cut short as it wrote {paths[0]}. That is now complete."))
+
+
+def _staged(path: Path) -> Path:
+    return path.with_name(f".{path.name}.staged")
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path, folder)).as_posix()
+
+
+def _document(file: Path) -> Any:
+    """With its comments and layout."""
+    import tomlkit
+
+    text = read_text(file, "a file of settings") if file.stat().st_size else ""
+    return tomlkit.parse(text.rstrip() + "\n")
