@@ -80,7 +80,7 @@ def test_both_layers_of_an_averaged_head_grow_and_the_best_five_stay_five():
     proto.graph.node.append(node("Constant", [], ["k"], value_ints=[5]))
     proto.graph.node.append(node("TopK", ["y", "k"], ["scores", "best"]))
     proto.graph.output.append(helper.make_tensor_value_info("best", TensorProto.INT64, ["N", 5]))
-    grown = grown_from(opened(proto))
+    grown = grown_from(opened(proto, output="y"))
     assert grown.file.outline.graph.output[1].type.tensor_type.shape.dim[1].dim_value == 5
 
 

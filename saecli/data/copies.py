@@ -3,8 +3,6 @@
 import numpy as np
 
 from cil_export.common.images import Geometry, Size
-from cil_export.common.keys import key_of
-from saecli.common.cache import cached
 from saecli.data.dataset import ImageSet, image_hashes
 
 # Public sets have a stray image in two classes; CIFAR-100's test split has two. Keeping so few
@@ -14,13 +12,9 @@ _TOLERATED_IN_TWO_CLASSES = 0.001
 
 def without_copies(images: ImageSet, geometry: Geometry, size: Size) -> tuple[ImageSet, list[str]]:
     """The first of all that a model would get the same pixels from, and a warning if any go."""
-
-    def find_firsts() -> np.ndarray:
-        first: dict[bytes, int] = {}
-        hashes = image_hashes(images.fitted_by(geometry), size)
-        return np.array([first.setdefault(image_hash, n) for n, image_hash in enumerate(hashes)])
-
-    firsts = cached("copies", key_of(images.fingerprint, size, repr(geometry)), find_firsts)
+    first: dict[bytes, int] = {}
+    hashes = image_hashes(images.fitted_by(geometry), size)
+    firsts = np.array([first.setdefault(image_hash, n) for n, image_hash in enumerate(hashes)])
     is_copy = firsts != np.arange(len(images))
     is_relabelled = images.labels[firsts] != images.labels
     if is_relabelled.mean() <= _TOLERATED_IN_TWO_CLASSES:

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import PIL
 from PIL import Image
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import Geometry, Size, is_photo
+from cil_export.common.keys import key_of
+from saecli.common.cache import cached
 from saecli.common.names import name_key
 from saecli.data.sources import FILLS_16_BITS, ArraySource, Source
 
@@ -151,10 +154,14 @@ def _spelling(name: str) -> tuple[str, ...]:
 
 def image_hashes(images: ImageSet, size: Size) -> list[bytes]:
     """Equal for images that a model would get the same pixels from."""
-    parts = np.array_split(np.arange(len(images)), len(images) // 256 + 1)
-    return [
-        hashlib.sha256(pixels.data).digest() for part in parts for pixels in images.read(part, size)
-    ]
+
+    def hash_all() -> np.ndarray:
+        parts = np.array_split(np.arange(len(images)), len(images) // 256 + 1)
+        each = (pixels for part in parts for pixels in images.read(part, size))
+        return np.array([[*hashlib.sha256(pixels.data).digest()] for pixels in each], np.uint8)
+
+    key = key_of(images.fingerprint, size, images.geometry, PIL.__version__)
+    return [row.tobytes() for row in cached("hashes", key, hash_all)]
 
 
 def spread(indices: np.ndarray, most: int) -> np.ndarray:

@@ -80,6 +80,7 @@ class Releases:
         self.warnings += [*images.warnings, *copies]
         self._samples: dict[bytes, ImageSet] = {}
         self._by_goal: dict[Goal, ImageSet] = {}
+        self._recognised: dict[tuple[int, ...], float | None] = {}
         self._better: dict[int, BetterPreprocessing | None] = {}
 
     def __len__(self) -> int:
@@ -188,6 +189,12 @@ class Releases:
 
     def recognition(self, number: int, wanted: list[int]) -> float | None:
         """Recall of those outputs' classes among all the images, not only the sample's."""
+        key = number, *wanted
+        if key not in self._recognised:
+            self._recognised[key] = self._recall(number, wanted)
+        return self._recognised[key]
+
+    def _recall(self, number: int, wanted: list[int]) -> float | None:
         truth, pipeline = self.outputs[number].truth(self.images), self.pipeline(number)
         members = spread(np.flatnonzero(np.isin(truth, wanted)), RECOGNITION_IMAGES)
         if not len(members):

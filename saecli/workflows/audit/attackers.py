@@ -4,14 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from cil_export.common.errors import InputError
 from cil_export.common.files import write_atomically
 from cil_export.common.images import Geometry, Size
+from cil_export.common.keys import key_of
 from saecli.attacks.attacker import Attacker
 from saecli.attacks.loop import Work
 from saecli.attacks.objective import silent_share
 from saecli.attacks.run import AttackRun
 from saecli.attacks.targets import later_labels
+from saecli.common import VERSION
+from saecli.common.cache import cached
 from saecli.data.dataset import ImageSet, image_hashes
 from saecli.evaluation.releases import Releases
 from saecli.perturbations.base import AnyPerturbation
@@ -140,8 +145,9 @@ class Attackers:
     def silent_share(self, case: Case, made: AnyPerturbation) -> float:
         attacker, threat = self.of(case), self.attacked(case)
         settings = case.member.settings.under(threat)
-        pool = attacker.pool(threat.goal, settings)
-        return silent_share(attacker.objective(threat, settings), pool, made)
+        pool, objective = attacker.pool(threat.goal, settings), attacker.objective(threat, settings)
+        key = key_of(VERSION, objective, pool, made.sha256, attacker.device.type)
+        return float(cached("silence", key, lambda: np.array(silent_share(objective, pool, made))))
 
     def folder_of(self, case: Case) -> Path:
         is_apart = case.threat.is_direct and len(self.releases) > 1

@@ -1,5 +1,6 @@
 """How long an audit will take, from timed steps."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -29,7 +30,11 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
             paces[kind] = run.attackers.prepare(case).estimate_seconds(len(work)) / case.new_steps
         return measuring + paces[kind] * case.new_steps
 
-    total = 0.0
+    held = run.store.held.values()  # a repeat finds these stages done
+    total, made = (
+        0.0,
+        Counter((own.release, own.threat.goal, own.threat.constraint) for own in held),
+    )
     for evidence in work:
         cases = [
             Case(evidence.threat, member, stage)
@@ -37,8 +42,12 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
             for stage in range(member.stages_to_reach(member.fewest_steps))
             if member.usual_steps
         ]
-        total += sum(seconds(case, 0) for case in cases)
-        total += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))
+        threat = evidence.threat
+        release = run.releases.open(-1 if threat.is_direct else 0).file.sha256
+        left = cases[made[release, threat.goal, threat.constraint] :]
+        total += sum(seconds(case, 0) for case in left)
+        if left:
+            total += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))
     return total
 
 
