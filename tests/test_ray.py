@@ -97,6 +97,16 @@ def test_an_audit_on_a_cluster_that_loses_a_worker_has_a_local_runs_verdicts(
     assert "SAECLI_CACHE" not in os.environ and any(Path("shared/cache").rglob("*.npz"))
 
 
+@pytest.mark.slow
+def test_hardening_has_each_of_its_audits_attack_on_the_cluster(cli, audit, address, monkeypatch):
+    monkeypatch.setattr("saecli.attacks.run.AttackRun._train", None)
+    flags = "--target bicycle --eps 8 --max-direct-asr 0.01 --steps 2 --attack-steps 4"
+    command = f"harden models/v10.onnx --dataset images --pood pood --clip none {flags}"
+    monkeypatch.setattr("saecli.workflows.retrain.rounds.Job._search", lambda *_: None)
+    said = cli(f"{command} --time-limit 10m --ray {address}", expect=1).err
+    assert "Auditing the new model" in said and "Ray's 2 nodes" in said
+
+
 def test_a_worker_that_cant_see_the_folder_says_so():
     from saecli.workflows.ray_runner import _on_worker
 

@@ -115,6 +115,11 @@ def test_an_audit_of_every_class_shares_its_passes(ask, monkeypatch):
     assert sizes.count(16 * len(found["direct"])) >= 3 * 20 and len(found["direct"]) == 6
 
 
+def test_a_given_micro_batch_bounds_a_shared_pass(attacker):
+    rows = [loop_for(attacker, attacker.labels[0], micro_batch=n).most_rows() for n in (2, 4, 12)]
+    assert rows == [1, 1, 3]
+
+
 def test_the_soft_attack_overshoots_only_where_no_image_sees_it(attacker):
     loop = loop_for(attacker, attacker.labels[0], steps=30)
     loop.run(ignore)

@@ -92,6 +92,15 @@ def test_chosen_classes_come_before_those_that_the_label_list_foresees(cli):
     assert (answers("models/model_2.onnx", test) == 3).all()
 
 
+def test_a_label_list_from_windows_keeps_its_line_ends_and_its_mark(cli):
+    def saved(names):
+        return "".join(f"{name}\r\n" for name in names).encode("utf-8-sig")
+
+    Path("models/labels.txt").write_bytes(saved(NAMES[:3]))
+    cli(f"{UPDATE} --steps 200")
+    assert Path("models/labels.txt").read_bytes() == saved(NAMES)
+
+
 def test_a_sequence_file_gets_the_new_release(cli):
     Path("models/labels.txt").unlink()
     Path("models/sequence.toml").write_text(f'labels = {NAMES[:3]}\nmodels = ["model_1.onnx"]')

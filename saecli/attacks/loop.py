@@ -50,6 +50,7 @@ class Optimisation:
         # [step, term, loss or gradient norm]; kept on the device, since reading it would stall it.
         self.history = torch.zeros(self.steps, len(learner.weights), 2, device=pool.device)
         self.done, self.micro_batch = 0, min(settings.micro_batch, self.batch_size)
+        self.most_images = PASS_PIXELS.get(pool.device.type, 0) // math.prod(pool.size)
         self.checkpoint: Path | None = None
         self.key, among = "", learner.sampling.among
         self.sampled = None if among is None else np.intersect1d(among, self.kept)
@@ -188,8 +189,7 @@ class Optimisation:
         """That a pass has room for."""
         if self.kind is self:
             return 1
-        (height, width), free = self.pool.size, free_memory(self.pool.device)
-        images = PASS_PIXELS[self.pool.device.type] // (height * width)
+        images, free = self.most_images, free_memory(self.pool.device)
         if free:
             images = largest_batch(self._saved_bytes, free, images)
         return max(1, images // self.batch_size)

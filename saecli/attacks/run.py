@@ -72,7 +72,9 @@ class AttackRun:
         if isinstance(self.made, Learner):
             self.made = loop = Optimisation(self.made, self.pool, settings, recipe)
             free = free_memory(attacker.device)
-            if free and "micro_batch" not in given.model_fields_set:
+            if "micro_batch" in given.model_fields_set:  # it bounds a shared pass too
+                loop.most_images = given.micro_batch
+            elif free:
                 # A network's BatchNorm learns from each micro-batch, so that is never enlarged.
                 loop.fit_memory(free, loop.batch_size if self._is_additive else loop.micro_batch)
             fitted = {"steps": loop.steps, "micro_batch": loop.micro_batch}

@@ -40,7 +40,7 @@ def largest_batch(needed: Callable[[int], int], free: int, most: int) -> int:
     """`needed` gives the bytes for so many images; only small counts are tried."""
     if most <= 2:
         return most
-    few, more = 2, min(most, 6)
+    few, more = 2, min(most, 4)
     per_image = max(1, needed(more) - needed(few)) / (more - few)
     fitting = int(_USABLE_SHARE * free / per_image)
     return most if fitting >= most else 2 ** max(1, fitting.bit_length() - 1)

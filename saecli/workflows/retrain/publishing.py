@@ -1,5 +1,6 @@
 """Entering an update's release among the team's files, so that their next audit judges it."""
 
+import codecs
 import json
 import os
 import re
@@ -90,11 +91,7 @@ class Publication:
                 f"saecli can't add to {path} and keep its form. Put {listing(self.added)} after "
                 f"{self.newest.classes()[-1]} there yourself, and repeat the command."
             )
-        return (
-            text.replace("\n", "\r\n")
-            if b"\r\n" in path.read_bytes() and "\r" not in text
-            else text
-        )
+        return _saved_as(path, text)
 
     def _give_configuration(self) -> None:
         """Hugging Face's files stay beside the release that they describe."""
@@ -140,7 +137,7 @@ class Publication:
             is_plain = len(entry) == 1 and isinstance(listed[-1], str)
             content["models"].append(entry["path"] if is_plain else entry)
         if content.as_string() != before:
-            self.files[file] = content.as_string()
+            self.files[file] = _saved_as(file, content.as_string())
         return has_names
 
     def _enter_in_settings(self, file: Path) -> None:
@@ -152,7 +149,7 @@ class Publication:
                 last = file.parent / Path(str(paths[-1])).expanduser()
                 if last.resolve() == self.newest.path.resolve():
                     table[key] = [*paths, _relative(self.out, file.parent)]
-                    self.files[file] = content.as_string()
+                    self.files[file] = _saved_as(file, content.as_string())
 
 
 def complete(folder: Path, listener: Listener | None = None) -> None:
@@ -168,6 +165,13 @@ def complete(folder: Path, listener: Listener | None = None) -> None:
         journal.unlink()
     if listener:
         listener(Message(f"An update was cut short as it wrote {paths[0]}. That is now complete."))
+
+
+def _saved_as(path: Path, text: str) -> str:
+    """With that file's line ends, and its byte order mark if it has one."""
+    before = path.read_bytes()
+    text = text.replace("\n", "\r\n") if b"\r\n" in before else text
+    return "\ufeff" * before.startswith(codecs.BOM_UTF8) + text
 
 
 def _staged(path: Path) -> Path:
