@@ -10,6 +10,7 @@ from saecli.attacks.loop import Optimisation
 from saecli.attacks.run import AttackRun
 from saecli.models.surrogate import Surrogate
 from saecli.threats.goals import Target
+from saecli.workflows.audit.clock import Clock
 from saecli.workflows.audit.waves import in_waves
 from tests.support import toy
 
@@ -99,7 +100,7 @@ def test_a_wave_holds_the_most_urgent_attack_and_shorter_ones_of_its_kind(attack
 
     monkeypatch.setattr(Optimisation, "run", run)
     monkeypatch.setattr(Optimisation, "most_rows", lambda loop: 2)
-    in_waves(range(5), step, lambda line: line + 1, ignore)
+    in_waves(range(5), step, lambda line: line + 1, Clock(None, ignore))
     assert waves == [[0, 3], [1, 4], [2]]
 
 

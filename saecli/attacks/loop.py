@@ -207,12 +207,12 @@ class Optimisation:
             if time.monotonic() >= due or is_kept:
                 # A shared one is in the cache, and a read-only cache costs time, not the result.
                 with suppress(InputError) if learner.serves_all_targets else nullcontext():
-                    self._save_all(beside)
+                    self.save(beside)
                 due = time.monotonic() + SECONDS_BETWEEN_SAVES
             try:
                 listener(Progress(learner.job, self.done, self.steps, label))
             except Exception:  # it stops us, as a time limit does
-                self._save_all(beside)
+                self.save(beside)
                 raise
 
     def _states(self) -> Iterator[tuple[str, Optimizer, int, Tensor]]:
@@ -223,7 +223,7 @@ class Optimisation:
                 yield f"adam{place or ''}", optimiser, index, parameter
                 place += 1
 
-    def _save_all(self, beside: Sequence["Optimisation"]) -> None:
+    def save(self, beside: Sequence["Optimisation"]) -> None:
         for row in self, *beside:
             if row.checkpoint:
                 groups = {name: owner.state[tensor] for name, owner, _, tensor in row._states()}

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 
-from cil_export.common.events import Listener
 from saecli.attacks.loop import Optimisation, Work
+from saecli.workflows.audit.clock import Clock, Stop
 
 MOST_READY = 64  # attacks that are held in memory, waiting for a pass
 
@@ -16,7 +16,7 @@ def in_waves(
     lines: Sequence[int],
     step: Callable[[int], Work[bool]],
     wait: Callable[[int], float],
-    listener: Listener,
+    clock: Clock,
 ) -> None:
     """Repeats each line's `step` for as long as it says so. The least `wait` goes first."""
     resting = [(wait(line), line) for line in lines]
@@ -36,9 +36,12 @@ def in_waves(
             go_on(turn, step(turn[1]))
             continue
         wave = _next_wave({turn: ready[turn][1] for turn in sorted(ready)})
-        first, *others = (ready[turn][1] for turn in wave)
-        first.run(listener, beside=others)
-        for turn in wave:
+        loops = [ready[turn][1] for turn in wave]
+        loops[0].run(clock, beside=loops[1:])
+        for place, turn in enumerate(wave):
+            if clock.may_stop and clock.is_over:  # measuring a whole wave takes long too
+                loops[place].save(loops[place + 1 :])
+                raise Stop
             go_on(turn, ready.pop(turn)[0])
 
 
