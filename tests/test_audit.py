@@ -244,6 +244,7 @@ def test_a_time_limit_passes_only_what_it_covered(cli, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Clock, "left", property(left))
+        patch.setattr("saecli.workflows.audit.waves.MOST_READY", 1)  # or both end in one wave
         found = report(cli, "--max-asr 1 --time-limit 1h", expect=3)
     assert (found["covered"], found["uncovered"]) == (["bicycle"], ["palm_tree"])
     verdicts = {result["target"]: result["verdict"]["status"] for result in found["results"]}
