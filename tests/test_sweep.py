@@ -10,6 +10,7 @@ from PIL import Image
 
 from cil_export.checkpoints import Checkpoints
 from saecli import InputError, sweep, train_cil
+from saecli.workflows import runner
 from saecli.workflows.sweep import jobs
 from saecli.workflows.sweep.grid import load_grid
 from tests.support import toy
@@ -24,7 +25,7 @@ def performed(monkeypatch):
     """The kinds of the jobs that ran."""
     kinds = []
 
-    def perform(job, *more, real=jobs.perform):
+    def perform(job, *more, real=runner.perform):
         kinds.append(type(job).__name__)
         return real(job, *more)
 
