@@ -1,8 +1,9 @@
 """Proves the CUDA path against the CPU, with no download: `make gpu-check`.
 
-python -m benchmarks.gpu_check [cpu]
+python -m benchmarks.gpu_check [--cpu] [WORD ...]
 
-`cpu` runs the same script with the CPU on both sides, which only proves the script.
+`--cpu` runs the same script with the CPU on both sides, which only proves the script.
+Words choose the checks whose names hold one of them.
 It runs in a bare checkout, and names each check that it skips for want of a package.
 `make wheels` gathers the packages that it can't do without, for a machine with no network.
 """
@@ -10,6 +11,7 @@ It runs in a bare checkout, and names each check that it skips for want of a pac
 import os
 import sys
 import time
+import traceback
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -30,7 +32,8 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.data.icons import CLASSES, POOD_CLASSES
 from saecli.models.runtime import CUDA
 
-DEVICE = sys.argv[1] if sys.argv[1:] else "cuda"
+DEVICE = "cpu" if "--cpu" in sys.argv else "cuda"
+WORDS = [word.lower() for word in sys.argv[1:] if word != "--cpu"]
 STEPS, WARM_UP_STEPS = 30, 10
 NAMES, SIDE = CLASSES[:8], 32
 ENCODER = {"clip": f"local-dir:{Path(saecli.__file__).parent / 'demo/clip'}", "trust_clip": True}
@@ -225,6 +228,8 @@ def check_all(checks):
     others["Hardening"] = checks.hardening
     others["A sweep on Ray"] = checks.ray
     for name, check in others.items():
+        if WORDS and not any(word in name.lower() for word in WORDS):
+            continue
         try:
             results.append(timed(name, check))
         except ModuleNotFoundError as error:
@@ -232,6 +237,9 @@ def check_all(checks):
                 raise
             print("  skipped")
             skipped.append(f"{name}, which needs {error.name}")
+        except Exception:  # time on a GPU is dear, so one fault mustn't hide the others
+            print(f"  FAULT: {traceback.format_exc()}")
+            results.append(False)
     for reason in skipped:
         print(f"Skipped: {reason}.")
     return all(results)
