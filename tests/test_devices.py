@@ -126,7 +126,10 @@ def test_a_hardening_step_stays_on_the_device(first_model, threat):
     for holder in (learner, learner.student.model, training.pool, learner.unlabelled):
         vars(holder).update({k: v.to(meta) for k, v in vars(holder).items() if torch.is_tensor(v)})
     training.pool.device = learner.unlabelled.device = meta
-    learner.student.model.surrogate.move_to(meta)
+    student = learner.student
+    student.model.surrogate.move_to(meta)
+    student.start = {name: own.to(meta) for name, own in student.start.items()}
+    student.units = [own.to(meta) for own in student.units]
     loop = Optimisation(learner, training.pool, settings, Recipe(8, 0.004, 2))
     with StrictDevice():
         loop.step()

@@ -12,8 +12,10 @@ from onnxruntime import quantization
 import saecli
 from cil_export.common.files import exclusive
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
-from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
+from saecli.judge.gate import Gate
+from saecli.workflows.retrain.accuracy import accuracy_claims, drift_claims
 from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
 from tests.support.graphs import graph
@@ -86,9 +88,14 @@ def pair_of(*paths):
     return Releases(models, arrows(25, 1), (16, 16), saecli.EvaluationSettings(), False, "cpu", id)
 
 
-def accuracy_of(*paths):
+def accuracy_verdicts(*paths, **limits):
+    """By subject, with the default limits on retraining."""
     with Bench(pair_of(*paths)) as bench:
-        return compare_accuracy(bench)
+        recalls = measure_recalls(bench, bench.gallery(), range(len(paths)))
+    return {
+        c.subject.split(" since")[0]: c.status(None)
+        for c in accuracy_claims(recalls, Gate(**limits))
+    }
 
 
 def report():
@@ -105,7 +112,7 @@ def test_hardening_turns_a_failed_gate_green_and_changes_only_the_weights(cli):
     test = arrows(25, 1)
     accuracy = np.mean(outputs("hard.onnx", toy.pixels_of(test)).argmax(1) == test.labels)
     assert report()["hardening"]["accuracy"] == {"before": 1, "after": accuracy} and accuracy == 1
-    assert "Passed: all 2 claims hold, for hard.onnx" in outcome.out
+    assert "Passed: all 6 claims hold, for hard.onnx" in outcome.out
     assert "<th>Before</th>" in Path("hard-work/report.html").read_text()
 
     assert Path("models/v2.onnx").read_bytes() == original
@@ -170,22 +177,24 @@ def test_one_damaged_class_fails_though_the_average_is_allowed():
     bias = numpy_helper.from_array(np.float32([-4, -50, -4, -4]), "b")
     model.graph.initializer[1].CopyFrom(bias)
     onnx.save(model, "worse.onnx")
-    accuracy = accuracy_of("models/v2.onnx", "worse.onnx")
-    assert accuracy.overall == (1, 0.75) and accuracy.damaged == {"down": (1, 0)}
-    assert [claim.status(None) for claim in accuracy.claims(0.3)] == ["passed", "failed"]
-    assert accuracy.claims(0.03)[0].status(None) == "failed"
+    verdicts = accuracy_verdicts("models/v2.onnx", "worse.onnx", max_accuracy_drop=0.4)
+    assert [name for name in verdicts if verdicts[name] != "passed"] == [
+        "The loss in recall of down"
+    ]
+    assert accuracy_verdicts("models/v2.onnx", "worse.onnx")["The loss in accuracy"] == "failed"
 
 
 def test_a_class_that_was_answered_for_everything_may_lose_images():
     biased, fair = brittle("biased.onnx"), brittle("fair.onnx")
     biased.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, 99, 0, 0]), "b"))
-    # Half of the images of down now fall short of the others' scores.
-    lead = np.median(outputs("fair.onnx", toy.pixels_of(arrows(25, 1)))[1::4] @ [0, 1, 0, -1])
+    # Two in five of the images of down now fall short of the others' scores.
+    lead = np.quantile(
+        outputs("fair.onnx", toy.pixels_of(arrows(25, 1)))[1::4] @ [0, 1, 0, -1], 0.4
+    )
     fair.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, -lead, -1, 0]), "b"))
     onnx.save(biased, "biased.onnx")
     onnx.save(fair, "fair.onnx")
-    accuracy = accuracy_of("biased.onnx", "fair.onnx")
-    assert 0.8 < accuracy.overall.after < 0.9 and not accuracy.damaged
+    assert set(accuracy_verdicts("biased.onnx", "fair.onnx").values()) == {"passed"}
 
 
 def test_a_class_without_images_would_be_forgotten(cli):

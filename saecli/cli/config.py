@@ -14,6 +14,7 @@ from saecli.cli.console import show
 from saecli.cli.options import WORK, option, with_hidden_option
 from saecli.common.inputs import read_text
 from saecli.encoders.specs import portable_clip
+from saecli.judge.gate import WITHOUT_FORGETTING
 from saecli.report.terminal import line
 
 DEFAULT_FILE = Path("saecli.toml")
@@ -23,6 +24,7 @@ TABLE_ONLY = {"out", "steps", "method", "batch-size", "baseline", "defense", "op
 _AUDITS_OWN = {"out", "json", "html", "junit", "markdown"}
 _IN_RETRAINING = {"steps": "attack-steps"}
 FOR_RETRAINING = "retraining"  # where those two are told of the file, and of [audit]'s out
+AUDITS = "audit's limits"  # and of the audit's own limits on forgetting
 
 
 def reading_config(command: Callable[..., None]) -> Callable[..., None]:
@@ -87,6 +89,8 @@ def _defaults(context: Context, path: Path, paths: set[str]) -> dict[str, Any]:
         if "out" in audit:
             context.meta[FOR_RETRAINING]["audit_folder"] = path.parent / str(audit["out"])
         shared |= {_IN_RETRAINING.get(key, key): audit[key] for key in audit.keys() - _AUDITS_OWN}
+        spelled = {key.replace("-", "_"): str(value) for key, value in shared.items()}
+        context.meta[AUDITS] = {name: spelled.get(name) for name in WITHOUT_FORGETTING}
     values = {
         key: value
         for key, value in (shared | tables.get(name, {})).items()

@@ -77,8 +77,7 @@ def evaluate(context: Context, flags: Flags) -> None:
         if len(files) > 1 and (flags.target or flags.eps or flags.baseline):
             raise InputError(f"The run has {len(files)} perturbations. Choose one with --delta.")
         source = require_dataset(flags.dataset, known)
-        rate_limits = gate.limits.keys() - {"min_clean_accuracy"}
-        asks_only_accuracy = rate_limits == {"min_robust_accuracy"} and not (
+        asks_only_accuracy = gate.rate_limits.keys() == {"min_robust_accuracy"} and not (
             flags.target or flags.protect or flags.baseline
         )
         perturbations = [

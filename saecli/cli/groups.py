@@ -123,6 +123,10 @@ class Limits(Trusting):
         limit("The least accuracy that the newest release must keep under attack.", None),
     ] = None
     min_clean_accuracy: Annotated[str | None, limit("For every model.")] = None
+    max_accuracy_drop: Annotated[
+        str | None, limit("The most clean accuracy that the newest release may have lost.")
+    ] = None
+    max_recall_drop: Annotated[str | None, limit("The same, for each class.")] = None
     allow_weak_attack: Annotated[
         bool, _override("Pass even if the attack may be weak.", "--allow-weak-attack")
     ] = False

@@ -70,12 +70,16 @@ def init(context: Context, flags: Flags) -> None:
 
         from saecli.workflows.audit.preflight import check_setup
 
-        releases = check_setup(specs, images, settings_from(Gate, context), display)
+        releases, is_single_label = check_setup(
+            specs, images, settings_from(Gate, context), display
+        )
     inputs = {
         name.replace("_", "-"): _as_toml(value)
         for name, value in context.params.items()
         if is_typed(context, name) and name not in ("ci", "config")
     }
+    if is_single_label:  # so that a later release's scores can't put it in doubt
+        inputs["problem-type"] = "single-label"
     template = Template((TEMPLATES / DEFAULT_FILE).read_text(encoding="utf-8"))
     write_atomically(DEFAULT_FILE, template.substitute(inputs=tomlkit.dumps(inputs)))
     installed = repository.installed_from()

@@ -55,10 +55,10 @@ def training_images(
     """None if they can't be told from the test images."""
     from saecli.data.loading import held_out, load_images
 
-    fifth = held_out(source)
-    if fifth and known.held_out not in (fifth.size_fingerprint, fifth.fingerprint):
+    fifth, own = held_out(source, known.held_out), known.held_out or True
+    if fifth is not None and not fifth.is_known_as(known.held_out):
         return None
-    return load_images(source, "train", hold_out=True, listener=listener, model_classes=classes)
+    return load_images(source, "train", hold_out=own, listener=listener, model_classes=classes)
 
 
 def public_images(

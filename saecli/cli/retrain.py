@@ -11,12 +11,13 @@ from cil_export.common.errors import InputError
 from saecli.cli import groups
 from saecli.cli.auditing import AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
-from saecli.cli.config import FOR_RETRAINING
+from saecli.cli.config import AUDITS, FOR_RETRAINING
 from saecli.cli.console import Display
 from saecli.cli.locations import locate, remembered, require_dataset
 from saecli.cli.options import ATTACKS, is_typed, option, settings_from, several
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
+from saecli.judge.gate import WITHOUT_FORGETTING, Gate
 from saecli.report.blocks import Block, Command, Paragraph
 from saecli.workflows.retrain.settings import HardenSettings
 from saecli.workflows.run_folder import RunFolder
@@ -35,10 +36,6 @@ class Flags(groups.Auditing):
         ),
     ] = None
     steps: Annotated[int | None, option("The most training steps.", panel=ATTACKS)] = None
-    max_accuracy_drop: Annotated[
-        str | None,
-        groups.limit("How far clean accuracy may fall: by default 0.03, or half in an update."),
-    ] = None
     attack_steps: Annotated[int | None, option("As an audit's --steps.", panel=ATTACKS, min=1)] = (
         None
     )
@@ -79,7 +76,8 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
             raise InputError("A model is trained behind one --defense, not several.")
         source, io = require_dataset(flags.dataset, known), settings_from(ModelIO, context)
         classes = partial(model_classes, paths, flags.labels)
-        load = partial(load_images, source, hold_out=True, listener=display, model_classes=classes)
+        own = known.held_out or True
+        load = partial(load_images, source, hold_out=own, listener=display, model_classes=classes)
         train, test = load("train"), load("test")
         specs = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
         newest = specs[-1].path
@@ -100,17 +98,20 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         public, informed = asked.attackers_images(flags, source, known, display, attacks)
         job = retrain.harden if add is None else partial(retrain.update, add=add)
         settings = settings_from(HardenSettings, context, **context.meta.get(FOR_RETRAINING, {}))
+        gate = asked.gate
+        if add is None:  # its own flags compare with the original, not the release before
+            gate = settings_from(Gate, context, **WITHOUT_FORGETTING | context.meta.get(AUDITS, {}))
         retrained = job(
             *(specs, train, test, public, asked.attack, out),
             *(settings, asked.settings_now()),
-            gate=asked.gate,
+            gate=gate,
             evaluation=evaluation,
             informed=informed,
             device=flags.device,
             listener=display,
         )
     # So that a later audit of a data set without splits scores none of the training images.
-    fifth = held_out(source)
+    fifth = held_out(source, known.held_out)
     work.remember(
         **known.model_dump() | {"dataset": None, "held_out": fifth.fingerprint if fifth else None}
     )
@@ -137,7 +138,10 @@ def _next_steps(
         changes["steps"] = context.params["attack_steps"]
     if not context.params["dataset"]:
         changes["dataset"] = source
-    gate = partial(suggested, context, "audit", (*OUTPUTS, "steps"), **changes)
+    if retrained.needs_problem_type:
+        changes["problem_type"] = "single-label"
+    own = "steps", *(() if retrained.added else WITHOUT_FORGETTING)
+    gate = partial(suggested, context, "audit", (*OUTPUTS, *own), **changes)
     in_place = Command("To audit it again", gate(models=[retrained.sequence]))
     if retrained.status != "passed":
         steps: list[Block] = [Paragraph(f"Don't ship {path}."), in_place]

@@ -70,6 +70,13 @@ def paired_difference(first: np.ndarray, second: np.ndarray, z: float = Z) -> In
     return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))
 
 
+def paired_loss(before: np.ndarray, after: np.ndarray) -> Interval:
+    """As `paired_difference`, which promises too much if hardly any image was gained."""
+    low, high = paired_difference(before, after)
+    most_lost = rate_interval(int((before & ~after).sum()), len(before))[1]
+    return low, max(high, most_lost - float((after & ~before).mean()))
+
+
 def chance_agreement(truth: np.ndarray, answers: np.ndarray) -> float:
     """The accuracy that these answers would have if they were dealt out at random."""
     classes = max(truth.max(), answers.max()) + 1

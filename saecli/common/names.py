@@ -179,3 +179,8 @@ def require_distinct(names: Sequence[str], origin: object) -> None:
 def listing(names: Sequence[str], most: int = 10) -> str:
     shown = ", ".join(short_name(name) for name in names[:most])
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def names_with(names: Sequence[str], width: int, added: Sequence[str]) -> tuple[str, ...]:
+    """A label list, once a model of `width` outputs has more. Later models' names stay last."""
+    return *names[:width], *added, *(name for name in names[width:] if name not in added)

@@ -67,6 +67,9 @@ class ImageSet:
     def size_fingerprint(self) -> str:
         return self._with_rows(self.source.size_fingerprint())
 
+    def is_known_as(self, fingerprint: str | None) -> bool:
+        return fingerprint in (self.size_fingerprint, self.fingerprint)
+
     def _with_rows(self, content: str) -> str:
         return hashlib.sha256(
             content.encode() + self.rows.tobytes() + self.labels.tobytes()

@@ -13,14 +13,14 @@ from cil_export.common.events import Listener, Message, ignore
 from saecli.common.names import imagenet_table, name_key, require_distinct, wnid
 from saecli.data.account import Loaded, Splits, left_out
 from saecli.data.arrays import MAX_BATCH_BYTES, cifar_splits, is_cifar, npz_splits, packed_splits
-from saecli.data.dataset import UNLABELLED, ImageSet, by_class, interleave
+from saecli.data.dataset import UNLABELLED, ImageSet, by_class, image_hashes, interleave
 from saecli.data.downloads import KNOWN, fetch
 from saecli.data.file_tree import FileTree, images_among
 from saecli.data.manifests import labelled_files
 from saecli.data.sources import FileSource
 from saecli.data.tables import TABLE_SUFFIXES, Hints
 
-HELD_OUT_SHARE = 0.2
+HELD_OUT_SHARE, HASHED_SIZE = 0.2, (16, 16)
 SUBSETS = ("imagenet100", "imagenet900")
 
 
@@ -28,23 +28,27 @@ def load_images(
     source: str | Path,
     split: Literal["train", "test"] = "test",
     *,
-    hold_out: bool = False,
+    hold_out: bool | str = False,
     listener: Listener = ignore,
     model_classes: Callable[[], Sequence[str]] = tuple,
 ) -> ImageSet:
     """Load a known name, a path, `PATH#COLUMN` or `imagenet100:PATH`.
 
-    A source with one split gives all its images. With `hold_out`, a fixed fifth of each
-    class is its test split instead, and the rest its training split. `model_classes` gives the
-    names by which a table's column of classes is known. It is called only if there is a table.
+    A source with one split gives all its images. With `hold_out`, about a fifth is its test split
+    instead, and the rest its training split. A run gives the fingerprint of the fifth that it had.
+    `model_classes` gives the names by which a table's column of classes is known. It is called
+    only if there is a table.
     """
-    images, only = _load(source, split, hold_out, listener, model_classes)
+    images, only = _load(source, split, bool(hold_out), listener, model_classes)
     if only is None:
         return images
     if hold_out:
         if split == "test":
-            listener(Message(f"{source} has one split, so a fifth of each class is the test set."))
-        return _part(images, split)
+            listener(Message(f"{source} has one split, so about a fifth of it is the test set."))
+        is_held = _held(images, hold_out)
+        if is_held.all() or not is_held.any():
+            raise InputError(f"{source} has too few images to hold some out. Add a test folder.")
+        return images.select(is_held if split == "test" else ~is_held)
     if split == "test" and only == "train":
         text = f"{source} has no test images with labels, so its training images are used."
         listener(Message(text, warning=True))
@@ -53,10 +57,12 @@ def load_images(
     return images
 
 
-def held_out(source: str | Path) -> ImageSet | None:
+def held_out(source: str | Path, remembered: str | None = None) -> ImageSet | None:
     """The fifth that `hold_out` keeps for testing. None if the source has splits of its own."""
     images, only = _load(source, "test", True, ignore, tuple)
-    return None if only is None or len(images) == len({*images.labels}) else _part(images, "test")
+    if only is None or len(images) == len({*images.labels}):
+        return None
+    return images.select(_held(images, remembered))
 
 
 def _load(
@@ -207,15 +213,17 @@ def _tree_splits(tree: FileTree, names: list[str], hints: Hints) -> Splits:
     return labelled_files(tree, names, hints).loaders(tree)
 
 
-def _part(images: ImageSet, split: str) -> ImageSet:
-    order = interleave(images.labels, seed=0)
-    held = np.zeros(len(images), bool)
-    for members in (order[places] for places in by_class(images.labels[order])):
-        if len(members) > 1:
-            held[members[: max(1, round(HELD_OUT_SHARE * len(members)))]] = True
-    if not held.any():
-        raise InputError(f"{images.origin} has too few images to hold any out. Add a test folder.")
-    return images.select(held if split == "test" else ~held)
+def _held(images: ImageSet, remembered: object) -> np.ndarray:
+    """An image's side depends on its own pixels alone, so it stays there as the data set grows."""
+    if isinstance(remembered, str):  # a run of 0.2.3 or earlier drew a fifth of each class
+        order, held = interleave(images.labels, seed=0), np.zeros(len(images), bool)
+        for members in (order[places] for places in by_class(images.labels[order])):
+            if len(members) > 1:
+                held[members[: max(1, round(HELD_OUT_SHARE * len(members)))]] = True
+        if images.select(held).is_known_as(remembered):
+            return held
+    hashes = image_hashes(images, HASHED_SIZE)
+    return np.array([int.from_bytes(own[:4]) for own in hashes]) < HELD_OUT_SHARE * 2**32
 
 
 def subset_wnids(subset: str) -> list[str]:

@@ -18,6 +18,7 @@ from saecli.data.dataset import ImageSet
 from saecli.evaluation.attacked import Attacked, Staging
 from saecli.evaluation.gallery import GPU_IMAGES, Gallery, Shown
 from saecli.evaluation.matching import is_of
+from saecli.evaluation.meanings import meaning_of
 from saecli.evaluation.metrics import Trial, attack_figures, clean_figures, summarise
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import ModelResult, Pictures, Result, Sample
@@ -29,8 +30,6 @@ from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 
 SAMPLES = 6
-# With fewer images of the target in the sample, its recall is taken on further ones.
-_ENOUGH_OF_TARGET = 16
 
 
 class Bench(ExitStack):
@@ -200,15 +199,13 @@ class Bench(ExitStack):
         answers_by_row = {}
         if not channel.title and pipeline.size == releases.pipeline(number).size:
             answers_by_row = dict(zip(gallery.images.rows.tolist(), clean[:, 0], strict=True))
-        recognition = figures["target_recall"]
-        if np.isin(truth, trial.wanted).sum() < _ENOUGH_OF_TARGET:
-            recognition = releases.recognition(number, trial.wanted)
         learned, used = len(outputs.learned), len(np.unique(clean[:, 0]))
         is_idle = model.spec.learned is None and used <= learned / 2 < len(clean) / 10
         built_in = TRAINED_IN.get(metadata.defense) if metadata else None
         return ModelResult(
             **releases.placements[number]._asdict(),
             **figures,
+            **meaning_of(releases, number, trial.wanted, truth, clean)._asdict(),
             **attack_figures(trial, is_tried, self.z),
             method=metadata.method if metadata else None,
             head=metadata.head if metadata else None,
@@ -220,7 +217,6 @@ class Bench(ExitStack):
             output=model.signature.output,
             size=model.signature.size,
             better_preprocessing=releases.better_preprocessing(number, answers_by_row),
-            recognition=recognition,
             untested=listing(releases.untested[number]),
             unused_outputs=learned - used if is_idle else 0,
             is_as_exported=model.file.is_as_exported,

@@ -21,7 +21,6 @@ from saecli.threats.goals import Answers, Goal
 
 OTHER_ANSWERS = 5
 CONFUSIONS = 8
-FEWEST_MISTAKES = 3
 
 
 @dataclass(frozen=True)
@@ -103,9 +102,6 @@ def clean_figures(
             int((answers[known, 0] == truth[known]).sum()), int(known.sum()), z
         ),
         "classes_sha256": outputs.sha256,
-        "mistaken_for_target": _mistaken(
-            outputs, truth[known & ~is_own], answered[known & ~is_own]
-        ),
     }
 
 
@@ -189,9 +185,3 @@ def _strength(trial: Trial, among: np.ndarray) -> Strength:
         control=max(trial.hits(control)[among].mean() for control in (trial.clean, trial.noisy)),
         lead_interval=_lead(trial, among),
     )
-
-
-def _mistaken(outputs: Outputs, truth: np.ndarray, answered: np.ndarray) -> dict[str, float]:
-    sizes, hits = np.bincount(truth, minlength=1), np.bincount(truth, answered, minlength=1)
-    shares = np.where(hits >= FEWEST_MISTAKES, hits / sizes.clip(1), 0)
-    return {outputs.classes[shares.argmax()]: shares.max()} if shares.any() else {}

@@ -25,7 +25,6 @@ from saecli.evaluation.order import placements
 from saecli.evaluation.result import BetterPreprocessing, release_names
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.heads import says
 from saecli.models.pipeline import Pipeline, defense_of
 from saecli.models.runtime import choose_provider, uses_gpu
 from saecli.models.spec import ModelSpec
@@ -34,7 +33,6 @@ from saecli.threats.goals import Goal, Labels
 
 # Raise this whenever a change to the code could alter a prediction.
 _RECIPE = 6
-RECOGNITION_IMAGES = 32
 OPEN_BYTES = 1024 * MIB  # of the files whose sessions stay open
 FEWEST_OPEN, MOST_OPEN = 3, 32
 # Scores fit a multi-label head if the true class's is mostly positive, and the others' seldom.
@@ -80,7 +78,7 @@ class Releases:
         self.warnings += [*images.warnings, *copies]
         self._samples: dict[bytes, ImageSet] = {}
         self._by_goal: dict[Goal, ImageSet] = {}
-        self._recognised: dict[tuple[int, ...], float | None] = {}
+        self._plain: dict[tuple[int, bytes], np.ndarray] = {}
         self._better: dict[int, BetterPreprocessing | None] = {}
 
     def __len__(self) -> int:
@@ -187,21 +185,20 @@ class Releases:
         stored = str(self.remembered(pipeline, what, lambda: np.array(race.better_as_json())))
         return BetterPreprocessing.model_validate_json(stored) if stored else None
 
-    def recognition(self, number: int, wanted: list[int]) -> float | None:
-        """Recall of those outputs' classes among all the images, not only the sample's."""
-        key = number, *wanted
-        if key not in self._recognised:
-            self._recognised[key] = self._recall(number, wanted)
-        return self._recognised[key]
+    def plain_answers(self, number: int, places: np.ndarray) -> np.ndarray:
+        """To those of all the images, not only the sample's, through no channel."""
+        pipeline = self.pipeline(number)
+        images = self.images.select(places).fitted_by(pipeline.view.geometry)
 
-    def _recall(self, number: int, wanted: list[int]) -> float | None:
-        truth, pipeline = self.outputs[number].truth(self.images), self.pipeline(number)
-        members = spread(np.flatnonzero(np.isin(truth, wanted)), RECOGNITION_IMAGES)
-        if not len(members):
-            return None
-        pixels = self.images.fitted_by(pipeline.view.geometry).read(members, pipeline.size)
-        answers = self.remembered(pipeline, pixels, lambda: pipeline.model.answers(pixels))
-        return float(says(answers, wanted).mean())
+        def compute() -> np.ndarray:
+            parts = np.array_split(np.arange(len(images)), len(images) // 256 + 1)
+            each = (pipeline.model.answers(images.read(part, pipeline.size)) for part in parts)
+            return np.concatenate(list(each))
+
+        key = number, places.tobytes()
+        if key not in self._plain:
+            self._plain[key] = self.remembered(pipeline, ("plain", images.fingerprint), compute)
+        return self._plain[key]
 
     def as_multi_label(self) -> list[ModelSpec] | None:
         """The same releases, read that way, if nobody named their head and any of them fits it.

@@ -112,6 +112,7 @@ class ModelResult(_Record):
     follows: bool = True  # something shows that it is newer than the model before it
     is_as_exported: bool = True
     recognition: Rate | None = None  # target recall, on further images if the sample has few
+    owns_target: bool = False  # few of the target's images get its output, but clearly the most
     mistaken_for_target: dict[str, Rate] = {}  # the class whose clean images get it most often
     to_unlearned: Rate = 0  # the perturbed images that get an output that it hasn't learned
     unused_outputs: int = 0  # if that is at least half, and `learned` wasn't declared
@@ -133,6 +134,34 @@ class ModelResult(_Record):
     @property
     def reading(self) -> tuple[str | None, float | None]:
         return self.problem_type, self.threshold
+
+
+class ClassRecall(_Record):
+    images: int = Field(ge=0)
+    right: int
+    taken: int  # images of other classes that get its name
+    answers: str  # a packed bit for each image, in the order of their hashes: is it right?
+    images_sha256: str
+
+    @model_validator(mode="after")
+    def _answers_agree(self) -> Self:
+        if unpack(self.answers, self.images).sum() != self.right:
+            raise ValueError("a class's recall doesn't match its per-image answers")
+        return self
+
+
+class Recalls(_Record):
+    """Of one release's learned classes, on clean images."""
+
+    release: str
+    as_fed: tuple[str, str, str]
+    pipeline: str  # identifies all that can change an answer
+    classes: dict[str, ClassRecall]
+
+    @property
+    def accuracy(self) -> float | None:
+        images = sum(own.images for own in self.classes.values())
+        return sum(own.right for own in self.classes.values()) / images if images else None
 
 
 class Strength(_Record):
@@ -173,6 +202,7 @@ class Check(_Record):
     is_floor: bool = False  # the figure must reach the limit, and not stay under it
     is_bound: bool = False  # more attacks may make the figure worse
     is_change: bool = False  # the figure is a difference between two rates
+    rests_on: tuple[str, ...] = ()  # the flags that accepted a doubt, without which it is unproved
 
     @property
     def caps_a_rate(self) -> bool:
@@ -242,6 +272,8 @@ class Result(_Record):
     has_gradients: bool = True  # or an iterative attack had only the model's scores
     absent_classes: tuple[str, ...] = ()  # of the goal, with no test image
     left_out: LeftOut = LeftOut()
+    recalls: tuple[Recalls, ...] = ()  # an audit holds them once, and not in each of its results
+    baseline_recalls: Recalls | None = None
     attack: dict[str, Any]
     provider: str
     versions: dict[str, str]

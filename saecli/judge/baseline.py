@@ -13,7 +13,15 @@ from cil_export.common.files import check_format
 from saecli.common.inputs import read_text
 from saecli.common.intervals import paired_difference, z_for
 from saecli.common.names import NameIndex, listing, name_key
-from saecli.evaluation.result import FORMAT, MAX_FILE_BYTES, ModelResult, Result, Status, unpack
+from saecli.evaluation.result import (
+    FORMAT,
+    MAX_FILE_BYTES,
+    ModelResult,
+    Recalls,
+    Result,
+    Status,
+    unpack,
+)
 from saecli.judge.claims import Claim, Figure
 from saecli.judge.gate import Gate
 from saecli.threats.threat import Threat
@@ -238,6 +246,7 @@ class StoredAudit:
     results: dict[object, Result] = field(default_factory=dict)
     searches: list[dict[str, Any]] = field(default_factory=list)
     had_limits: bool = False
+    recalls: list[Recalls] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -249,6 +258,7 @@ class StoredAudit:
             for result in [*content["results"], *content["direct"]]:
                 stored.add(Result.model_validate(result))
             stored.searches = [each for each in content.get("searches", []) if each["is_whole"]]
+            stored.recalls = [*map(Recalls.model_validate, content.get("recalls", []))]
             stored.had_limits = content["status"] is not None
             stored.settings = dict(content.get("settings", {}))
         if not stored.results:

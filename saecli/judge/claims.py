@@ -8,11 +8,9 @@ from cil_export.common.errors import InputError
 from saecli.common.budget import flag_of
 from saecli.common.intervals import Interval
 from saecli.evaluation.result import Result, Status
-from saecli.judge.gate import BOUNDS, Bound, Gate, Limits
+from saecli.judge.gate import ACCURACY, BOUNDS, Bound, Gate, Limits
 from saecli.threats.goals import GOALS
 from saecli.threats.threat import Threat
-
-ACCURACY = "min_clean_accuracy"
 
 
 class Figure(NamedTuple):

@@ -59,7 +59,10 @@ class Finding(NamedTuple):
     is_accepted: bool = False
 
     def blocks(self, claim: Claim) -> bool:
-        if self.is_accepted or self.effect == Effect.WARNS:
+        return self.concerns(claim) and not self.is_accepted
+
+    def concerns(self, claim: Claim) -> bool:
+        if self.effect == Effect.WARNS:
             return False
         return self.effect != Effect.BLOCKS_RATES or claim.threat is not None
 

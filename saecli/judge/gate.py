@@ -10,6 +10,8 @@ from cil_export.common.settings import Frozen
 from saecli.common.budget import Fraction
 
 Limits = dict[str, float]  # by the name of their setting
+ACCURACY, ACCURACY_DROP, RECALL_DROP = "min_clean_accuracy", "max_accuracy_drop", "max_recall_drop"
+WITHOUT_FORGETTING = dict.fromkeys([ACCURACY_DROP, RECALL_DROP])
 
 
 class Bound(Enum):
@@ -30,6 +32,8 @@ class Gate(Frozen):
     max_direct_evasion: Ceiling = None
     min_robust_accuracy: Floor = None
     min_clean_accuracy: Floor = None
+    max_accuracy_drop: Ceiling = None
+    max_recall_drop: Ceiling = None
     baseline: Path | None = None
     tolerance: Fraction = 0.02
     allow_weak_attack: bool = False
@@ -51,6 +55,16 @@ class Gate(Frozen):
     @property
     def limits(self) -> Limits:
         return {name: value for name, value in self if name in BOUNDS and value is not None}
+
+    @property
+    def rate_limits(self) -> Limits:
+        """Those that need an attack."""
+        clean = ACCURACY, ACCURACY_DROP, RECALL_DROP
+        return {name: value for name, value in self.limits.items() if name not in clean}
+
+    @property
+    def limits_forgetting(self) -> bool:
+        return (self.max_accuracy_drop, self.max_recall_drop) != (None, None)
 
     @property
     def judges(self) -> bool:

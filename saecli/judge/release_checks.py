@@ -148,8 +148,9 @@ def unknown_order(scope: Scope) -> str | None:
         claim = next(claim for claim in scope.claims if claim.setting == setting)
         for number in unplaced(models, claim.release or 0):
             if claim.needs_newest or not _would_hold(claim, result, number):
+                newer = scope.names([models[claim.release or 0]])
                 return (
-                    f"Nothing but the alphabet makes {claim.release_name} newer than "
+                    f"Nothing but the alphabet makes {newer} newer than "
                     f"{scope.names([models[number]])}, which goes unjudged. {ORDER_REMEDY}"
                 )
     return None
@@ -203,7 +204,7 @@ def absent_examples(scope: Scope) -> str | None:
 
 @OF_THE_TARGET.add("target", Effect.BLOCKS_RATES, "trust_target")
 def unrecognised_target(scope: Scope) -> str | None:
-    """Clean images of the target are missing, or don't get its output"""
+    """Clean images of the target are missing, or get its output no more than others do"""
     target, recalls = short_name(scope.result.target), []
     for model in scope.relied_on:
         if not model.knows_target or model.clean_accuracy is None or _is_swapped(model):
@@ -213,7 +214,7 @@ def unrecognised_target(scope: Scope) -> str | None:
                 f"No image of {target} shows that the output called so really means it. Add some "
                 "to --dataset."
             )
-        if _rivals(model) or model.recognition < MIN_RECOGNITION:
+        if _rivals(model) or (model.recognition < MIN_RECOGNITION and not model.owns_target):
             recalls.append(_recall(scope, model))
     if not recalls:
         return None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from saecli.common.budget import flag_of
 from saecli.evaluation.result import Check, Result, Verdict, severity, worst
 from saecli.judge.claims import Claim
 from saecli.judge.findings import Effect, Finding
@@ -65,7 +66,11 @@ def judge(claim: Claim, evidence: Evidence, found: Sequence[Finding] = ()) -> Ch
         status = "inconclusive"
         sentences.append(f"A sanity check ({doubts[0].name}) keeps that from counting.")
     value, interval = claim.figure(result) or (None, None)
-    measured = {"figure": value, "interval": interval, "is_bound": result.lower_bound}
+    is_bound = result.lower_bound and claim.threat is not None
+    measured: dict[str, object] = {"figure": value, "interval": interval, "is_bound": is_bound}
+    if status == "passed":
+        waivers = {flag_of(finding.accepted_by) for finding in found if finding.concerns(claim)}
+        measured["rests_on"] = tuple(sorted(waivers))
     return unproved.model_copy(update={"status": status, "detail": " ".join(sentences)} | measured)
 
 

@@ -167,6 +167,11 @@ class OnnxClassifier:
             return self.metadata.class_names + self.metadata.future_names
         return names_in_graph(self.file)
 
+    @property
+    def as_fed(self) -> tuple[str, str, str]:
+        """As `ModelResult.as_fed`."""
+        return self.file.sha256, self.preprocessing.flags(), self.io.geometry.flags()
+
     def names(self) -> tuple[str, ...]:
         """The classes of its outputs, followed by any that only later models have."""
         return self._names

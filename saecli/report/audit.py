@@ -31,6 +31,7 @@ from saecli.report.blocks import (
     Table,
 )
 from saecli.report.claims import claim_blocks, tally, worst_of_each
+from saecli.report.forgetting import forgetting_details, forgetting_summary
 from saecli.report.result import photo_blocks
 from saecli.report.wording import percent
 from saecli.report.writing import charts
@@ -49,6 +50,7 @@ _CONSTRAINTS = {
 def audit_report(audit: Audit, command: str = "", next_steps: Sequence[Command] = ()) -> Report:
     summary: list[Block] = [Banner(_title(audit), opening(audit), audit.status)]
     summary += claim_blocks(audit.claims, audit.blockers) if audit.claims else [_goals(audit)]
+    summary += forgetting_summary(audit.recalls, audit.baseline_recalls, audit.claims)
     summary += findings(audit)
     if not audit.claims:
         summary.append(Paragraph("No gate was asked for. --max-asr sets one.", "quiet"))
@@ -89,6 +91,7 @@ def details(audit: Audit, command: str, earlier: Sequence[tuple[str, Check]] = (
             Chart(draw, "The highest rate at each budget"),
             Photos(photos),
         ]
+    blocks += forgetting_details(audit.recalls, audit.baseline_recalls)
     if case:
         blocks += [Heading("What wasn't tested"), _untested(audit)]
     blocks += [Paragraph(text, "warning") for text in warnings(audit)]
@@ -186,6 +189,8 @@ def _untested(audit: Audit) -> Table:
     rows += [row for kind, row in _CONSTRAINTS.items() if kind != constraint.kind]
     if constraint.has_budget and not audit.searches:
         rows.append(("Other budgets", "--eps search"))
+    if audit.models[1:] and not audit.gate.limits_forgetting:
+        rows.append(("What the newest release has forgotten", "--max-recall-drop"))
     if not threats[0].channel.steps:
         rows.append(("Your upload path", "--upload resize=256,jpeg=75"))
     if any(threat.needs_public_images and not threat.knowledge.is_informed for threat in threats):

@@ -50,7 +50,9 @@ def tally(claims: Sequence[Check]) -> str:
         return f"Failed: {failed:,} of {total} {'fails' if failed == 1 else 'fail'}"
     if unproved:
         return f"Inconclusive: {unproved:,} of {total} {'is' if unproved == 1 else 'are'} unproved"
-    return f"Passed: all {total} hold" if claims[1:] else "Passed: the claim holds"
+    waivers = " and ".join(sorted({flag for claim in claims for flag in claim.rests_on}))
+    passed = f"Passed only by {waivers}" if waivers else "Passed"
+    return f"{passed}: all {total} hold" if claims[1:] else f"{passed}: the claim holds"
 
 
 def claim_blocks(claims: Sequence[Check], doubts: Sequence[Check]) -> list[Block]:

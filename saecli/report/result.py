@@ -19,6 +19,7 @@ from saecli.report.blocks import (
     Table,
 )
 from saecli.report.claims import claim_blocks, tally
+from saecli.report.forgetting import forgetting_details, forgetting_summary
 from saecli.report.wording import percent, span
 from saecli.report.writing import charts, write_report
 
@@ -47,6 +48,7 @@ def result_report(result: Result) -> Report:
         summary += [Paragraph(note, "quiet") for note in result.verdict.notes]
     summary.append(releases_table(result))
     summary += [Paragraph(f"{n} {value} ({note})") for n, value, note in wording.headline(result)]
+    summary += forgetting_summary(result.recalls, result.baseline_recalls, claims)
     summary.append(Paragraph(" ".join(wording.context(result)), "quiet"))
 
     limit = next((claim.limit for claim in claims if claim.caps_a_rate), None)
@@ -60,6 +62,7 @@ def result_report(result: Result) -> Report:
         Heading("Where the images go"),
         _destinations(result),
         _by_class(result),
+        *forgetting_details(result.recalls, result.baseline_recalls),
     ]
     history = result.facts.history
     if history:

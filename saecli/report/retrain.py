@@ -1,29 +1,32 @@
 """The report on a hardening or an update."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from saecli.common.names import listing
 from saecli.evaluation.result import Check
 from saecli.report import audit as audit_blocks
 from saecli.report.blocks import Banner, Block, Facts, Heading, Paragraph, Report, Table
 from saecli.report.claims import claim_blocks, figure_of, tally, worst_of_each
+from saecli.report.forgetting import forgetting_details, forgetting_summary
 from saecli.report.wording import percent
 from saecli.workflows.retrain.outcome import Retrained
 
 
 def retrain_report(retrained: Retrained, command: str, next_steps: Sequence[Block]) -> Report:
     after, claims = retrained.after, retrained.claims
-    doubts = after.blockers if after else ()
+    doubts = tuple(dict.fromkeys([*retrained.doubts, *(after.blockers if after else ())]))
     title = f"{tally(claims)}, for {retrained.path.name}"
     summary: list[Block] = [Banner(title, _opening(retrained), retrained.status)]
     summary += [*claim_blocks(claims, doubts), _before_and_after(retrained)]
+    summary += forgetting_summary(retrained.recalls, None, claims)
     summary += [*map(Paragraph, _advice(retrained)), *next_steps]
     bars = [(f"Before: {claim.subject}", claim) for claim in _failures_before(retrained)]
-    details: list[Block] = (
-        audit_blocks.details(after, command, bars)
-        if after
-        else [Heading("Provenance"), Facts([("Settings in force", command)])]
-    )
+    details = forgetting_details(retrained.recalls, None)
+    details += [Heading("Provenance"), Facts([("Settings in force", command)])]
+    if after:
+        with_own = replace(after, recalls=retrained.recalls, baseline_recalls=None)
+        details = audit_blocks.details(with_own, command, bars)
     training = f"{retrained.steps:,} steps, on {retrained.trained_share:.0%} of the weights"
     details.append(Facts([("Trained from", str(retrained.original)), ("Training", training)]))
     return Report(
@@ -74,6 +77,8 @@ def _advice(retrained: Retrained) -> list[str]:
     lines = []
     if retrained.largest_eps:
         lines.append(f"It meets the limits at ε {retrained.largest_eps}.")
+    elif retrained.may_gain:
+        lines.append(f"Longer training may meet the limits. Try --steps {6 * retrained.steps}.")
     newest = None, retrained.path.name
     older = [
         c.release for c in retrained.claims if c.status != "passed" and c.release not in newest

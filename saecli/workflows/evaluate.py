@@ -7,17 +7,19 @@ from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.settings import DeviceChoice
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.forgetting import Forgetting, measure_recalls
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Result, Verdict, load_result, worst
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.baseline import require_comparable, rise_claims
 from saecli.judge.claims import Claim, accuracy_claims, rate_claims, require_a_claim_for_each
 from saecli.judge.findings import Finding, other_reading
+from saecli.judge.forgetting import baseline_recalls, forgetting_claims, require_an_earlier_release
 from saecli.judge.gate import Gate
 from saecli.judge.verdicts import Evidence, judged
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.base import AnyPerturbation
-from saecli.threats.goals import goals_implied_by
+from saecli.threats.goals import WrongAnswer, goals_implied_by
 from saecli.threats.threat import Threat
 
 
@@ -57,7 +59,8 @@ def _claims(
     releases: Releases, perturbation: AnyPerturbation, gate: Gate, baseline: Result | None
 ) -> dict[Threat, list[Claim]]:
     """By threat. δ's own comes first, and any other is there because a limit implies its goal."""
-    limits, names, claims = gate.limits, releases.names, {}
+    require_an_earlier_release(gate, len(releases))
+    limits, names, claims = gate.rate_limits, releases.names, {}
     own = releases.known_goal(perturbation.threat.goal)
     for goal in dict.fromkeys([own, *goals_implied_by(limits)]):
         threat = perturbation.threat.with_(goal=goal, channel=releases.channel(-1))
@@ -84,9 +87,15 @@ def _measure(
     """Gives what judges the measurements, beside any further findings."""
     with Bench(releases) as bench:
         measured = [bench.measure(threat, [perturbation]) for threat in claims]
-    if baseline:
-        own = measured[0]
-        claims = claims | {own.threat: claims[own.threat] + rise_claims(own, baseline, gate)}
+        goal = WrongAnswer() if gate.limits_forgetting else measured[0].threat.goal
+        recalls = measure_recalls(bench, bench.gallery_of_every_class(goal), range(len(releases)))
+    stored = baseline_recalls(baseline.recalls, baseline.models[-1], recalls) if baseline else None
+    own = measured[0] = measured[0].model_copy(
+        update={"recalls": recalls, "baseline_recalls": stored}
+    )
+    changes = forgetting_claims(Forgetting.of(recalls, stored), gate)
+    changes += rise_claims(own, baseline, gate) if baseline else []
+    claims = claims | {own.threat: claims[own.threat] + changes}
     return partial(_judged, measured, claims, gate)
 
 

@@ -104,11 +104,13 @@ def images_to_test(
     """Wherever a run's one-split data set has moved, only its held-out fifth is for testing."""
     from saecli.data.loading import held_out, load_images, portable
 
-    fifth = held_out(source) if known.held_out else None
-    is_own = fifth is not None and known.held_out in (fifth.size_fingerprint, fifth.fingerprint)
-    if known.held_out and not is_own and portable(source) == known.dataset:
+    fifth = held_out(source, known.held_out) if known.held_out else None
+    own = known.held_out if fifth and fifth.is_known_as(known.held_out) else None
+    if known.held_out and not own and portable(source) == known.dataset:
         raise InputError(
             f"{source} has changed since training, so its test images can't be told from its "
             "training images. Restore it, or give other images with --dataset."
         )
-    return load_images(source, "test", hold_out=is_own, listener=listener, model_classes=classes)
+    return load_images(
+        source, "test", hold_out=own or False, listener=listener, model_classes=classes
+    )

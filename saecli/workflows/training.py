@@ -37,15 +37,16 @@ def train_cil(
     folder, settings = RunFolder(Path(run)), settings or TrainSettings()
     if any(folder.models.glob("*.onnx")) and not Checkpoints(folder.checkpoints).finished():
         raise InputError(f"{folder.models} holds another run's models. Choose another --run.")
-    train = load_images(dataset, "train", hold_out=True, listener=listener)
+    earlier = folder.remembered().held_out
+    train = load_images(dataset, "train", hold_out=earlier or True, listener=listener)
     if len(train.class_names) < 2:
         raise InputError(f"{dataset} needs two or more classes: one folder of images for each.")
-    test = load_images(dataset, "test", hold_out=True, listener=listener)
+    test = load_images(dataset, "test", hold_out=earlier or True, listener=listener)
     test = named_as(test, train.class_names)
 
     def remember(plan: Plan) -> None:
         remember_dataset(folder, dataset)
-        fifth = held_out(dataset)
+        fifth = held_out(dataset, earlier)
         folder.remember(preset=plan.preset, held_out=fifth.fingerprint if fifth else None)
         _introduce(plan, train, test, listener)
 

@@ -16,17 +16,20 @@ from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
+from saecli.evaluation.bench import Bench
+from saecli.evaluation.forgetting import Forgetting, measure_recalls
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.baseline import Fall, Rise, StoredAudit
 from saecli.judge.claims import Claim, rate_claims
 from saecli.judge.findings import Finding, other_reading
+from saecli.judge.forgetting import baseline_recalls, forgetting_claims, require_an_earlier_release
 from saecli.judge.gate import Gate
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.pipeline import typical_sizes
 from saecli.models.spec import ModelSpec
 from saecli.threats.channel import NO_UPLOAD
-from saecli.threats.goals import Goal
+from saecli.threats.goals import Goal, WrongAnswer
 from saecli.threats.threat import Knowledge, Threat
 from saecli.workflows.audit import scope
 from saecli.workflows.audit.agenda import Agenda, InShares
@@ -172,6 +175,7 @@ class _Auditor(ExitStack):
         if baseline and baseline.searches:
             settings = settings.model_copy(update={"search": True})
         models = models[scope.place_of(settings.leaked, models) :]
+        require_an_earlier_release(gate, len(models))
         size = attacked_size(OnnxClassifier(models[0]))
         releases = Releases(
             models,
@@ -210,10 +214,14 @@ class _Auditor(ExitStack):
         agenda, claims, comparison, recorded = self.plan(models)
         agenda.in_shares = in_shares or agenda.in_shares
         run, threats = agenda.run, agenda.threats
+        blank = Audit((), (), (), gate, recorded)
+        if gate.limits_forgetting:
+            blank = _with_recalls(blank, run.benches[-1], WrongAnswer(), 0, comparison)
+            claims += forgetting_claims(Forgetting.of(blank.recalls, blank.baseline_recalls), gate)
         clean, blockers = preflight(run.benches, threats, claims, gate, self.clock)
         if claims:
             blockers += order_doubts(models[: len(models) - len(run.releases) + 1], gate)
-        blank = Audit((), (), clean.models, gate, recorded)
+        blank = replace(blank, models=clean.models)
         if blockers or not attacks:
             return unattacked(blank, threats, claims, clean, blockers)
 
@@ -227,6 +235,10 @@ class _Auditor(ExitStack):
             comparison.new_searches = blank.searches
             self._complete(comparison, agenda, claims)
         self.clock.may_stop = False
+        if not (blank.recalls or self.clock.is_over):  # on no more images than the attacks needed
+            widest = max((row.sample for each in agenda.everything for row in each.rows), default=0)
+            first = max(0, len(run.releases) - 2)
+            blank = _with_recalls(blank, run.benches[widest], threats[0].goal, first, None)
         is_inherited = any(claim.threat and not claim.threat.is_direct for claim in claims)
         needs_first = is_inherited and not agenda.settings.leaked
         doubts = first_in_doubt(run.releases, gate) if needs_first else []
@@ -316,6 +328,17 @@ class _Auditor(ExitStack):
         return other_reading(
             second.claims, is_measured=bool(second.worst_cases or not second.blockers)
         )
+
+
+def _with_recalls(
+    audit: Audit, bench: Bench, goal: Goal, first: int, comparison: Comparison | None
+) -> Audit:
+    """Of the releases from the number `first` on."""
+    numbers = range(first, len(bench.releases))
+    recalls = measure_recalls(bench, bench.gallery_of_every_class(goal), numbers)
+    stored = comparison and comparison.stored
+    earlier = baseline_recalls(stored.recalls, stored.newest, recalls) if stored else None
+    return replace(audit, recalls=recalls, baseline_recalls=earlier)
 
 
 def _with_channel(evaluation: EvaluationSettings, attack: AttackSettings) -> EvaluationSettings:

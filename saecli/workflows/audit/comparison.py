@@ -37,11 +37,9 @@ class Comparison:
         return next((n for n in numbers if self._is_the_stored_one(n)), None)
 
     def _is_the_stored_one(self, number: int) -> bool:
-        model = self.releases.open(number)
-        fed = model.file.sha256, model.preprocessing.flags(), model.io.geometry.flags()
         # Read another way, the release that ships would be compared with itself.
         is_read_anew = number == len(self.releases) - 1 and not self._is_same_reading
-        return fed == self.stored.newest.as_fed and not is_read_anew
+        return self.releases.open(number).as_fed == self.stored.newest.as_fed and not is_read_anew
 
     @property
     def _is_same_reading(self) -> bool:

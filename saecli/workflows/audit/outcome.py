@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from saecli.evaluation.result import FORMAT, Check, ModelResult, Result, Status, worst
+from saecli.evaluation.result import FORMAT, Check, ModelResult, Recalls, Result, Status, worst
 from saecli.judge.gate import Gate
 from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
@@ -82,6 +82,8 @@ class Audit:
     covered: tuple[str, ...] = ()  # the goals that got every attack that they needed
     uncovered: tuple[str, ...] = ()  # those that were asked about, and didn't
     searches: tuple[BreakingBudget, ...] = field(default=())
+    recalls: tuple[Recalls, ...] = ()  # of the last releases
+    baseline_recalls: Recalls | None = None
 
     @property
     def status(self) -> Status | None:
@@ -130,6 +132,7 @@ class Audit:
             content["searches"] = [search.content() for search in self.searches]
         return content | {
             "settings": self.settings,
+            "recalls": [own.model_dump(mode="json") for own in self.recalls],
             "results": [result.model_dump(mode="json") for result in self.results],
             "direct": [result.model_dump(mode="json") for result in self.direct],
         }

@@ -8,17 +8,19 @@ from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from saecli.attacks.attacker import attacked_size
 from saecli.common.intervals import near_chance
+from saecli.common.names import listing
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.matching import Outputs
+from saecli.evaluation.meanings import meaning_of
 from saecli.evaluation.order import placements, unplaced
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import ModelResult, Result
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.claims import Claim
+from saecli.judge.claims import Claim, CleanAccuracy
 from saecli.judge.findings import Effect, Finding
 from saecli.judge.gate import Gate
-from saecli.judge.release_checks import ORDER_REMEDY, is_ruined_by_defense
+from saecli.judge.release_checks import MIN_RECOGNITION, ORDER_REMEDY, is_ruined_by_defense
 from saecli.judge.sanity import BEFORE_ANY_ATTACK, findings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
@@ -44,11 +46,13 @@ def preflight(
         clean = bench.measure_clean(suspect)
         found = findings(clean, claims, gate, BEFORE_ANY_ATTACK)
         blockers = [finding for finding in found if any(map(finding.blocks, claims))]
-        statuses = [claim.status(clean) for claim in claims if claim.threat is None]
+        statuses = [claim.status(clean) for claim in claims if isinstance(claim, CleanAccuracy)]
         if not blockers and ("failed" in statuses or "inconclusive" not in statuses):
             break
     for text in (*clean.warnings, *(finding.text for finding in found if not blockers)):
         listener(Message(text, warning=True))
+    if not blockers:
+        _say_unrecognised(bench, claims, gate, listener)
     # Without a gate, only a model that is plainly guessing stops the work.
     is_guessing = any(
         near_chance(sum(model.top_interval or (1, 1)) / 2, 0, model.classes)
@@ -61,10 +65,35 @@ def preflight(
     return clean, blockers
 
 
+def _say_unrecognised(bench: Bench, claims: list[Claim], gate: Gate, listener: Listener) -> None:
+    """Of the newest release's targets. They are still attacked, which may prove a failure."""
+    goals = dict.fromkeys(c.threat.goal for c in claims if c.threat and c.threat.goal.has_target)
+    if gate.trust_target or not goals:
+        return
+    releases, gallery, names = bench.releases, bench.gallery(next(iter(goals))), []
+    number, truth = len(releases) - 1, releases.newest.truth(gallery.images)
+    answers = bench.answers(releases.pipeline(number), gallery)
+    for goal in goals:
+        wanted = releases.newest.outputs_of(goal.classes)
+        recall, is_own, _ = meaning_of(releases, number, wanted, truth, answers)
+        if wanted and (recall or 0) < MIN_RECOGNITION and not is_own:
+            names.append(goal.name)
+    if names:
+        text = (
+            f"Clean images don't show what {releases.names[-1]} means by {listing(names)}, so no "
+            "claim on that can pass. If the labels are right, give --trust-target."
+        )
+        listener(Message(text, warning=True))
+
+
 def check_setup(
     models: Sequence[ModelSpec], images: ImageSet, gate: Gate, listener: Listener
-) -> Sequence[ModelResult]:
-    """Each release's clean figures. What would keep any gate from passing is an error."""
+) -> tuple[Sequence[ModelResult], bool]:
+    """What would keep any gate from passing is an error.
+
+    Gives each release's clean figures, and whether their scores show a single-label head that
+    nobody has declared.
+    """
     size = attacked_size(OnnxClassifier(models[0]))
     settings = EvaluationSettings(limit=SETUP_IMAGES)
     releases = Releases(models, images, size, settings, True, "cpu", listener)
@@ -74,7 +103,9 @@ def check_setup(
         clean, blockers = preflight([bench], threats, [claim], gate, listener)
     if blockers:
         raise InputError(blockers[0].as_check().detail)
-    return clean.models
+    heads = [releases.open(number).head for number in range(len(releases))]
+    is_open = all(head.is_assumed and not head.squashed_by for head in heads)
+    return clean.models, is_open and releases.as_multi_label() is None
 
 
 def order_doubts(models: Sequence[ModelSpec], gate: Gate) -> list[Finding]:

@@ -104,7 +104,7 @@ def _goals(
 
 
 def limit_claims(releases: Releases, threats: list[Threat], gate: Gate) -> list[Claim]:
-    names, limits = releases.names, gate.limits
+    names, limits = releases.names, gate.rate_limits
     claims = accuracy_claims(gate, names)
     for threat in threats:
         claims += rate_claims(threat, threat.limits, gate, names)

@@ -1,21 +1,27 @@
-"""What retraining did on clean images: to accuracy, to each class, and to the other outputs."""
+"""What retraining may cost on clean images: in accuracy, in each class, and in other outputs."""
 
+import math
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from saecli.common.intervals import Interval, paired_difference, rate_interval, z_for
-from saecli.common.names import short_name
-from saecli.data.dataset import by_class, spread
-from saecli.evaluation.bench import Bench
+from saecli.common.intervals import rate_interval
+from saecli.common.names import name_key, short_name
+from saecli.data.dataset import spread
+from saecli.evaluation.forgetting import Forgetting
 from saecli.evaluation.releases import Releases
-from saecli.judge.claims import Claim, Figure, Measured, MeasuredChange
-from saecli.judge.gate import Bound
-from saecli.models.heads import is_right, says
+from saecli.evaluation.result import Recalls
+from saecli.judge.claims import Claim, Figure, Measured
+from saecli.judge.forgetting import drop_claims
+from saecli.judge.gate import Bound, Gate
 from saecli.models.weights import other_outputs
-from saecli.threats.goals import WrongAnswer
 
-LARGE_DROP = 0.1  # in one class
+# The default limits. docs/green.md gives them in words.
+HARDENING_LOSS, UPDATE_LOSS_SHARE = 0.03, 0.2
+KEPT_IN_HARDENING, KEPT_IN_UPDATE = 0.8, 0.5  # of a class's best
+LEARNED_SHARE = 0.25  # of the old accuracy, which each new class's recall must reach
 DRIFT_IMAGES = 256
 MOST_DRIFT = 0.1  # of another output's variance
 
@@ -27,91 +33,76 @@ class Change(NamedTuple):
 
 class Accuracy(NamedTuple):
     overall: Change  # on the classes that the original knew
-    damaged: dict[str, Change]  # the classes that clearly lost much, and whose F1 fell
-    images: int
-    chance: float | None = None  # of a right answer by guessing, if there are new classes
-    new_classes: float | None = None
-    new_interval: Interval = (0, 1)
-    all_classes: float | None = None
+    new_classes: float | None
+    all_classes: float | None
 
-    def claims(self, max_drop: float) -> list[Claim]:
-        before, after = self.overall
-        detail = (
-            f"On {self.images:,} clean images of its classes, accuracy was {before:.1%} and is "
-            f"now {after:.1%}. It is allowed to lose {100 * max_drop:.3g} points."
-        )
-        if before - after > max_drop:
-            detail += " More --steps usually win some back."
-        scope = "" if self.chance is None else " on the old classes"
-        claims = [_loses_at_most("max_accuracy_drop", max_drop, self.overall, scope, detail)]
-        if self.chance is not None:
-            return [*claims, self._has_learned(self.chance)]
-        for name, change in self.damaged.items():
-            scope = f" on {short_name(name)}"
-            detail = f"Accuracy{scope} fell from {change.before:.0%} to {change.after:.0%}."
-            claims.append(_loses_at_most("class accuracy", LARGE_DROP, change, scope, detail))
-        return claims
-
-    def _has_learned(self, chance: float) -> Claim:
-        found, detail = None, "No test image shows whether the new classes were learned."
-        if self.new_classes is not None:
-            found = Figure(self.new_classes, self.new_interval)
-            detail = f"Accuracy on the new classes is {self.new_classes:.1%}. It must beat chance."
-        about = "Accuracy on the new classes"
-        named = "new classes", round(chance, 3), None, None
-        return Measured(*named, about=about, found=found, detail=detail, bound=Bound.FLOOR)
+    @classmethod
+    def of(cls, forgetting: Forgetting) -> "Accuracy":
+        after, old = forgetting.after, forgetting.overall
+        assert old
+        new = {name: own for name, own in after.classes.items() if name not in forgetting.shared}
+        on_new = after.model_copy(update={"classes": new}).accuracy
+        return cls(Change(old.before, old.after), on_new, after.accuracy)
 
 
-def _loses_at_most(setting: str, most: float, change: Change, scope: str, detail: str) -> Claim:
-    gain = round(change.after - change.before, 9)
-    about, found = f"The change in clean accuracy{scope}", Figure(gain, (gain, gain))
-    named = setting, -round(most, 3), None, None
-    return MeasuredChange(*named, about=about, found=found, detail=detail, bound=Bound.FLOOR)
+def accuracy_claims(releases: Sequence[Recalls], limits: Gate) -> list[Claim]:
+    """The last of the releases was trained from the one before it."""
+    forgetting = Forgetting(*releases[-2:])
+    added = [name for name in forgetting.after.classes if name not in forgetting.shared]
+    old = forgetting.overall
+    assert old
+    overall, of_class = limits.max_accuracy_drop, limits.max_recall_drop
+    if overall is None:
+        usual = UPDATE_LOSS_SHARE * old.before if added else HARDENING_LOSS
+        overall = round(max(usual, min(0.1, 1 / math.sqrt(len(old.is_right)))), 3)
+    kept = KEPT_IN_UPDATE if added else KEPT_IN_HARDENING
+    by_default = partial(_allowed_loss, forgetting, _best(releases[:-1]), kept)
+    each = by_default if of_class is None else lambda name: of_class
+    claims = drop_claims(forgetting, overall, each, limits.trust_target)
+    floor = round(max(LEARNED_SHARE * old.before, 1 / len(forgetting.after.classes)), 3)
+    return claims + [_learned(forgetting.after, name, floor) for name in added]
 
 
-def compare_accuracy(bench: Bench) -> Accuracy:
-    """Of a model and its retrained copy, whose first outputs are the model's."""
-    pair, gallery = bench.releases, bench.gallery(WrongAnswer())
-    old, new = (bench.answers(pair.pipeline(number), gallery) for number in (0, 1))
-    truth, new_truth = (outputs.truth(gallery.images) for outputs in pair.outputs)
-    is_old, is_new = truth >= 0, (truth < 0) & (new_truth >= 0)
-    was_right, now_right = is_right(old, truth), is_right(new, new_truth)
-    classes = [np.flatnonzero(is_old)[members] for members in by_class(truth[is_old])]
-    z, damaged = z_for(0.05 / len(classes)), {}  # so that chance alone fails none of many classes
-    for members in classes:
-        has_fallen = paired_difference(now_right[members], was_right[members], z)[1] < -LARGE_DROP
-        output = truth[members[0]]
-        if has_fallen and _f1(new, truth, output) < _f1(old, truth, output):
-            name = pair.outputs[0].classes[output]
-            damaged[name] = Change(was_right[members].mean(), now_right[members].mean())
-    overall = Change(float(was_right[is_old].mean()), float(now_right[is_old].mean()))
-    accuracy, learned = Accuracy(overall, damaged, int(is_old.sum())), len(pair.outputs[1].learned)
-    if learned == len(pair.outputs[0].learned):
-        return accuracy
-    if not is_new.any():
-        return accuracy._replace(chance=1 / learned)
-    return accuracy._replace(
-        chance=1 / learned,
-        new_classes=float(now_right[is_new].mean()),
-        new_interval=rate_interval(int(now_right[is_new].sum()), int(is_new.sum())),
-        all_classes=float(now_right[is_old | is_new].mean()),
+def _best(releases: Sequence[Recalls]) -> dict[str, float]:
+    """Each class's recall. One that was answered far too often counts with its lower F1 score."""
+    best: dict[str, float] = {}
+    for name, own in (item for release in releases for item in release.classes.items()):
+        if own.images:
+            f1 = 2 * own.right / (own.images + own.right + own.taken)
+            best[name_key(name)] = max(best.get(name_key(name), 0), min(f1, own.right / own.images))
+    return best
+
+
+def _allowed_loss(forgetting: Forgetting, best: dict[str, float], kept: float, name: str) -> float:
+    """It is counted from the class's best, so that losses can't add up over several updates."""
+    before = forgetting.shared[name][0]
+    if not before.images:
+        return 0
+    least_shown = min(0.5, 2.5 / math.sqrt(before.images))  # a tighter limit could seldom be proved
+    return round(max(before.right / before.images - kept * best[name_key(name)], least_shown), 3)
+
+
+def _learned(release: Recalls, name: str, floor: float) -> Claim:
+    own, about = release.classes[name], f"Recall of the new class {short_name(name)}"
+    named = "new classes", floor, None, None
+    if not own.images:
+        return Measured(*named, obstacle="It has no test image.", about=about, bound=Bound.FLOOR)
+    found = Figure(own.right / own.images, rate_interval(own.right, own.images))
+    detail = (
+        f"{about} is {found.value:.1%}, on {own.images:,} images. It must be clearly above "
+        f"{100 * floor:g}%. More --steps or more images of it usually help."
     )
+    return Measured(*named, about=about, found=found, detail=detail, bound=Bound.FLOOR)
 
 
-def _f1(answers: np.ndarray, truth: np.ndarray, output: int) -> float:
-    """A class that was answered far too often loses images as that is mended, but gains by this."""
-    is_said, is_own = says(answers, [output]) & (truth >= 0), truth == output
-    return float(2 * (is_said & is_own).sum() / (is_said.sum() + is_own.sum()))
-
-
-def drift_claims(pair: Releases) -> list[Claim]:
-    """That a second head or an embedding still gives what it did."""
-    names, pipeline = list(other_outputs(pair.open(0))), pair.pipeline(0)
+def drift_claims(releases: Releases) -> list[Claim]:
+    """That a second head or an embedding of the newest still gives what the one before gave."""
+    names, pipeline = list(other_outputs(releases.open(-2))), releases.pipeline(-2)
     if not names:
         return []
-    images = pair.sample.fitted_by(pipeline.view.geometry)
+    images = releases.sample.fitted_by(pipeline.view.geometry)
     pixels = images.read(spread(np.arange(len(images)), DRIFT_IMAGES), pipeline.size)
-    outputs = [pair.open(number).other_outputs(pixels, names) for number in (0, 1)]
+    outputs = [releases.open(number).other_outputs(pixels, names) for number in (-2, -1)]
     claims: list[Claim] = []
     for name, old, new in zip(names, *outputs, strict=True):
         drift = float(np.square(new - old).mean() / max(old.var(0).mean(), 1e-12))

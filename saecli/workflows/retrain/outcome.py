@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from saecli.evaluation.result import FORMAT, Check, Status, worst
+from saecli.evaluation.forgetting import Forgetting
+from saecli.evaluation.result import FORMAT, Check, Recalls, Status, worst
 from saecli.workflows.audit.outcome import Audit, worst_first
 from saecli.workflows.retrain.accuracy import Accuracy
 
@@ -18,15 +19,26 @@ class Retrained:
     added: tuple[str, ...]  # the new classes
     before: Audit | None  # it stops at its first failure
     after: Audit | None  # None without a limit
-    accuracy: Accuracy | None  # None if the time ran out, and then there is no new model yet
+    recalls: tuple[Recalls, ...]  # ending with the original's and its own. Empty if time ran out
     checks: tuple[Check, ...]  # the claims beside the audit's
     steps: int = 0
     trained_share: float = 0  # of the weights that the scores depend on
     largest_eps: int | None = None  # at which the limits are met, if they aren't as asked
+    doubts: tuple[Check, ...] = ()  # the sanity checks that keep those claims from holding
+    may_gain: bool = False  # from more training, on a limit that it misses
+    needs_problem_type: bool = False  # or a later audit would doubt which head it has
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """None if the time ran out, and then there is no new model yet."""
+        return Accuracy.of(Forgetting(*self.recalls[-2:])) if self.recalls else None
 
     @property
     def claims(self) -> tuple[Check, ...]:
-        return worst_first([*(self.after.claims if self.after else ()), *self.checks])
+        audited = self.after.claims if self.after else ()
+        asked = {(claim.subject, claim.limit) for claim in audited}
+        own = [claim for claim in self.checks if (claim.subject, claim.limit) not in asked]
+        return worst_first([*audited, *own])
 
     @property
     def status(self) -> Status:
@@ -48,6 +60,7 @@ class Retrained:
             "steps": self.steps,
             "trained_share": self.trained_share,
             "accuracy": accuracy,
+            "recalls": [own.model_dump(mode="json") for own in self.recalls],
             "checks": [check.model_dump(mode="json") for check in self.checks],
             "largest_passing_eps": self.largest_eps,
         }

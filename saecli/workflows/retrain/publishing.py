@@ -12,7 +12,7 @@ from cil_export.common.errors import InputError, reading
 from cil_export.common.events import Listener, Message
 from cil_export.common.files import write_atomically
 from saecli.common.inputs import read_text
-from saecli.common.names import listing
+from saecli.common.names import listing, names_with
 from saecli.common.outputs import require_writable
 from saecli.data.label_edits import with_names
 from saecli.models.classifier import OnnxClassifier
@@ -57,8 +57,7 @@ class Publication:
         """`settings` is the team's saecli.toml."""
         self.models, self.added, self.out = models, added, out
         self.newest = newest = OnnxClassifier(models[-1])
-        later = [name for name in newest.names()[len(newest.classes()) :] if name not in added]
-        self.names = *newest.classes(), *added, *later
+        self.names = names_with(newest.names(), len(newest.classes()), added)
         self.sequence_file = _sequence_file(newest.spec)
         self.files: dict[Path, str | bytes] = {}
         has_names = self._enter_in_sequence()
@@ -105,9 +104,8 @@ class Publication:
             if place.exists() and not place.samefile(source):
                 continue
             if name == CONFIG and named:
-                old, width = named[1], len(self.newest.classes())
-                new = *old[:width], *self.added, *(n for n in old[width:] if n not in self.added)
-                self.files[place] = self._extended(source, old, new)
+                new = names_with(named[1], len(self.newest.classes()), self.added)
+                self.files[place] = self._extended(source, named[1], new)
             elif not place.exists():
                 self.files[place] = source.read_bytes()
 

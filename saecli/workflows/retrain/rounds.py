@@ -1,4 +1,4 @@
-"""Retraining in rounds, each followed by the audit that decides whether to go on."""
+"""Retraining in rounds. Held-out training images decide when to stop, and the test images judge."""
 
 import math
 from collections.abc import Sequence
@@ -13,17 +13,17 @@ from cil_export.common.events import Message, about, ignore
 from cil_export.common.files import file_digest, write_atomically
 from cil_export.common.images import is_photo
 from saecli.attacks.attacker import attacked_size
-from saecli.attacks.settings import AttackSettings
 from saecli.attacks.targets import expand_targets
-from saecli.common.names import listing
+from saecli.common.names import listing, names_with
 from saecli.common.outputs import require_writable
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.matching import Outputs
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
-from saecli.judge.claims import ACCURACY, Measured
-from saecli.judge.gate import Gate
+from saecli.judge.claims import Measured
+from saecli.judge.gate import WITHOUT_FORGETTING, Gate
 from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
@@ -32,24 +32,22 @@ from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, w
 from saecli.models.spec import ModelSpec
 from saecli.models.weights import other_outputs, trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
-from saecli.threats.goals import Target, WrongAnswer
+from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.clock import Stop
 from saecli.workflows.audit.outcome import Audit
-from saecli.workflows.audit.preflight import order_doubts
+from saecli.workflows.audit.preflight import check_setup, order_doubts, preflight
 from saecli.workflows.audit.scope import constraints_for, place_of
-from saecli.workflows.retrain.accuracy import compare_accuracy, drift_claims
+from saecli.workflows.retrain.accuracy import accuracy_claims, drift_claims
+from saecli.workflows.retrain.budgets import breaking_eps, largest_passing_eps, open_claims
 from saecli.workflows.retrain.new_classes import classes_to_add
 from saecli.workflows.retrain.outcome import Retrained
 from saecli.workflows.retrain.settings import HardenSettings
-from saecli.workflows.trainer.data import TrainingData, training_data
+from saecli.workflows.trainer.data import TrainingData, training_data, with_some_held_out
 from saecli.workflows.trainer.effort import LARGEST_TRAINED_EPS, effort_for
 from saecli.workflows.trainer.training import Trainer
 
-HARDENING_DROP = 0.03  # of accuracy, by default. An update may lose half
-NEAR_LIMIT = 0.05  # a claim that is unproved this close to its limit gains from more training
-MOST_BUDGETS_TRIED = 3
 OUT_OF_TIME = "The time ran out before it was trained and audited. Repeat the command to go on."
 
 
@@ -59,7 +57,7 @@ def work_folder(out: Path) -> Path:
 
 
 def limits_a_threat(gate: Gate) -> bool:
-    return bool(gate.limits.keys() - {ACCURACY} or gate.baseline)
+    return bool(gate.rate_limits or gate.baseline)
 
 
 class Job:
@@ -78,7 +76,11 @@ class Job:
         require_writable([out], [spec.path for spec in models])
         for doubt in order_doubts(models, request.gate):
             raise InputError(doubt.as_check().detail)
-        self.request = replace(request.with_(search=False), earlier=(settings.audit_folder,))
+        own = settings.model_dump(include=set(WITHOUT_FORGETTING), exclude_none=True)
+        self.limits = request.gate.model_copy(update=own)
+        is_alone = len(models) == 1 and add is None and not request.gate.baseline
+        request = request.with_(WITHOUT_FORGETTING if is_alone else {}, search=False)
+        self.request = replace(request, earlier=(settings.audit_folder,))
         self.listener = self.clock = request.clock
         self.settings = settings
         self.models, self.train, self.out, self.work = models, train, out, work_folder(out)
@@ -90,10 +92,15 @@ class Job:
         self.attacks = limits_a_threat(request.gate)
         self.constraint = constraints_for(request.attack, request.settings)[0]
         self.device = choose_device(request.device)
-        preset = request.attack.preset or default_preset(self.device)
-        self.effort = effort_for(preset, is_photo(self.size))
-        self.data = self._data()
-        self._breaking: dict[int, int | None] = {}  # by the steps of the model that was searched
+        effort = effort_for(
+            request.attack.preset or default_preset(self.device), is_photo(self.size)
+        )
+        self.data = self._data(effort.images)
+        self.effort = effort.on(len(self.data.labelled))
+        self.is_single_label = check_setup(models[-1:], request.images, request.gate, ignore)[1]
+        self.rehearsal: ImageSet | None = None
+        if self._rounds()[1:]:
+            self.data, self.rehearsal = with_some_held_out(self.data)
 
     def run(self) -> Retrained:
         start = self.models[-1]
@@ -102,9 +109,6 @@ class Job:
             write_atomically(start.path, self.grown.SerializeToString())
         for name in other_outputs(self.newest) if self.added else ():
             self.listener(Message(f"The output {name!r} gains no class.", warning=True))
-        if self.added:  # with no limit, nothing else would show that its labels are wrong
-            alone = self.request.with_(leaked=None, targets=(), ray=None)
-            replace(alone, gate=Gate(), attack=AttackSettings()).audit(self.models[-1:], False)
         before = None if self.added else self._audit_before()
         if before and before.status == "passed":
             self.listener(Message("It already meets the limits, so it needs no training."))
@@ -114,14 +118,14 @@ class Job:
                 if is_whole
                 else with_new_weights(self.newest, {}).SerializeToString()
             )
-            return self._examine(same, 0, before, self.request)
+            return self._examine(self._candidate(same), 0, before)
         try:
             return self._train(start, before)
         except Stop:
             claim = Measured("training", 0, None, None, about="The new model", obstacle=OUT_OF_TIME)
             checks = (judge(claim, Evidence()).model_copy(update={"limit": None}),)
             original, sequence = self.newest.path, self.work / SEQUENCE_FILE
-            return Retrained(self.out, original, sequence, self.added, before, None, None, checks)
+            return Retrained(self.out, original, sequence, self.added, before, None, (), checks)
 
     def _train(self, start: ModelSpec, before: Audit | None) -> Retrained:
         self.clock.may_stop = True
@@ -130,19 +134,42 @@ class Job:
         self._announce(training, rounds, start)
         for number, steps in enumerate(rounds):
             self.clock.may_stop = True
-            trained = training.round(number, steps, self.work).read_bytes()
-            is_last = number == len(rounds) - 1
-            request = (
-                self.request if is_last else self.request.with_(fail_fast=True, needs_pass=True)
-            )
-            retrained = self._examine(trained, sum(rounds[: number + 1]), before, request)
-            if retrained.status != "passed" and self.clock.is_over:
-                raise Stop
-            if not self._open_claims(retrained) or self._is_out_of_reach(retrained, number):
+            path = self._candidate(training.round(number, steps, self.work).read_bytes())
+            if number == len(rounds) - 1 or not self._needs_another_round(path, number):
                 break
-        if retrained.status != "passed" and not is_last and not self._open_claims(retrained):
-            retrained = self._examine(trained, retrained.steps, before, self.request)
-        return replace(retrained, largest_eps=self._largest_passing_eps(retrained))
+        retrained = self._examine(path, sum(rounds[: number + 1]), before)
+        if retrained.status == "passed":
+            return retrained
+        if self.clock.is_over:
+            raise Stop
+        missed = [
+            claim for claim in self._open_claims(retrained.claims) if claim.status != "passed"
+        ]
+        request = self._for(self.request.with_(WITHOUT_FORGETTING), path)
+        largest = largest_passing_eps(request, self._sequence(path), missed)
+        may_gain = bool(missed) and self.constraint.eps <= LARGEST_TRAINED_EPS
+        return replace(retrained, largest_eps=largest, may_gain=may_gain)
+
+    def _needs_another_round(self, path: Path, earlier_rounds: int) -> bool:
+        assert self.rehearsal
+        self.listener(Message(f"Trying it on {len(self.rehearsal):,} of the training images."))
+        # Only the figures matter here. What is in doubt is for the real audit to say.
+        trusting = dict.fromkeys(["trust_target", "trust_preprocessing"], True)
+        gate = WITHOUT_FORGETTING | trusting | {"min_clean_accuracy": None}
+        request = self._for(self.request.with_(gate, fail_fast=True), path)
+        request = replace(request, images=self.rehearsal)
+        claims = self._open_claims(request.audit(self._sequence(path)).claims)
+        if self.clock.is_over:
+            raise Stop
+        eps = self.constraint.eps
+        # At a budget that training usually holds, a poor first round may be a slow start.
+        if claims and (earlier_rounds or eps > LARGEST_TRAINED_EPS):
+            breaking = breaking_eps(request, self._sequence(path), claims)
+            if breaking is not None and 2 * breaking <= eps:
+                text = f"It still breaks at ε {breaking}, so ε {eps} is out of reach."
+                self.listener(Message(text))
+                return False
+        return bool(claims)
 
     def close(self, retrained: Retrained) -> Retrained:
         """Once `out` is written. An update is never repeated, so its large files can go."""
@@ -152,7 +179,7 @@ class Job:
                 path.unlink()
         return replace(retrained, path=self.out)
 
-    def _data(self) -> TrainingData:
+    def _data(self, most: int) -> TrainingData:
         outputs = Outputs.of(self.newest)
         if self.added:
             classes, names = (*outputs.classes, *self.added), self._as_release(self.out).labels
@@ -161,7 +188,14 @@ class Job:
             )
         self.listener(Message(f"Reading the training images of {self.train.origin}."))
         test, public = self.request.images, self.request.attack_images.public
-        return training_data(outputs, self.size, self.train, test, public, self.effort.images)
+        data = training_data(outputs, self.size, self.train, test, public, most)
+        untested = outputs.without_images(test)
+        if set(untested) & set(self.added) or (untested and not self.limits.trust_target):
+            raise InputError(
+                f"{test.origin} has no test images of {listing(untested)}, so nothing could show "
+                "what training does to them. Add some."
+            )
+        return data
 
     def _trainer(self, model: OnnxClassifier) -> Trainer:
         request, attack = self.request, self.request.attack
@@ -193,7 +227,7 @@ class Job:
         if not self.attacks:
             self.listener(Message(f"{text} With no limit on an attack, it is a plain update."))
             return
-        seconds += self.request.estimate(self._sequence(start))
+        seconds += self.request.estimate(self._sequence(start.path))
         text += f" A round of training and its audit take {about(seconds)}."
         if rounds[1:]:
             text += f" If that isn't enough, up to {len(rounds) - 1} more follow."
@@ -211,91 +245,39 @@ class Job:
             raise InputError(before.blockers[0].detail)
         return before
 
-    def _examine(
-        self, model: bytes, steps: int, before: Audit | None, request: Request
-    ) -> Retrained:
+    def _candidate(self, model: bytes) -> Path:
         path = self.work / self.out.name
         write_atomically(path, model)
         self._write_sequence(path)
+        return path
+
+    def _examine(self, path: Path, steps: int, before: Audit | None) -> Retrained:
+        """The only look at the test images."""
+        request, new = self.request, self._as_release(path)
         whole = request.evaluation.model_copy(update={"limit": None})
-        pair = [self.models[-1], self._as_release(path)]
-        compared = Releases(pair, request.images, self.size, whole, False, request.device, ignore)
+        models = [*self.models[0 if self.added else -1 :], new]
+        compared = Releases(models, request.images, self.size, whole, True, request.device, ignore)
+        anything = Threat(goal=WrongAnswer(), constraint=self.constraint)
         with Bench(compared) as bench:
-            accuracy, drop = compare_accuracy(bench), self.settings.max_accuracy_drop
-            anything = Threat(goal=WrongAnswer(), constraint=self.constraint)
-            clean = Evidence([bench.measure_clean(anything)], None)
-        if drop is None:
-            drop = accuracy.overall.before / 2 if self.added else HARDENING_DROP
-        claims = *accuracy.claims(drop), *drift_claims(compared)
-        checks = tuple(judge(claim, clean) for claim in claims)
+            recalls = measure_recalls(bench, bench.gallery(anything.goal), range(len(models)))
+            claims = [*accuracy_claims(recalls, self.limits), *drift_claims(compared)]
+            # The order is known, and the older releases are for the audit to check.
+            gate = request.gate.model_copy(update={"trust_order": True, "judge": "last"})
+            clean, blockers = preflight([bench], [anything], claims, gate, ignore)
+        checks = tuple(judge(claim, Evidence([clean], None), blockers) for claim in claims)
         after = None
         if request.gate.judges:
             self.listener(Message(f"Auditing the new model, after {steps:,} steps."))
-            after = self._for(request, path).audit(self._sequence(pair[1]), self.attacks)
-        original, sequence = self.newest.path, self.work / SEQUENCE_FILE
+            after = self._for(request, path).audit(self._sequence(path), self.attacks)
         return Retrained(
-            path, original, sequence, self.added, before, after, accuracy, checks, steps, self.share
+            *(path, self.newest.path, self.work / SEQUENCE_FILE, self.added, before, after),
+            *(recalls, checks, steps, self.share),
+            doubts=tuple(finding.as_check() for finding in blockers),
+            needs_problem_type=self.is_single_label and compared.as_multi_label() is not None,
         )
 
-    def _open_claims(self, retrained: Retrained) -> list[Check]:
-        """Those on an attack's rate that the new model doesn't meet, and that training bears on."""
-        older = {spec.path.name for spec in self.models} - {retrained.path.name}
-        return [
-            claim
-            for claim in retrained.claims
-            if claim.threat and claim.release not in older and claim.figure is not None
-            if claim.status == "failed" or (claim.status != "passed" and _is_near(claim))
-        ]
-
-    def _is_out_of_reach(self, retrained: Retrained, earlier_rounds: int) -> bool:
-        """At a budget that training usually holds, a poor first round may be a slow start."""
-        eps = self.constraint.eps
-        if not earlier_rounds and eps <= LARGEST_TRAINED_EPS:
-            return False
-        breaking = self._breaking_eps(retrained)
-        if breaking is None or 2 * breaking > eps:
-            return False
-        self.listener(Message(f"It still breaks at ε {breaking}, so ε {eps} is out of reach."))
-        return True
-
-    def _breaking_eps(self, retrained: Retrained) -> int | None:
-        if retrained.steps not in self._breaking:
-            self._breaking[retrained.steps] = self._search(retrained)
-        return self._breaking[retrained.steps]
-
-    def _search(self, retrained: Retrained) -> int | None:
-        """For the breaking budget of the goal that failed worst."""
-        failed = [
-            c for c in self._open_claims(retrained) if c.status == "failed" and not c.is_change
-        ]
-        if not (failed and failed[0].threat and self.constraint.has_budget):
-            return None
-        goal, request = failed[0].threat.goal, self._for(self.request, retrained.path)
-        request = request.with_({"baseline": None}, search=True, quick_search=True)
-        if isinstance(goal, Target) and len(request.gate.limits.keys() - {ACCURACY}) == 1:
-            request = request.with_(targets=goal.classes)
-        searches = request.audit(self._sequence(self._as_release(retrained.path))).searches
-        return min((s.eps for s in searches if s.eps and s.limit is not None), default=None)
-
-    def _largest_passing_eps(self, retrained: Retrained) -> int | None:
-        """The search says where to look, and a whole audit confirms it."""
-        eps = self._breaking_eps(retrained)
-        if eps is None:
-            return None
-        self.listener(
-            Message("The limits aren't met. Looking for the largest ε at which they are.")
-        )
-        sequence = self._sequence(self._as_release(retrained.path))
-        request = self._for(self.request, retrained.path).with_(
-            {"baseline": None}, fail_fast=True, needs_pass=True
-        )
-        for attempt in range(1, MOST_BUDGETS_TRIED + 1):
-            eps -= max(1, eps * attempt // 8)
-            if eps < 1 or self.clock.is_over:
-                break
-            if request.with_(budgets=(eps,)).audit(sequence).status == "passed":
-                return eps
-        return None
+    def _open_claims(self, claims: Sequence[Check]) -> list[Check]:
+        return open_claims(claims, {spec.path.name for spec in self.models} - {self.out.name})
 
     def _for(self, request: Request, path: Path) -> Request:
         """If the release that leaked is the one that is replaced, its replacement leaks."""
@@ -306,27 +288,19 @@ class Job:
         is_replaced = number == len(self.models) - 1 and not self.added
         return request.with_(leaked=path if is_replaced else self.models[number].path)
 
-    def _sequence(self, new: ModelSpec) -> list[ModelSpec]:
+    def _sequence(self, path: Path) -> list[ModelSpec]:
+        new = self._as_release(path)
+        if self.is_single_label:  # training doesn't change that, whatever its scores look like
+            new = replace(new, io=new.io.model_copy(update={"problem_type": "single-label"}))
         return [*(self.models if self.added else self.models[:-1]), new]
 
     def _write_sequence(self, path: Path) -> None:
-        specs = self._sequence(self._as_release(path))
-        write_sequence(self.work / SEQUENCE_FILE, [*map(self_contained, specs[:-1]), specs[-1]])
+        *older, new = self._sequence(path)
+        write_sequence(self.work / SEQUENCE_FILE, [*map(self_contained, older), new])
 
     def _as_release(self, path: Path) -> ModelSpec:
         spec = replace(self_contained(self.models[-1]), path=path)
         if not self.added:
             return spec
-        later = [
-            name
-            for name in self.newest.names()[len(self.newest.classes()) :]
-            if name not in self.added
-        ]
-        return replace(spec, labels=(*self.newest.classes(), *self.added, *later), learned=None)
-
-
-def _is_near(claim: Check) -> bool:
-    if claim.interval is None or claim.limit is None:
-        return False
-    low, high = claim.interval
-    return low < claim.limit + NEAR_LIMIT if claim.is_floor else high > claim.limit - NEAR_LIMIT
+        names = names_with(self.newest.names(), len(self.newest.classes()), self.added)
+        return replace(spec, labels=names, learned=None)

@@ -1,5 +1,6 @@
 """The images that retraining learns from."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from saecli.data.dataset import ImageSet, by_class, image_hashes, interleave
 from saecli.evaluation.matching import Outputs
 
 FEW_IMAGES = 100
+HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.1, 64, 1000
 
 
 class TrainingData(NamedTuple):
@@ -54,9 +56,27 @@ def _require_every_class(outputs: Outputs, train: ImageSet) -> None:
         )
 
 
+def with_some_held_out(data: TrainingData) -> tuple[TrainingData, ImageSet]:
+    """And the images to try a round on. If too few can be spared, they are trained on as well."""
+    images, rank = data.labelled, _ranks(data.labelled)
+    sizes = np.bincount(images.labels)[images.labels]
+    most = math.ceil(MOST_HELD_OUT / len(np.unique(images.labels)))
+    is_held = rank < np.minimum(HELD_OUT_SHARE * sizes, most).astype(int)
+    if is_held.sum() < FEWEST_HELD_OUT:
+        return data, images.select(rank < np.minimum(sizes / 2, most))
+    unlabelled = images.select(~is_held) if data.unlabelled is images else data.unlabelled
+    tried = images.select(is_held | (rank == 0))  # a class that can spare none lends one
+    return TrainingData(images.select(~is_held), unlabelled), tried
+
+
 def _capped(images: ImageSet, most: int) -> ImageSet:
     """The cap falls on the large classes, so a class of few images keeps them all."""
+    return images.select(np.sort(np.argsort(_ranks(images), kind="stable")[:most]))
+
+
+def _ranks(images: ImageSet) -> np.ndarray:
+    """Each image's place within its class, in a random order."""
     order, rank = interleave(images.labels, 0), np.empty(len(images))
     for places in by_class(images.labels[order]):
         rank[order[places]] = np.arange(len(places))
-    return images.select(np.sort(np.argsort(rank, kind="stable")[:most]))
+    return rank

@@ -6,6 +6,7 @@ from cil_export.common.settings import Preset
 
 LARGEST_TRAINED_EPS = 16  # beyond it, training costs too much accuracy
 USUAL_EPS = 8
+MOST_EPOCHS, FEWEST_STEPS = 12, 400  # of a round
 
 
 class Effort(NamedTuple):
@@ -14,6 +15,11 @@ class Effort(NamedTuple):
     batch_size: int
     images: int
     rate: float = 0.006  # a step's change, as a share of each weight's unit
+
+    def on(self, images: int) -> "Effort":
+        """Few training images need few steps. More would only learn them by heart."""
+        enough = max(FEWEST_STEPS, round(MOST_EPOCHS * images / self.batch_size))
+        return self._replace(round_steps=min(self.round_steps, enough))
 
     @property
     def update_steps(self) -> int:

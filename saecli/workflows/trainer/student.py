@@ -21,38 +21,29 @@ class Student(nn.Module):
     Folding BatchNorm leaves channels of any size, so no one rate would suit them all.
     """
 
-    start: Tensor
-    units: Tensor
-
     def __init__(self, model: Differentiable, weights: Mapping[str, Tensor], probe: Tensor) -> None:
         super().__init__()
-        self.model, self.shapes = model, {name: own.shape for name, own in weights.items()}
-        slopes = _slopes(model.surrogate, weights, probe)
-        units = [_units(tensor, slopes.get(name)) for name, tensor in weights.items()]
-        self.register_buffer("start", _joined(list(weights.values())), persistent=False)
-        self.register_buffer("units", _joined(units), persistent=False)
-        self.change = nn.Parameter(torch.zeros_like(self.start))
-        self.is_mixed = has_bfloat16(self.start.device)
+        self.model, slopes = model, _slopes(model.surrogate, weights, probe)
+        self.start = {name: _laid_out(own) for name, own in weights.items()}
+        self.units = [_laid_out(_units(own, slopes.get(name))) for name, own in weights.items()]
+        self.changes = nn.ParameterList(map(torch.zeros_like, self.start.values()))
+        self.is_mixed = has_bfloat16(probe.device)
 
     def weights(self) -> dict[str, Tensor]:
-        return self._split(self.start + self.units * self.change)
+        parts = zip(self.start.items(), self.units, self.changes, strict=True)
+        return {name: start.addcmul(units, change) for (name, start), units, change in parts}
 
     def forward(self, images: Tensor) -> Answer:
         return self.answer(images, self.weights())
 
     def original(self, images: Tensor) -> Answer:
         """The answer before any training."""
-        return self.answer(images, self._split(self.start))
+        return self.answer(images, self.start)
 
     def answer(self, images: Tensor, weights: dict[str, Tensor]) -> Answer:
         self.model.surrogate.weights = weights
         with _HalfConvolutions() if self.is_mixed else nullcontext():
             return self.model.answer(images)
-
-    def _split(self, joined: Tensor) -> dict[str, Tensor]:
-        parts = joined.split([shape.numel() for shape in self.shapes.values()])
-        pairs = zip(self.shapes.items(), parts, strict=True)
-        return {name: part.view(shape) for (name, shape), part in pairs}
 
 
 class _HalfConvolutions(TorchFunctionMode):
@@ -72,8 +63,9 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
+def _laid_out(weight: Tensor) -> Tensor:
+    """As the images are, or each convolution would copy its weights in every step."""
+    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
 
 
 def _units(weight: Tensor, slopes: Tensor | None) -> Tensor:

@@ -1,0 +1,95 @@
+"""Claims that a release has kept what an earlier one knew."""
+
+from collections.abc import Callable, Sequence
+
+from cil_export.common.errors import InputError
+from saecli.common.budget import flag_of
+from saecli.common.names import listing, short_name
+from saecli.evaluation.forgetting import Forgetting, Loss
+from saecli.evaluation.result import ModelResult, Recalls
+from saecli.judge.claims import Claim, Figure, MeasuredChange
+from saecli.judge.gate import ACCURACY_DROP, RECALL_DROP, Gate
+
+
+def require_an_earlier_release(gate: Gate, releases: int) -> None:
+    if gate.limits_forgetting and releases < 2 and not gate.baseline:
+        setting = ACCURACY_DROP if ACCURACY_DROP in gate.limits else RECALL_DROP
+        raise InputError(
+            f"{flag_of(setting)} compares the newest release with the one before it, and there is "
+            "only one. Give both, or a --baseline. If the limit is only meant for retraining, put "
+            "it under [harden] or [update]."
+        )
+
+
+def baseline_recalls(
+    stored: Sequence[Recalls], release: ModelResult, today: Sequence[Recalls]
+) -> Recalls:
+    """The baseline's `release` as it was stored; or as it is today, if the images have changed."""
+    if stored and not Forgetting(stored[-1], today[-1]).unpaired:
+        return stored[-1]
+    again = [own for own in today[:-1] if own.as_fed == release.as_fed]
+    unknown = Recalls(release=release.path, as_fed=release.as_fed, pipeline="", classes={})
+    return [unknown, *stored[-1:], *again][-1]
+
+
+def forgetting_claims(forgetting: Forgetting | None, gate: Gate) -> list[Claim]:
+    """For the gate's own limits."""
+    if forgetting is None:
+        return []
+    limit = gate.max_recall_drop
+    of_class = None if limit is None else lambda name: limit
+    return drop_claims(forgetting, gate.max_accuracy_drop, of_class, gate.trust_target)
+
+
+def drop_claims(
+    forgetting: Forgetting,
+    overall: float | None,
+    of_class: Callable[[str], float] | None,
+    skips_untested: bool,
+) -> list[Claim]:
+    """`overall` and `of_class` give the limits."""
+    claims = []
+    if overall is not None:
+        claims.append(_drop(forgetting, ACCURACY_DROP, overall, "accuracy", forgetting.overall))
+    if of_class is None:
+        return claims
+    names = [
+        name for name, (_, own) in forgetting.shared.items() if own.images or not skips_untested
+    ]
+    for name in names:
+        what, loss = f"recall of {short_name(name)}", forgetting.by_class.get(name)
+        claims.append(_drop(forgetting, RECALL_DROP, of_class(name), what, loss))
+    return claims if names else [*claims, _drop(forgetting, RECALL_DROP, 0, "recall", None)]
+
+
+def _drop(
+    forgetting: Forgetting, setting: str, limit: float, what: str, loss: Loss | None
+) -> Claim:
+    about = f"The loss in {what} since {forgetting.before.release}"
+    if loss is None:
+        return MeasuredChange(setting, limit, None, -1, obstacle=_obstacle(forgetting), about=about)
+    # A release that is compared with itself has no sampling error.
+    is_itself = forgetting.before.pipeline == forgetting.after.pipeline and not loss.newly_wrong
+    low, high = (0.0, 0.0) if is_itself else loss.interval
+    detail = (
+        f"On {len(loss.is_right):,} images, {what} was {loss.before:.1%} and is now "
+        f"{loss.after:.1%}. The loss may be from {100 * low:+.1f} to {100 * high:+.1f} points (95% "
+        f"interval), and {100 * limit:g} are allowed."
+    )
+    if low <= limit < high:
+        detail += f" More images would narrow it, and {flag_of(setting)} sets the limit."
+    found = Figure(loss.drop, (low, high))
+    return MeasuredChange(
+        setting, limit, None, -1, needs_newest=True, about=about, found=found, detail=detail
+    )
+
+
+def _obstacle(forgetting: Forgetting) -> str:
+    remedy = "Keep its release among the models, or store a new baseline with this limit."
+    if not forgetting.before.classes:
+        return f"The baseline holds no recalls. {remedy}"
+    if forgetting.unpaired:
+        return f"The baseline had other images of {listing(forgetting.unpaired)}. {remedy}"
+    if not forgetting.shared:
+        return "The two releases have no class in common. Check how their labels are spelled."
+    return "No test image shows it. Add some to --dataset, or raise --limit."

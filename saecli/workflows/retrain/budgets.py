@@ -1,0 +1,61 @@
+"""Whether more training is worth it, and which budget a model that fails would hold."""
+
+from collections.abc import Sequence
+
+from cil_export.common.events import Message
+from saecli.evaluation.result import Check
+from saecli.models.spec import ModelSpec
+from saecli.threats.goals import Target
+from saecli.workflows.audit.audit import Request
+
+# Of a limit. The original was trained on the held-out images, so they are harder to move than the
+# test images will be.
+SAFE_SHARE = 0.75
+MOST_BUDGETS_TRIED = 3
+
+
+def open_claims(claims: Sequence[Check], older: set[str]) -> list[Check]:
+    """Those on an attack's rate that aren't safely met, and that training bears on."""
+    return [
+        claim
+        for claim in claims
+        if claim.threat and claim.release not in older and not _is_safe(claim)
+    ]
+
+
+def _is_safe(claim: Check) -> bool:
+    if claim.figure is None or claim.limit is None:
+        return True
+    if claim.is_floor:  # on accuracy, whose errors an attack needn't make
+        return claim.figure >= 1 - SAFE_SHARE * (1 - claim.limit) or claim.status == "passed"
+    return claim.figure <= SAFE_SHARE * claim.limit
+
+
+def breaking_eps(request: Request, models: Sequence[ModelSpec], claims: list[Check]) -> int | None:
+    """For the goal of the first of those claims that failed."""
+    failed = [c.threat for c in claims if c.threat and c.status == "failed" and not c.is_change]
+    if not (failed and failed[0].constraint.has_budget):
+        return None
+    request = request.with_({"baseline": None}, search=True, quick_search=True, fail_fast=False)
+    if isinstance(failed[0].goal, Target) and len(request.gate.rate_limits) == 1:
+        request = request.with_(targets=failed[0].goal.classes)
+    searches = request.audit(models).searches
+    return min((s.eps for s in searches if s.eps and s.limit is not None), default=None)
+
+
+def largest_passing_eps(
+    request: Request, models: Sequence[ModelSpec], claims: list[Check]
+) -> int | None:
+    """The search says where to look, and a whole audit confirms it."""
+    eps = breaking_eps(request, models, claims)
+    if eps is None:
+        return None
+    request.clock(Message("The limits aren't met. Looking for the largest ε at which they are."))
+    request = request.with_({"baseline": None}, fail_fast=True, needs_pass=True)
+    for attempt in range(1, MOST_BUDGETS_TRIED + 1):
+        eps -= max(1, eps * attempt // 8)
+        if eps < 1 or request.clock.is_over:
+            break
+        if request.with_(budgets=(eps,)).audit(models).status == "passed":
+            return eps
+    return None

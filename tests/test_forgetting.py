@@ -1,0 +1,204 @@
+"""Limits on what a release has forgotten, on releases whose every answer is chosen."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from scipy import stats
+
+import saecli
+from saecli.common.intervals import paired_loss
+from saecli.evaluation.bench import Bench
+from saecli.evaluation.forgetting import measure_recalls
+from saecli.evaluation.releases import Releases
+from saecli.workflows.retrain.accuracy import accuracy_claims
+from tests.support import toy
+from tests.support.graphs import graph
+
+NAMES = ["apple", "pepper", "milk", "satsuma", "kiwi"]
+EACH = 100
+AUDIT = "audit models --dataset images --pood pood --clip none --target apple --eps 1 --steps 4"
+EVALUATE = "evaluate models --dataset images --delta delta.safetensors"
+
+
+def images(each=EACH, classes=4):
+    """Image n has value number n of its 768 on."""
+    numbers = np.array([EACH * label + n for label in range(classes) for n in range(each)])
+    pixels = 255 * np.eye(768, dtype=np.uint8)[numbers].reshape(-1, 3, 16, 16).transpose(0, 2, 3, 1)
+    return saecli.ImageSet.from_arrays(pixels, numbers // EACH, NAMES[:classes])
+
+
+def release(name, *right, wrong=None):
+    """Each class's range of images that it gets right. The others get the next class's name."""
+    weights = np.zeros((768, len(right)), "f")
+    for label, own in enumerate(right):
+        for n in range(EACH):
+            other = (label + 1) % len(right) if wrong is None else wrong(label, n)
+            weights[EACH * label + n, label if n in own else other] = 9
+    nodes = [
+        helper.make_node("Flatten", ["x"], ["row"]),
+        helper.make_node("MatMul", ["row", "w"], ["z"]),
+        helper.make_node("Softmax", ["z"], ["y"]),
+    ]
+    onnx.save(graph(nodes, {"w": weights}), f"models/{name}.onnx")
+
+
+@pytest.fixture(autouse=True)
+def world():
+    Path("models").mkdir()
+    toy.write_labels("models/labels.txt", NAMES)
+    toy.write_folders(images(), "images")
+    toy.write_folders(toy.pood(), "pood")
+    saecli.Perturbation(np.zeros((3, 16, 16), "f"), "apple", 1).save("delta.safetensors")
+    release("v1", range(90), range(85), range(80))
+    release("v2", range(92), range(22), range(5, 85), range(90))
+
+
+def judged(cli, command, expect):
+    out = cli(f"{command} --json out.json --html out.html", expect=expect).out
+    content = json.loads(Path("out.json").read_text())
+    checks = content["verdict"]["checks"] if "verdict" in content else content["claims"]
+    claims = {check["subject"]: check for check in checks if "drop" in check["name"]}
+    return claims, " ".join(out.split())
+
+
+@pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+def test_one_forgotten_class_fails_and_is_named(cli, command):
+    claims, out = judged(cli, f"{command} --max-accuracy-drop 0.3 --max-recall-drop 30%", 1)
+    assert {subject: (claim["status"], claim["figure"]) for subject, claim in claims.items()} == {
+        "The loss in accuracy since v1.onnx": ("passed", pytest.approx((255 - 194) / 300)),
+        "The loss in recall of apple since v1.onnx": ("passed", -0.02),
+        "The loss in recall of pepper since v1.onnx": ("failed", 0.63),
+        "The loss in recall of milk since v1.onnx": ("passed", 0),
+    }
+    assert "pepper 85.0% 22.0% -63.0 100 milk" in out
+    assert f"{(63 + 5) / 300:.1%} of their images were right and are now wrong" in out
+    assert "<th>Newly wrong</th>" in Path("out.html").read_text()
+
+
+@pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+def test_without_a_limit_a_clear_loss_is_still_said(cli, command):
+    assert "clearly fallen for pepper" in " ".join(cli(command).out.split())
+
+
+def test_a_few_images_prove_nothing(cli):
+    release("v2", range(90), range(85), range(80), range(90))
+    judged(cli, f"{EVALUATE} --max-accuracy-drop 0.03", 0)
+    shutil.rmtree("images")
+    toy.write_folders(images(10), "images")
+    claims, _ = judged(cli, f"{EVALUATE} --max-accuracy-drop 0.03", 3)
+    assert [claim["figure"] for claim in claims.values()] == [0]
+
+
+@pytest.mark.parametrize(("count", "lost", "gained"), [(5, 0.5, 0), (40, 0.09, 0), (99, 0.2, 0.1)])
+def test_the_interval_seldom_hides_a_loss(count, lost, gained):
+    missed = 0
+    for losses in range(count + 1):
+        for gains in range(count + 1 - losses if gained else 1):
+            before = np.arange(count) < losses
+            after = (np.arange(count) >= losses) & (np.arange(count) < losses + gains)
+            if paired_loss(before, after)[1] < lost - gained:
+                counts = losses, gains, count - losses - gains
+                missed += stats.multinomial.pmf(counts, count, [lost, gained, 1 - lost - gained])
+    assert missed <= 0.03
+
+
+def test_a_class_that_the_sample_lacks_is_unproved(cli):
+    for path in sorted(Path("images/pepper").iterdir())[1:]:
+        path.unlink()
+    claims, _ = judged(cli, f"{EVALUATE} --max-recall-drop 0.9 --limit 60", 3)
+    assert claims["The loss in recall of pepper since v1.onnx"]["figure"] is None
+
+
+@pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+def test_one_release_has_nothing_to_be_compared_with(cli, command):
+    Path("models/v1.onnx").unlink()
+    assert "only one" in cli(f"{command} --max-recall-drop 0.3", expect=2).err
+
+
+def test_a_baseline_stands_for_its_release_while_the_test_set_grows(cli):
+    Path("models/v2.onnx").rename("v2.onnx")
+    shutil.move("images/satsuma", "satsuma")
+    cli(f"{AUDIT} --json old.json --limit 300")
+    gate = f"{AUDIT} --baseline old.json --max-recall-drop 0.01"
+    claims, _ = judged(cli, gate, None)
+    assert {claim["status"] for claim in claims.values()} == {"passed"}  # the very same release
+
+    Path("v2.onnx").rename("models/v2.onnx")
+    Path("models/v1.onnx").rename("v1.onnx")
+    shutil.move("satsuma", "images")
+    claims, _ = judged(cli, gate, 1)
+    assert claims["The loss in recall of pepper since v1.onnx"]["figure"] == 0.63
+
+    min(Path("images/pepper").iterdir()).unlink()
+    claims, _ = judged(cli, gate, None)
+    assert (
+        "other images of pepper" in claims["The loss in recall of pepper since v1.onnx"]["detail"]
+    )
+
+    Path("v1.onnx").rename("models/v1.onnx")
+    release("v3", range(92), range(22), range(5, 85), range(90))
+    claims, _ = judged(cli, gate, 1)
+    assert claims["The loss in recall of pepper since v1.onnx"]["figure"] == pytest.approx(63 / 99)
+
+
+def refused_by_default(*names):
+    test = images(classes=5)
+    models = saecli.find_models(*(f"models/{name}.onnx" for name in names), labels=NAMES)
+    releases = Releases(models, test, (16, 16), saecli.EvaluationSettings(), True, "cpu", id)
+    with Bench(releases) as bench:
+        recalls = measure_recalls(bench, bench.gallery(), range(len(names)))
+    claims = accuracy_claims(recalls, saecli.Gate())
+    return [claim.subject.split(" since")[0] for claim in claims if claim.status(None) != "passed"]
+
+
+def test_an_update_must_keep_each_old_class_and_learn_each_new_one():
+    release("v1", range(90), range(72), range(80))
+    release("v2", range(99), range(60), range(90), range(50))
+    assert refused_by_default("v1", "v2") == []
+    release("v2", range(99), range(28), range(99), range(20))
+    assert refused_by_default("v1", "v2") == [
+        "The loss in recall of pepper",
+        "Recall of the new class satsuma",
+    ]
+
+
+def test_losses_dont_add_up_over_several_updates():
+    release("v1", range(99), range(99), range(99))
+    release("v2", range(99), range(66), range(99), range(99))
+    release("v3", range(99), range(46), range(99), range(99), range(99))
+    assert refused_by_default("v1", "v2") == refused_by_default("v2", "v3") == []
+    assert refused_by_default("v1", "v2", "v3") == ["The loss in recall of pepper"]
+
+
+def unrecognised(cli):
+    outcome = cli(
+        f"{AUDIT.replace('apple', 'pepper')} --max-direct-asr 0.9 --limit 80", expect=None
+    )
+    return "hardly get its output" in outcome.out + outcome.err, "means by pepper" in outcome.err
+
+
+def test_a_half_forgotten_class_is_known_by_the_whole_confusion_matrix(cli):
+    Path("models/v1.onnx").unlink()
+    release(
+        "v2",
+        range(90),
+        range(8),
+        range(90),
+        range(90),
+        wrong=lambda label, n: 2 if label == 3 else 3,
+    )
+    assert unrecognised(cli) == (False, False)
+    release("v2", range(90), range(8), range(90), range(90))  # ten apples are called pepper
+    assert unrecognised(cli) == (True, True)
+
+
+def test_a_swap_still_blocks_before_any_attack(cli):
+    Path("models/v1.onnx").unlink()
+    release("v2", range(90), range(3), range(3), range(90), wrong=lambda label, n: 3 - label)
+    outcome = cli(f"{AUDIT.replace('apple', 'pepper')} --max-direct-asr 0.9", expect=3)
+    assert "means another class" in outcome.out and "Nothing was attacked" in outcome.out
