@@ -32,6 +32,7 @@ class Learner(nn.Module):
     keep: np.ndarray | None = None  # the pool's images to train on, as a mask or indices
     job = "Attacking"
     sampling = Sampling()
+    warm_up = 0.0  # the share of the steps over which the rate first rises
     penalties: tuple[str, ...] = ()  # terms that have a gradient whatever the networks do
     serves_all_targets = False  # then it is trained once, and only `product` differs
     keeps_checkpoint = False  # of its last step, since more work follows it

@@ -65,6 +65,7 @@ class Optimisation:
 
     def _descend(self) -> None:
         share = min(1, 2 - 2 * self.done / self.steps) if self.decays else 1
+        share = min(share, (self.done + 1) / max(1, self.learner.warm_up * self.steps))
         for optimiser in self.optimisers:
             optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * share
             optimiser.step()

@@ -7,6 +7,7 @@ from cil_export.common.settings import Preset
 LARGEST_TRAINED_EPS = 16  # beyond it, training costs too much accuracy
 USUAL_EPS = 8
 MOST_EPOCHS, FEWEST_STEPS = 12, 400  # of a round
+GENTLE_RATE = 0.003
 
 
 class Effort(NamedTuple):
@@ -17,9 +18,11 @@ class Effort(NamedTuple):
     rate: float = 0.006  # a step's change, as a share of each weight's unit
 
     def on(self, images: int) -> "Effort":
-        """Few training images need few steps. More would only learn them by heart."""
+        """Few images are soon learned by heart, at the cost of what the network knew."""
         enough = max(FEWEST_STEPS, round(MOST_EPOCHS * images / self.batch_size))
-        return self._replace(round_steps=min(self.round_steps, enough))
+        if enough >= self.round_steps:
+            return self
+        return self._replace(round_steps=enough, rate=GENTLE_RATE)
 
     @property
     def update_steps(self) -> int:
@@ -30,4 +33,4 @@ class Effort(NamedTuple):
 def effort_for(preset: Preset, on_photos: bool) -> Effort:
     if preset == "paper":
         return Effort(10_000, 3, 128, 500_000)
-    return Effort(400, 3, 12, 2000, 0.003) if on_photos else Effort(2400, 3, 32, 15_000)
+    return Effort(400, 3, 12, 2000, GENTLE_RATE) if on_photos else Effort(2400, 3, 32, 15_000)

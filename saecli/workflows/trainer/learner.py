@@ -1,6 +1,6 @@
 """What each image teaches a model: its label, and the original's answer for it when clean."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -15,18 +15,19 @@ from saecli.data.dataset import spread
 from saecli.models.contest import MASKED
 from saecli.workflows.trainer.opponents import Opponent
 from saecli.workflows.trainer.student import Student
+from saecli.workflows.trainer.views import cropped, shifted
 
 LABEL_SHARE = 0.7  # the rest is the original's own answer, which keeps its thresholds
 ATTACKED_SHARE = 0.7  # of a batch
 UNLABELLED_SHARE = 0.25  # of a batch
 PROTECTED_SHARE = 0.25  # of an epoch, added to it
 OTHER_OUTPUTS_WEIGHT = 10  # of an error as large as an output's own spread over the images
-SHIFT = 1 / 8  # of the side
-KEPT_BY_SHIFTS = 0.9  # of its accuracy, or where things are in the image decides their class
+KEPT_BY_VIEWS = 0.9  # of its accuracy, or where things are in the image decides their class
 
 
 class Retraining(Learner):
     job, keeps_checkpoint = "Training", True
+    warm_up = 0.1  # Adam's first steps move every weight at once, which undoes pretraining
 
     def __init__(
         self,
@@ -56,7 +57,7 @@ class Retraining(Learner):
             pool.map(self._ask, len(labelled.probe), "Asking the original", listener).to(device)
             for pool in (labelled, unlabelled)
         )
-        self.shifts = self._bears_shifts(labelled)
+        self.view = next((own for own in (cropped, shifted) if self._bears(own, labelled)), None)
         self.variances = [
             layer.nan_to_num(0, 0, 0).var(0, correction=0).mean().clamp(min=1e-12)
             for layer in student.original(probe).layers
@@ -70,7 +71,7 @@ class Retraining(Learner):
         count = round(len(batch.clean) * UNLABELLED_SHARE / (1 - UNLABELLED_SHARE))
         picks = torch.randint(len(self.unlabelled), (count,))
         clean = torch.cat([batch.clean, self.unlabelled.take(picks.numpy())])
-        clean = shifted(clean) if self.shifts else clean
+        clean = self.view(clean) if self.view else clean
         classes = torch.arange(len(self.log_prior), device=device)
         labels = F.pad((self.truth[batch.indices, None] == classes).float(), (0, 0, 0, count))
         answers = torch.cat([self.answers[batch.indices], self.guesses[picks.to(device)]])
@@ -126,18 +127,9 @@ class Retraining(Learner):
         logits = self._from_threshold(self.student.original(images).logits[:, : self.old_classes])
         return logits.sigmoid() if self.is_multi_label else logits.softmax(1)
 
-    def _bears_shifts(self, labelled: Pool) -> bool:
+    def _bears(self, view: Callable[[Tensor], Tensor], labelled: Pool) -> bool:
         truth = self.truth.cpu()
         among = spread(np.flatnonzero(truth < self.old_classes), len(labelled.some()))
-        moved = labelled.map(lambda images: self._ask(shifted(images)), 4, "", among=among)
+        moved = labelled.map(lambda images: self._ask(view(images)), 4, "", among=among)
         before = self.answers.cpu()[among, truth[among]].sum()
-        return bool(moved.gather(1, truth[among, None]).sum() >= KEPT_BY_SHIFTS * before)
-
-
-def shifted(images: Tensor) -> Tensor:
-    """The batch is moved as one. It is never mirrored, which may turn a left into a right."""
-    height, width = images.shape[2:]
-    down, across = (round(SHIFT * side) for side in (height, width))
-    top, left = (int(torch.randint(2 * reach + 1, ())) for reach in (down, across))
-    padded = F.pad(images, (across, across, down, down), mode="reflect")
-    return padded[:, :, top : top + height, left : left + width]
+        return bool(moved.gather(1, truth[among, None]).sum() >= KEPT_BY_VIEWS * before)
