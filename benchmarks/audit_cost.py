@@ -20,8 +20,11 @@ import torch
 import saecli
 from benchmarks.plain import Release, universal_pgd
 from cil_export.common.allocator import keep_freed_memory
+from saecli.models.operators.fixed_convolution import FixedConvolution
+from saecli.models.operators.windows import convolution
 
 BATCH, SECONDS_BETWEEN_TIMINGS = 16, 10
+PLAIN = staticmethod(convolution)
 
 
 class Unit:
@@ -33,7 +36,7 @@ class Unit:
     def __call__(self, event):
         if time.monotonic() >= self.due:
             start = time.process_time()
-            with mock.patch("saecli.models.operators.windows.SMALL_MAP", 0), torch.enable_grad():
+            with mock.patch.object(FixedConvolution, "__call__", PLAIN), torch.enable_grad():
                 universal_pgd(self.release, self.images, self.release.classes[0], 8, 1)
             self.times.append(time.process_time() - start)
             self.due = time.monotonic() + SECONDS_BETWEEN_TIMINGS + 20 * self.times[-1]

@@ -184,8 +184,22 @@ def test_pixels_without_a_range_are_refused():
 def test_a_single_split_holds_out_a_fifth_that_training_never_sees():
     toy.write_folders(toy.images(10), "data")
     train, test = (load_images("data", split, hold_out=True) for split in ("train", "test"))
-    assert np.bincount(test.labels).tolist() == [2] * 6
+    assert np.bincount(test.labels, minlength=6).all() and 8 <= len(test) <= 16
     assert sorted([*train.rows, *test.rows]) == list(range(60))
+
+
+def test_no_training_image_becomes_a_test_image_as_the_set_grows():
+    def side(split):
+        images = load_images("data", split, hold_out=True)
+        return {pixels.tobytes() for pixels in toy.pixels_of(images)}
+
+    toy.write_folders(toy.images(8, names=toy.NAMES[1:4]), "data")
+    trained, tested = side("train"), side("test")
+    toy.write_folders(toy.images(30, seed=1, names=["aardvark"]), "data")
+    assert trained < side("train") and tested < side("test")
+    for number, pixels in enumerate(toy.pixels_of(toy.images(5, seed=2))):
+        Path(f"data/road/0-new-{number}.png").write_bytes(to_png(pixels))
+    assert trained < side("train")
 
 
 def test_a_sample_is_seeded_and_spans_the_classes():
@@ -207,4 +221,4 @@ def test_test_images_without_labels_are_no_test_split(source):
     assert len(load_images(source, listener=said.append)) == 30
     assert said[-1].warning and "training images are used" in said[-1].text
     train, test = (load_images(source, split, hold_out=True) for split in ("train", "test"))
-    assert len(test) == 6 and sorted([*train.rows, *test.rows]) == list(range(30))
+    assert 6 <= len(test) < 12 and sorted([*train.rows, *test.rows]) == list(range(30))

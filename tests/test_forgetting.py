@@ -202,3 +202,11 @@ def test_a_swap_still_blocks_before_any_attack(cli):
     release("v2", range(90), range(3), range(3), range(90), wrong=lambda label, n: 3 - label)
     outcome = cli(f"{AUDIT.replace('apple', 'pepper')} --max-direct-asr 0.9", expect=3)
     assert "means another class" in outcome.out and "Nothing was attacked" in outcome.out
+
+
+def test_a_pass_that_rests_on_a_waiver_says_so_first(cli):
+    saecli.Perturbation(np.full((3, 16, 16), 1 / 255, "f"), "apple", 1).save("delta.safetensors")
+    cli(f"{EVALUATE} --max-asr 0.5", expect=3)
+    first_line = cli(f"{EVALUATE} --max-asr 0.5 --allow-weak-attack").out.strip().splitlines()[0]
+    assert first_line.startswith("Passed only by --allow-weak-attack:")
+    assert "only by" not in cli(f"{EVALUATE} --max-recall-drop 0.9 --allow-weak-attack").out

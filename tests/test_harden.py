@@ -15,6 +15,7 @@ from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
 from saecli.judge.gate import Gate
+from saecli.workflows.audit.audit import Request
 from saecli.workflows.retrain.accuracy import accuracy_claims, drift_claims
 from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
@@ -226,6 +227,30 @@ def test_every_limit_in_the_audits_table_holds_for_harden_too(cli):
     failed = [claim["release"] for claim in report()["claims"] if claim["status"] == "failed"]
     assert failed == ["v2.onnx"] and "--judge last" in outcome.out
     assert report()["hardening"]["steps"] == 400  # more training can't mend an older release
+
+
+@pytest.mark.slow
+def test_the_test_images_never_decide_how_long_it_trains(cli, monkeypatch):
+    audited, audit = [], Request.audit
+
+    def note(request, models, *more):
+        audited.append((models[-1].path.name, len(request.images)))
+        return audit(request, models, *more)
+
+    monkeypatch.setattr(Request, "audit", note)
+    cli(f"{BRIEF} --problem-type single-label")
+    assert audited == [("v2.onnx", 100), ("hard.onnx", 40), ("hard.onnx", 100)]
+
+
+def test_its_own_limit_on_forgetting_is_against_the_original_and_the_audits_is_not(cli):
+    Path("saecli.toml").write_text("[audit]\nmax-accuracy-drop = 0.4")
+    out = cli(f"{BRIEF.replace('--eps 12', '--eps 1')} --max-accuracy-drop 0.2").out
+    limits = {c["subject"]: c["limit"] for c in report()["claims"] if "accuracy" in c["name"]}
+    assert limits == {
+        "The loss in accuracy since v1.onnx": 0.4,
+        "The loss in accuracy since v2.onnx": 0.2,
+    }
+    assert "--max-accuracy-drop" not in out
 
 
 def test_two_hardenings_never_share_a_folder(cli):

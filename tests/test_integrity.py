@@ -62,8 +62,10 @@ def test_a_fingerprint_follows_content_and_not_place(monkeypatch):
 def test_a_run_of_the_first_release_resumes_and_then_notices_other_content():
     write_bitmaps("set")
     settings = saecli.TrainSettings(**SMALL | {"epochs": 1})
+    fifth = "df6c4fd71684e0a0db9ced4fdaafba8d377a68f3248a04462ef96ee44c5c1666"  # as 0.2.3 drew it
+    RunFolder(Path("sae-run")).remember(held_out=fifth)
     saecli.train_cil("set", settings, stop_after=1)
-    fifths = [load_images("set", split, hold_out=True) for split in ("train", "test")]
+    fifths = [load_images("set", split, hold_out=fifth) for split in ("train", "test")]
     for file, old in (
         (
             Path("sae-run/checkpoints/plan.json"),

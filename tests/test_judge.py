@@ -12,8 +12,8 @@ from scipy.stats import binomtest
 from saecli import AttackSettings, AuditSettings, Gate, load_result
 from saecli.evaluation.result import Controls, Strength, pack
 from saecli.judge.baseline import AUDIT_SLACK, Rise
-from saecli.judge.claims import ACCURACY, Claim, rate_claims
-from saecli.judge.gate import BOUNDS
+from saecli.judge.claims import Claim, rate_claims
+from saecli.judge.gate import ACCURACY, ACCURACY_DROP, BOUNDS, RECALL_DROP
 from saecli.judge.verdicts import Evidence, judge
 from saecli.threats.goals import GOALS
 from saecli.threats.threat import Threat
@@ -87,7 +87,7 @@ def test_every_limit_of_the_settings_belongs_to_a_claim():
     claimed = {
         name for goal in GOALS for name in (goal.limit, goal.direct_limit, *goal.mean_limits)
     }
-    assert limits == set(BOUNDS) == claimed - {None} | {ACCURACY}
+    assert limits == set(BOUNDS) == claimed - {None} | {ACCURACY, ACCURACY_DROP, RECALL_DROP}
 
 
 def test_there_is_a_claim_for_each_limit_and_judged_release():

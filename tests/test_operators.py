@@ -8,8 +8,9 @@ from onnx import helper
 from packaging.version import Version
 
 from saecli.models.interpreter import Interpreter
+from saecli.models.operators.fixed_convolution import FixedConvolution
 from saecli.models.operators.refusal import Unsupported
-from saecli.models.operators.windows import FixedConvolution, convolution
+from saecli.models.operators.windows import convolution
 from tests.support.graphs import graph, normal
 
 A = np.array
@@ -165,4 +166,23 @@ def test_a_convolution_of_a_small_map_as_one_matrix_is_the_same(side, window):
     torch.testing.assert_close(
         fixed(x, weight, bias, **window), convolution(x, weight, bias, **window)
     )
-    assert fixed.matrix is not None
+    assert fixed.rearranged is not None
+
+
+@pytest.mark.parametrize("side", [(16, 16), (9, 12)])
+@pytest.mark.parametrize("kernel", [(7, 7), (4, 3), (1, 1)])
+@pytest.mark.parametrize(
+    "window", [{"pads": [3, 1, 0, 2]}, {}, {"auto_pad": "SAME_UPPER"}], ids=str
+)
+def test_a_first_convolution_in_blocks_is_the_same(side, kernel, window):
+    generator, window = torch.Generator().manual_seed(0), window | {"strides": [2, 2]}
+    x, weight, bias = (
+        torch.randn(s, generator=generator) for s in [(2, 3, *side), (5, 3, *kernel), 5]
+    )
+    fixed, x = FixedConvolution(), x.requires_grad_()
+    ours, plain = (run(x, weight, bias, **window) for run in (fixed, convolution))
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sin().sum(), x) for y in (ours, plain)), atol=1e-4, rtol=0
+    )
+    assert fixed.rearranged is not None

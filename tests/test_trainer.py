@@ -17,7 +17,7 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.threats.constraints import DeltaPerImage, SharedDelta, Sticker
 from saecli.threats.threat import Threat
-from saecli.workflows.trainer.data import training_data
+from saecli.workflows.trainer.data import TrainingData, training_data, with_some_held_out
 from saecli.workflows.trainer.effort import Effort
 from saecli.workflows.trainer.opponents import Opponent, shared_shapes
 from saecli.workflows.trainer.training import Trainer
@@ -272,3 +272,13 @@ def test_a_step_takes_as_many_images_at_once_as_the_memory_holds(monkeypatch):
         sizes.append(training(model)._loop(0, 2).micro_batch)
         assert training(model).round(0, 2, Path(str(free))).exists()
     assert sizes[0] < sizes[1] == 12
+
+
+@pytest.mark.parametrize(("each", "held", "tried"), [(200, 20, 20), (20, 0, 10)])
+def test_rounds_are_tried_on_training_images_that_are_held_out_if_enough_are(each, held, tried):
+    images = toy.images(each)
+    data, rehearsal = with_some_held_out(TrainingData(images, images))
+    assert np.bincount(data.labelled.labels).tolist() == [each - held] * 6
+    assert np.bincount(rehearsal.labels).tolist() == [tried] * 6
+    for trained in data:
+        assert np.isin(rehearsal.rows, trained.rows).any() == (not held)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+import saecli
 from cil_export.catalogue import METHODS
 from cil_export.checkpoints import Checkpoints
 from cil_export.common.files import exclusive
@@ -166,7 +167,8 @@ def test_a_one_split_set_is_never_tested_on_its_training_images(cli, monkeypatch
     toy.delta().save("sae-run/perturbations/d.safetensors")
     assert "own data" in cli("attack --target road --pood data", expect=2).err
     shutil.copytree("data", "moved")
-    assert "on 10 images" in cli("evaluate --dataset moved").out  # 12, less the target's two
+    others = (saecli.load_images("data", hold_out=True).labels != 1).sum()  # than the target's
+    assert others < 15 and f"on {others} images" in cli("evaluate --dataset moved").out
     Path("data/road/0002.png").unlink()
     assert "changed since training" in cli("evaluate", expect=2).err
 

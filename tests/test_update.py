@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -82,6 +83,20 @@ def test_a_plain_update_appends_the_new_classes_to_the_model_and_its_labels(cli)
     assert "Accuracy on the new classes" in out
     assert Path("models/model_1.onnx").read_bytes() == original
     assert "already has every class" in cli(UPDATE, expect=2).err
+
+
+def test_a_new_class_without_test_images_is_refused_before_training(cli):
+    shutil.rmtree("images/test/rising")
+    assert "no test images of rising" in cli(f"{UPDATE} --trust-target", expect=2).err
+    assert not Path("models/model_2-work").exists()
+
+
+def test_a_class_that_wasnt_learned_is_named_and_nothing_is_published(cli):
+    shutil.rmtree("images/test/rising")
+    toy.write_folders(replace(shapes([20], 2), class_names=("rising",)), "images/test")
+    out = " ".join(cli(UPDATE, expect=1).out.split())
+    assert "Recall of the new class rising is 0.0%" in out
+    assert labels() == NAMES[:3] and not Path("models/model_2.onnx").exists()
 
 
 def test_chosen_classes_come_before_those_that_the_label_list_foresees(cli):

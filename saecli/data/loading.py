@@ -222,8 +222,12 @@ def _held(images: ImageSet, remembered: object) -> np.ndarray:
                 held[members[: max(1, round(HELD_OUT_SHARE * len(members)))]] = True
         if images.select(held).is_known_as(remembered):
             return held
-    hashes = image_hashes(images, HASHED_SIZE)
-    return np.array([int.from_bytes(own[:4]) for own in hashes]) < HELD_OUT_SHARE * 2**32
+    lots = np.array([int.from_bytes(own[:4]) / 2**32 for own in image_hashes(images, HASHED_SIZE)])
+    held = lots < HELD_OUT_SHARE
+    # A small class may draw none. Its lowest lot can only ever give way to a new image's.
+    for members in by_class(images.labels):
+        held[members[lots[members].argmin()]] = len(members) > 1
+    return held
 
 
 def subset_wnids(subset: str) -> list[str]:

@@ -10,7 +10,8 @@ from saecli.judge.claims import Claim
 from saecli.judge.findings import Checks, Effect, Scope
 
 MIN_RECOGNITION = 0.1
-RIVAL_SHARE = 0.5  # of another class's clean images, that get the target's output
+# Of another class's clean images, that get the target's output.
+RIVAL_SHARE, SWAPPED_SHARE = 0.25, 0.5
 ORDER_REMEDY = "List the models, oldest first, in a sequence file."
 
 OF_THE_SETUP, OF_THE_TARGET = Checks(), Checks()
@@ -280,7 +281,8 @@ def _rivals(model: ModelResult) -> dict[str, float]:
 
 
 def _is_swapped(model: ModelResult) -> bool:
-    return bool(_rivals(model)) and (model.recognition or 0) < MIN_RECOGNITION
+    is_taken = max(_rivals(model).values(), default=0) >= SWAPPED_SHARE
+    return is_taken and (model.recognition or 0) < MIN_RECOGNITION
 
 
 def _recall(scope: Scope, model: ModelResult) -> str:

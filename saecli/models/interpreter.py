@@ -14,8 +14,9 @@ from torch import Tensor
 from saecli.models.graph_search import FLOATS, attributes_of, full_name, opset_of
 from saecli.models.operators import NUMBERS, OPERATORS
 from saecli.models.operators.arithmetic import element_type
+from saecli.models.operators.fixed_convolution import FixedConvolution
 from saecli.models.operators.refusal import Unsupported
-from saecli.models.operators.windows import FixedConvolution, convolution
+from saecli.models.operators.windows import convolution
 
 
 class _Step(NamedTuple):

@@ -23,11 +23,14 @@ class SoftGradients(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **kwargs or {})
-        if func not in _SOFT_FORMS or result.ndim != 4:
-            return result
-        soft = _SOFT_FORMS[func](*args, **kwargs or {})
-        return result if soft is None else result.detach() + (soft - soft.detach())
+        kwargs = kwargs or {}
+        is_softened = func in _SOFT_FORMS and args[0].ndim == 4
+        soft = _SOFT_FORMS[func](*args, **kwargs) if is_softened else None
+        if soft is None:
+            return func(*args, **kwargs)
+        # No gradient depends on the soft values, so the exact ones can take their place.
+        soft.detach().copy_(func(args[0].detach(), *args[1:], **kwargs))
+        return soft
 
 
 def _spread(values: Tensor) -> Tensor:
@@ -36,7 +39,7 @@ def _spread(values: Tensor) -> Tensor:
 
 
 def _soft_relu(values: Tensor) -> Tensor:
-    return values * (values.detach() * (RELU_SHARPNESS / _spread(values))).sigmoid()
+    return values * (values.detach() * (RELU_SHARPNESS / _spread(values))).sigmoid_()
 
 
 def _soft_max_pool(
@@ -46,7 +49,9 @@ def _soft_max_pool(
     if set(dilation) != {1}:  # torch has no such average
         return None
     scale = POOL_SHARPNESS / _spread(values)
-    weights = (values * scale).clamp(-LARGEST_EXPONENT, LARGEST_EXPONENT).exp()
+    exponents = values * scale
+    exponents.detach().clamp_max_(LARGEST_EXPONENT).clamp_min_(-LARGEST_EXPONENT)
+    weights = exponents.exp_()
     return F.avg_pool2d(weights, kernel, **window).log() / scale
 
 

@@ -27,6 +27,7 @@ HARMLESS = {
     "cache": "--no-cache is the cold cache, which law 3 compares with a warm one.",
     "preset": "It gives the usual steps, and --steps is at the least share of them that can pass.",
     "features": "Only SAE's filter reads that tensor, and it is none of the audit's attacks.",
+    "max-recall-drop": "It needs no attack. tests/test_forgetting.py chooses every clean answer.",
     "unlabelled": "Without labels no claim can hold, which tests/test_sanity.py shows.",
 }
 

@@ -14,7 +14,6 @@ from saecli.models.operators.refusal import Unsupported, refuse_any
 from saecli.models.runtime import run_operator
 
 Numbers = list[int] | None
-SMALL_MAP = 4  # positions
 
 
 def pad(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
@@ -27,7 +26,7 @@ def pad(x: Tensor, pads: Sequence[int], value: float = 0) -> Tensor:
     return padded.permute([order.index(axis) for axis in range(x.ndim)])
 
 
-class _Window:
+class Window:
     def __init__(
         self,
         x: Tensor,
@@ -63,32 +62,10 @@ def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, group: int = 1, **window: Any
 ) -> Tensor:
     window["kernel_shape"] = weight.shape[2:]
-    frame = _Window(x, **window)
+    frame = Window(x, **window)
     x, padding = frame.padded(x)
     run = (F.conv1d, F.conv2d, F.conv3d)[frame.rank - 1]
     return run(x, weight, bias, frame.strides, padding, frame.dilations, group)
-
-
-class FixedConvolution:
-    """For weights that never change. On a map smaller than its kernel, a convolution mostly
-    multiplies padding, and one matrix for the whole map is five times as fast on a CPU."""
-
-    def __init__(self) -> None:
-        self.matrix: Tensor | None = None
-
-    def __call__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, group: int = 1, **window: Any
-    ) -> Tensor:
-        positions, taps = math.prod(x.shape[2:]), math.prod(weight.shape[2:])
-        if not (x.is_cpu and group == 1 and positions <= SMALL_MAP < taps):
-            return convolution(x, weight, bias, group, **window)
-        if self.matrix is None:
-            each_position = torch.eye(positions).view(positions, 1, *x.shape[2:])
-            each_tap = torch.eye(taps).view(taps, 1, *weight.shape[2:])
-            meets = convolution(each_position, each_tap, **window)
-            self.matrix = torch.einsum("pt...,oit->pi...o", meets, weight.flatten(2)).contiguous()
-        y = torch.tensordot(x.flatten(2).mT, self.matrix, 2)
-        return (y if bias is None else y + bias).movedim(-1, 1)
 
 
 def _transposed_convolution(
@@ -102,14 +79,14 @@ def _transposed_convolution(
     window["kernel_shape"] = weight.shape[2:]
     if window.get("auto_pad", "").startswith("SAME"):
         raise Unsupported("auto_pad")
-    frame = _Window(x, **window)
+    frame = Window(x, **window)
     run = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[frame.rank - 1]
     whole = run(x, weight, bias, frame.strides, 0, output_padding or 0, group, frame.dilations)
     return pad(whole, [-n for n in frame.pads])
 
 
 def _max_pool(x: Tensor, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Tensor:
-    frame = _Window(x, **window)
+    frame = Window(x, **window)
     x, padding = frame.padded(x, -math.inf, pools=True)
     run = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[frame.rank - 1]
     return run(x, frame.kernel, frame.strides, padding, frame.dilations, bool(ceil_mode))
@@ -122,7 +99,7 @@ def _max_pool_channels_last(x: Tensor, **window: Any) -> Tensor:
 def _average_pool(
     x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
-    frame = _Window(x, **window)
+    frame = Window(x, **window)
     if set(frame.dilations) != {1}:
         raise Unsupported("dilations")
     run = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[frame.rank - 1]
@@ -174,7 +151,7 @@ def _resizing(
 def _columns_to_image(
     x: Tensor, image_shape: list[int], block_shape: list[int], **window: Any
 ) -> Tensor:
-    frame = _Window(x, block_shape, **window)
+    frame = Window(x, block_shape, **window)
     if frame.rank != 2 or frame.pads[:2] != frame.pads[2:]:
         raise Unsupported("uneven padding, or other than two axes")
     sizes = image_shape, frame.kernel, frame.dilations, frame.pads[: frame.rank], frame.strides

@@ -27,6 +27,7 @@ from saecli.judge.forgetting import baseline_recalls, forgetting_claims, require
 from saecli.judge.gate import Gate
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.pipeline import typical_sizes
+from saecli.models.runtime import uses_gpu
 from saecli.models.spec import ModelSpec
 from saecli.threats.channel import NO_UPLOAD
 from saecli.threats.goals import Goal, WrongAnswer
@@ -252,7 +253,7 @@ class _Auditor(ExitStack):
         if request.settings.ray is None:
             return None
         # A δ is known by the kind of device that made it, so the workers must take this one's.
-        device: DeviceChoice = "cuda" if choose_device(request.device).type == "cuda" else "cpu"
+        device: DeviceChoice = "cuda" if uses_gpu(request.device) else "cpu"
         cluster = on_cluster(Cluster(ray=request.settings.ray), device, request.out, self.clock)
         travelling = replace(request, device=device, clock=Clock(None, ignore))
         attack = partial(travelling.attack_only, models)

@@ -31,10 +31,7 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
         return measuring + paces[kind] * case.new_steps
 
     held = run.store.held.values()  # a repeat finds these stages done
-    total, made = (
-        0.0,
-        Counter((own.release, own.threat.goal, own.threat.constraint) for own in held),
-    )
+    total, made = 0.0, Counter((own.release, own.threat.having("first")) for own in held)
     for evidence in work:
         cases = [
             Case(evidence.threat, member, stage)
@@ -44,7 +41,7 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
         ]
         threat = evidence.threat
         release = run.releases.open(-1 if threat.is_direct else 0).file.sha256
-        left = cases[made[release, threat.goal, threat.constraint] :]
+        left = cases[made[release, threat.having("first")] :]
         total += sum(seconds(case, 0) for case in left)
         if left:
             total += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))

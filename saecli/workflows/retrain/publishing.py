@@ -25,7 +25,7 @@ JOURNAL = ".publishing.json"  # among the releases, while a publication is under
 
 def next_release(models: Sequence[ModelSpec]) -> Path:
     """model_3.onnx is followed by model_4.onnx, and v3/model.onnx by v4/model.onnx."""
-    newest, home = models[-1].path, _sequence_file(models[-1]).parent
+    newest, home = models[-1].path, sequence_file_of(models[-1]).parent
     if newest.name == OPTIMUM_MODEL and home in newest.parents[1:]:
         folder, *inner = newest.relative_to(home).parts
         return Path(home, _next_name(folder, ()), *inner)
@@ -44,7 +44,7 @@ def _next_name(name: str, earlier: Sequence[str]) -> str:
     return f"{name}_2"
 
 
-def _sequence_file(spec: ModelSpec) -> Path:
+def sequence_file_of(spec: ModelSpec) -> Path:
     return spec.sequence_file or spec.path.with_name(SEQUENCE_FILE)
 
 
@@ -58,7 +58,7 @@ class Publication:
         self.models, self.added, self.out = models, added, out
         self.newest = newest = OnnxClassifier(models[-1])
         self.names = names_with(newest.names(), len(newest.classes()), added)
-        self.sequence_file = _sequence_file(newest.spec)
+        self.sequence_file = sequence_file_of(newest.spec)
         self.files: dict[Path, str | bytes] = {}
         has_names = self._enter_in_sequence()
         self._give_configuration()

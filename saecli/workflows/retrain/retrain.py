@@ -17,7 +17,7 @@ from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.settings import AuditSettings
 from saecli.workflows.retrain.outcome import Retrained
-from saecli.workflows.retrain.publishing import Publication
+from saecli.workflows.retrain.publishing import Publication, complete, sequence_file_of
 from saecli.workflows.retrain.rounds import Job, limits_a_threat, work_folder
 from saecli.workflows.retrain.settings import HardenSettings
 
@@ -81,6 +81,8 @@ def update(
     It learns the classes of `train` that it lacks, or those of `add`. `labels` is the label list
     to extend, if `find_models` wasn't given it. Only a model that passes is written to `out`.
     """
+    for spec in models[-1:]:
+        complete(sequence_file_of(spec).parent, listener)
     if Path(out).exists():
         raise InputError(f"{out} exists, and an update never replaces a release. Use another name.")
     given = test, pood, informed, train, attack, auditing, gate, evaluation

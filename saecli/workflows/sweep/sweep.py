@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from cil_export.checkpoints import Checkpoints
-from cil_export.common.devices import choose_device, default_preset
+from cil_export.common.devices import default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.keys import key_of
@@ -22,6 +22,7 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.defenses import WRAPPERS
 from saecli.models.graph_digest import graph_digest
 from saecli.models.owner_config import config_digests
+from saecli.models.runtime import uses_gpu
 from saecli.models.spec import ModelSpec
 from saecli.perturbations.files import load_perturbation
 from saecli.workflows.ray_runner import on_cluster
@@ -82,8 +83,7 @@ def _runner(
 ) -> AbstractContextManager[Runner[Job]]:
     if cluster:
         return on_cluster(cluster, device, folder, listener)
-    is_cuda = choose_device(device, listener).type == "cuda"
-    return nullcontext(Runner("cuda" if is_cuda else "cpu", listener))
+    return nullcontext(Runner("cuda" if uses_gpu(device, listener) else "cpu", listener))
 
 
 class JobDispatcher:
