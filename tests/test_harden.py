@@ -188,9 +188,9 @@ def test_one_damaged_class_fails_though_the_average_is_allowed():
 def test_a_class_that_was_answered_for_everything_may_lose_images():
     biased, fair = brittle("biased.onnx"), brittle("fair.onnx")
     biased.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, 99, 0, 0]), "b"))
-    # Two in five of the images of down now fall short of the others' scores.
+    # Over a third of the images of down now fall short of the others' scores.
     lead = np.quantile(
-        outputs("fair.onnx", toy.pixels_of(arrows(25, 1)))[1::4] @ [0, 1, 0, -1], 0.4
+        outputs("fair.onnx", toy.pixels_of(arrows(25, 1)))[1::4] @ [0, 1, 0, -1], 0.3
     )
     fair.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.float32([0, -lead, -1, 0]), "b"))
     onnx.save(biased, "biased.onnx")

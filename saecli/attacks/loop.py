@@ -30,6 +30,7 @@ from saecli.models.costs import largest_batch, saved_bytes, seconds_of
 SECONDS_BETWEEN_SAVES = 10
 # Of a shared pass. On a CPU, more of them would only overflow its caches.
 PASS_PIXELS = {"cpu": 64 * 64 * 64, "cuda": 256 * 224 * 224}
+PASS_IMAGES = {"cpu": 128, "cuda": 4096}  # a network keeps a tiny image's maps large for longer
 
 
 class Optimisation:
@@ -50,7 +51,8 @@ class Optimisation:
         # [step, term, loss or gradient norm]; kept on the device, since reading it would stall it.
         self.history = torch.zeros(self.steps, len(learner.weights), 2, device=pool.device)
         self.done, self.micro_batch = 0, min(settings.micro_batch, self.batch_size)
-        self.most_images = PASS_PIXELS.get(pool.device.type, 0) // math.prod(pool.size)
+        by_pixels = PASS_PIXELS.get(pool.device.type, 0) // math.prod(pool.size)
+        self.most_images = min(by_pixels, PASS_IMAGES.get(pool.device.type, 0))
         self.checkpoint: Path | None = None
         self.key, among = "", learner.sampling.among
         self.sampled = None if among is None else np.intersect1d(among, self.kept)
