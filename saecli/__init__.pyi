@@ -32,7 +32,6 @@ from .threats.threat import Threat as Threat
 from .workflows.audit.audit import audit as audit
 from .workflows.audit.settings import AuditSettings as AuditSettings
 from .workflows.evaluate import evaluate as evaluate
-from .workflows.from_torch import from_torch as from_torch
 from .workflows.public_methods import Distilling as Distilling
 from .workflows.public_methods import Method as Method
 from .workflows.public_methods import TaskData as TaskData
@@ -42,6 +41,9 @@ from .workflows.public_settings import Message as Message
 from .workflows.public_settings import Progress as Progress
 from .workflows.public_settings import TrainSettings as TrainSettings
 from .workflows.public_settings import register_method as register_method
+from .workflows.pytorch.adversary import Adversary as Adversary
+from .workflows.pytorch.from_torch import from_torch as from_torch
+from .workflows.pytorch.to_torch import to_torch as to_torch
 from .workflows.retrain.retrain import harden as harden
 from .workflows.retrain.retrain import update as update
 from .workflows.retrain.settings import HardenSettings as HardenSettings

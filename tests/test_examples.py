@@ -52,3 +52,21 @@ def test_the_ci_workflow_gates_on_the_settings_that_init_wrote(audit, cli):
     assert run("bash", "-c", steps["Audit"]).returncode == 1
     run("bash", "-e", "-c", steps["Summary"])
     assert Path("page.md").read_text().startswith("## Failed")
+
+
+@pytest.mark.slow
+def test_the_plain_training_loop(cli, audit):
+    script = EXAMPLES / "pytorch/plain_loop.py"
+    done = run(sys.executable, script, "images", "test_resnet", "new/v1.onnx", "2", "16")
+    assert done.returncode == 0 and "Epoch 2" in done.stdout, done.stderr
+    assert "6 classes" in cli("inspect new").out
+
+
+@pytest.mark.slow
+def test_the_lightning_example_resumes(audit):
+    pytest.importorskip("lightning", reason="Lightning is no dependency of ours")
+    script = EXAMPLES / "pytorch/with_lightning.py"
+    for epochs in "1", "2":
+        done = run(sys.executable, script, "images", "test_resnet", "last.ckpt", epochs, "16")
+        assert done.returncode == 0, done.stderr
+    assert "Restored all states" in done.stderr + done.stdout

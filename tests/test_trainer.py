@@ -121,8 +121,11 @@ def test_only_training_under_attack_makes_a_model_provably_robust(constraint):
 def test_each_image_gets_the_worst_perturbation_for_itself():
     opponent, slopes = Opponent(Added((16, 16), 8), True), torch.tensor(normal(5, 3, 16, 16))
     clean = torch.full_like(slopes, 0.5)
-    attacked = opponent.attack(clean, torch.zeros(5, dtype=bool), lambda images: images * slopes)
-    towards = 255 * (attacked - clean) * slopes.sign()
+    torch.manual_seed(0)
+    attacked, is_clean = opponent.attack(
+        clean, torch.zeros(5, dtype=bool), lambda images: images * slopes
+    )
+    towards = 255 * ((attacked - clean) * slopes.sign())[~is_clean]
     assert towards.min() >= 3.99 and towards.max() <= 8.01 and towards.mean() > 7
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context
 
+from cil_export.common.errors import InputError
 from saecli.cli import groups, options
 from saecli.cli.console import Display, show
 from saecli.cli.options import option, settings_from
@@ -29,7 +30,7 @@ def inspect(context: Context, flags: Flags) -> None:
     """Describe a model or a perturbation. With --dataset, find the model's preprocessing."""
     from saecli.data.loading import load_images
     from saecli.evaluation.inspection import inspect_model
-    from saecli.models.sequence import find_models, model_classes
+    from saecli.models.sequence import CHECKPOINT_SUFFIXES, TO_EXPORT, find_models, model_classes
     from saecli.models.spec import ModelIO
     from saecli.perturbations.files import is_attack_graph, read_content
     from saecli.perturbations.universal import largest_change
@@ -37,7 +38,12 @@ def inspect(context: Context, flags: Flags) -> None:
 
     path, delta_range = flags.path, flags.delta_range
     if path.suffix.lower() in _PERTURBATION_SUFFIXES or is_attack_graph(path):
-        delta, stored = read_content(path, delta_range)
+        try:
+            delta, stored = read_content(path, delta_range)
+        except InputError as error:
+            if path.suffix.lower() in CHECKPOINT_SUFFIXES and path.is_file():
+                raise InputError(f"{path} is no ONNX model. {TO_EXPORT} {error}") from error
+            raise
         rows = [("Perturbation", str(path))]
         if not isinstance(delta, bytes):
             change = f"{largest_change(delta):.4g}/255, for pixels in [{delta_range}]"

@@ -13,15 +13,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from cil_export.common.errors import InputError
-from cil_export.common.metadata import CHECKSUM, stamp
-from saecli.common.names import name_key
+from saecli.common.names import name_key, names_with
 from saecli.data.label_files import parse_labels
 from saecli.models import graph_search as search
 from saecli.models.classifier import OnnxClassifier, agree
 from saecli.models.graph_cleanup import normalise
 from saecli.models.owner_config import NAME_KEYS
 from saecli.models.runtime import CPU, open_session
-from saecli.models.weights import store, trainable_weights, with_new_weights
+from saecli.models.weights import restamped, store, trainable_weights, with_new_weights
 
 # What may stand between a stored weight and its layer. A cosine head divides it by its norm.
 _ON_WEIGHTS = ("Identity", "Cast", "Transpose", "Div", "Mul", "LpNormalization")
@@ -173,8 +172,7 @@ class _Growth(NamedTuple):
         if text.strip().isdecimal():
             return str(self.size(self.classes)) if int(text) == self.classes else text
         old = parse_labels(text, origin)
-        later = [name for name in old[self.classes :] if name not in self.names]
-        names = (*old[: self.classes], *self.names, *later)
+        names = names_with(old, self.classes, self.names)
         if text.startswith(("{0:", "['")):
             listed = dict(enumerate(names)) if ast.literal_eval(text) != [*old] else [*names]
             return repr(listed)
@@ -243,8 +241,7 @@ def _extend_metadata(model: OnnxClassifier, proto: onnx.ModelProto, growth: _Gro
         }
         properties |= model.metadata.model_copy(update=changes).to_properties()
     helper.set_model_props(proto, properties)
-    if CHECKSUM in properties:
-        stamp(proto, properties)
+    restamped(proto)
 
 
 def _verify(model: OnnxClassifier, proto: onnx.ModelProto, added: int, head: list[str]) -> None:

@@ -26,6 +26,11 @@ FORMAT = 1
 SEQUENCE_FILE = "sequence.toml"
 LABELS_FILE = "labels.txt"
 OPTIMUM_MODEL = "model.onnx"
+CHECKPOINT_SUFFIXES = ".pt", ".pth", ".ckpt", ".safetensors"
+TO_EXPORT = (
+    "If it is a torch checkpoint, load it into your module, and export that with "
+    'saecli.from_torch(module, class_names, 224, path="v1.onnx").'
+)
 WORK_SUFFIX = "-work"  # of the folder that retraining keeps beside a new release
 
 Labels = str | Path | Sequence[str]
@@ -180,6 +185,8 @@ def _passed_over(folder: Path, entries: Sequence[_Entry]) -> list[Path]:
 def _locate(path: Path) -> _Place:
     if not path.exists():
         raise InputError(f"{path} doesn't exist. Give an ONNX file, a folder or a sequence file.")
+    if path.is_file() and path.suffix.lower() in CHECKPOINT_SUFFIXES:
+        raise InputError(f"{path} is no ONNX model. {TO_EXPORT}")
     folder = path if path.is_dir() else path.parent
     is_sequence = path.suffix.lower() == ".toml"
     file = path if is_sequence else folder / SEQUENCE_FILE

@@ -53,6 +53,11 @@ def with_new_weights(model: OnnxClassifier, weights: Mapping[str, np.ndarray]) -
     stored = search.stored_tensors(proto)
     for name, values in weights.items():
         store(stored[name], values)
+    return restamped(proto)
+
+
+def restamped(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """If it has our checksum."""
     properties = {entry.key: entry.value for entry in proto.metadata_props}
     if CHECKSUM in properties:
         stamp(proto, properties)

@@ -27,6 +27,7 @@ from saecli.judge.gate import WITHOUT_FORGETTING, Gate
 from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
+from saecli.models.layer_statistics import with_statistics
 from saecli.models.pipeline import defense_of
 from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
@@ -48,6 +49,7 @@ from saecli.workflows.trainer.data import TrainingData, training_data, with_some
 from saecli.workflows.trainer.effort import LARGEST_TRAINED_EPS, effort_for
 from saecli.workflows.trainer.training import Trainer
 
+TYPICAL_IMAGES = 256
 OUT_OF_TIME = "The time ran out before it was trained and audited. Repeat the command to go on."
 
 
@@ -132,9 +134,12 @@ class Job:
         self.clock.check()
         training, rounds = self._trainer(OnnxClassifier(start)), self._rounds()
         self._announce(training, rounds, start)
+        sample = self.data.labelled.sample(TYPICAL_IMAGES, seed=0)
+        typical = sample.read(np.arange(len(sample)), self.size)
         for number, steps in enumerate(rounds):
             self.clock.may_stop = True
-            path = self._candidate(training.round(number, steps, self.work).read_bytes())
+            trained = OnnxClassifier(self._as_release(training.round(number, steps, self.work)))
+            path = self._candidate(with_statistics(trained, typical).SerializeToString())
             if number == len(rounds) - 1 or not self._needs_another_round(path, number):
                 break
         retrained = self._examine(path, sum(rounds[: number + 1]), before)

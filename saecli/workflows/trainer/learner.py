@@ -18,7 +18,6 @@ from saecli.workflows.trainer.student import Student
 from saecli.workflows.trainer.views import cropped, shifted
 
 LABEL_SHARE = 0.7  # the rest is the original's own answer, which keeps its thresholds
-ATTACKED_SHARE = 0.7  # of a batch
 UNLABELLED_SHARE = 0.25  # of a batch
 PROTECTED_SHARE = 0.25  # of an epoch, added to it
 OTHER_OUTPUTS_WEIGHT = 10  # of an error as large as an output's own spread over the images
@@ -86,9 +85,7 @@ class Retraining(Learner):
         images, is_clean = clean, torch.ones(len(clean), dtype=torch.bool, device=device)
         if self.opponent:
             is_protected = F.pad(self.is_protected[batch.indices], (0, count))
-            attacked = self.opponent.attack(clean, is_protected, attackers_gain)
-            is_clean = torch.rand(len(clean), device=device) >= ATTACKED_SHARE
-            images = clean.where(is_clean.view(-1, 1, 1, 1), attacked)
+            images, is_clean = self.opponent.attack(clean, is_protected, attackers_gain)
         answer = self.student(images)
         loss = self._loss(answer.logits, labels, answers)
         if answer.layers:

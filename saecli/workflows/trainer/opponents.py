@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from saecli.attacks.forms import STRIDE, Added, Form, has_room_for_crops, repeated
 from saecli.common.budget import LEVELS
 
+ATTACKED_SHARE = 0.7  # of a batch
 SHARED = 4  # perturbations, and one more that only the protected classes get
 CLIMB = 0.125  # of the budget, a step. Larger ones make mostly noise, which only costs accuracy
 OWN_STEPS = (1, 0.5)  # of the budget. After a single step, a model learns to hide its gradient
@@ -44,8 +45,15 @@ class Opponent(nn.Module):
 
     def attack(
         self, clean: Tensor, is_protected: Tensor, loss: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The images, and which of them it left clean. An attack on each image climbs `loss`."""
+        attacked = self._attacked(clean, is_protected, loss)
+        is_clean = torch.rand(len(clean), device=clean.device) >= ATTACKED_SHARE
+        return clean.where(is_clean.view(-1, 1, 1, 1), attacked), is_clean
+
+    def _attacked(
+        self, clean: Tensor, is_protected: Tensor, loss: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """An attack on each image climbs `loss`."""
         poses = torch.rand(len(clean), self.form.pose_values, device=clean.device)
         bound = self.form.bound * (self.strength + self.growth).clamp(max=1)
         if not self.is_per_image:
@@ -57,13 +65,14 @@ class Opponent(nn.Module):
         for step in OWN_STEPS:
             attacked = self.form.apply(clean, bound * values.requires_grad_(), poses)
             (gradient,) = torch.autograd.grad(loss(attacked).sum(), values)
-            values = (values.detach() + step * gradient.sign()).clamp(-1, 1)
+            values = (values.detach() + step * gradient.nan_to_num().sign()).clamp(-1, 1)
         return self.form.apply(clean, bound * values, poses)
 
     def after_step(self) -> None:
         self.strength += self.growth
         for values in self.shared:
-            values.add_(values.grad.sign(), alpha=CLIMB).clamp_(-1, 1)
+            # A gradient scaler lets some steps overflow.
+            values.add_(values.grad.nan_to_num().sign(), alpha=CLIMB).clamp_(-1, 1)
 
 
 def shared_shapes(form: Form) -> list[tuple[int, int, int]]:

@@ -22,7 +22,7 @@ from saecli.models.spec import ModelIO, ModelSpec
 TOLERANCE = 1e-3
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -52,7 +52,7 @@ def from_torch(
     """
     shape = (size, size) if isinstance(size, int) else size
     sample = torch.rand(3, 3, *shape, generator=torch.Generator().manual_seed(0))
-    name, frozen = type(module).__name__, _Logits(module)
+    name, frozen = type(module).__name__, Logits(module)
     with reading(name, f"a classifier of {shape[0]}×{shape[1]} images"):
         frozen = copy.deepcopy(frozen).to("cpu", torch.float32).eval().requires_grad_(False)
         expected = frozen(sample).numpy()
