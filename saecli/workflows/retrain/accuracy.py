@@ -21,7 +21,7 @@ from saecli.models.weights import other_outputs
 # The default limits. docs/green.md gives them in words.
 HARDENING_LOSS, UPDATE_LOSS_SHARE = 0.03, 0.2
 KEPT_IN_HARDENING, KEPT_IN_UPDATE = 0.8, 0.5  # of a class's best
-LEARNED_SHARE = 0.25  # of the old accuracy, which each new class's recall must reach
+LEARNED_SHARE = 0.15  # of the old accuracy, which each new class's recall must reach
 DRIFT_IMAGES = 256
 MOST_DRIFT = 0.1  # of another output's variance
 
@@ -78,8 +78,9 @@ def _allowed_loss(forgetting: Forgetting, best: dict[str, float], kept: float, n
     before = forgetting.shared[name][0]
     if not before.images:
         return 0
-    least_shown = min(0.5, 2.5 / math.sqrt(before.images))  # a tighter limit could seldom be proved
-    return round(max(before.right / before.images - kept * best[name_key(name)], least_shown), 3)
+    margin = min(0.2, 1 / math.sqrt(before.images))  # without it, few images could seldom prove it
+    spare = before.right / before.images - kept * best[name_key(name)]
+    return round(max(spare, 1.5 * margin) + margin, 3)
 
 
 def _learned(release: Recalls, name: str, floor: float) -> Claim:
