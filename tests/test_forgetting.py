@@ -32,7 +32,7 @@ def images(each=EACH, classes=4):
     return saecli.ImageSet.from_arrays(pixels, numbers // EACH, NAMES[:classes])
 
 
-def release(name, *right, wrong=None):
+def release(name, *right, wrong=None, ending="Softmax"):
     """Each class's range of images that it gets right. The others get the next class's name."""
     weights = np.zeros((768, len(right)), "f")
     for label, own in enumerate(right):
@@ -42,7 +42,7 @@ def release(name, *right, wrong=None):
     nodes = [
         helper.make_node("Flatten", ["x"], ["row"]),
         helper.make_node("MatMul", ["row", "w"], ["z"]),
-        helper.make_node("Softmax", ["z"], ["y"]),
+        helper.make_node(ending, ["z"], ["y"]),
     ]
     onnx.save(graph(nodes, {"w": weights}), f"models/{name}.onnx")
 
@@ -210,3 +210,18 @@ def test_a_pass_that_rests_on_a_waiver_says_so_first(cli):
     first_line = cli(f"{EVALUATE} --max-asr 0.5 --allow-weak-attack").out.strip().splitlines()[0]
     assert first_line.startswith("Passed only by --allow-weak-attack:")
     assert "only by" not in cli(f"{EVALUATE} --max-recall-drop 0.9 --allow-weak-attack").out
+
+
+def test_failing_fast_spares_the_attacks(cli):
+    command = f"{AUDIT} --max-recall-drop 0.3 --max-direct-asr 0.9 --fail-fast"
+    assert "claim on clean images has failed" in " ".join(cli(command, expect=1).out.split())
+    assert not list(Path("sae-audit").rglob("*.safetensors"))
+
+
+def test_a_baseline_under_another_reading_of_the_head_proves_nothing(cli):
+    Path("models/v1.onnx").unlink()
+    release("v2", range(92), range(22), range(5, 85), range(90), ending="Identity")
+    cli(f"{EVALUATE} --problem-type multi-label --json old.json")
+    gate = "--problem-type single-label --baseline old.json --max-accuracy-drop 0.1"
+    claims, _ = judged(cli, f"{EVALUATE} {gate}", 3)
+    assert [claim["figure"] for claim in claims.values()] == [None]

@@ -40,8 +40,15 @@ def measure_recalls(bench: Bench, gallery: Gallery, numbers: range) -> tuple[Rec
                 answers=pack(right[places]),
                 images_sha256=key_of(hashes[places].tolist()),
             )
-        name, fed = releases.names[number], pipeline.model.as_fed
-        measured.append(Recalls(release=name, as_fed=fed, pipeline=pipeline.key, classes=classes))
+        measured.append(
+            Recalls(
+                release=releases.names[number],
+                as_fed=pipeline.model.as_fed,
+                problem_type=pipeline.model.head.problem_type,
+                pipeline=pipeline.key,
+                classes=classes,
+            )
+        )
     return tuple(measured)
 
 

@@ -155,6 +155,7 @@ class Recalls(_Record):
 
     release: str
     as_fed: tuple[str, str, str]
+    problem_type: str | None
     pipeline: str  # identifies all that can change an answer
     classes: dict[str, ClassRecall]
 

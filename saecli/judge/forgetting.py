@@ -25,11 +25,13 @@ def baseline_recalls(
     stored: Sequence[Recalls], release: ModelResult, today: Sequence[Recalls]
 ) -> Recalls:
     """The baseline's `release` as it was stored; or as it is today, if the images have changed."""
+    # A multi-label reading counts fewer answers as right, which could hide a loss.
+    stored = [own for own in stored[-1:] if own.problem_type == today[-1].problem_type]
     if stored and not Forgetting(stored[-1], today[-1]).unpaired:
         return stored[-1]
     again = [own for own in today[:-1] if own.as_fed == release.as_fed]
-    unknown = Recalls(release=release.path, as_fed=release.as_fed, pipeline="", classes={})
-    return [unknown, *stored[-1:], *again][-1]
+    unknown = today[-1].model_copy(update={"release": release.path, "classes": {}})
+    return [unknown, *stored, *again][-1]
 
 
 def forgetting_claims(forgetting: Forgetting | None, gate: Gate) -> list[Claim]:
@@ -87,7 +89,7 @@ def _drop(
 def _obstacle(forgetting: Forgetting) -> str:
     remedy = "Keep its release among the models, or store a new baseline with this limit."
     if not forgetting.before.classes:
-        return f"The baseline holds no recalls. {remedy}"
+        return f"The baseline holds no recalls for this kind of head. {remedy}"
     if forgetting.unpaired:
         return f"The baseline had other images of {listing(forgetting.unpaired)}. {remedy}"
     if not forgetting.shared:

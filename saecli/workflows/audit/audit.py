@@ -16,14 +16,13 @@ from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
-from saecli.evaluation.bench import Bench
-from saecli.evaluation.forgetting import Forgetting, measure_recalls
+from saecli.evaluation.forgetting import Forgetting
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.baseline import Fall, Rise, StoredAudit
 from saecli.judge.claims import Claim, rate_claims
 from saecli.judge.findings import Finding, other_reading
-from saecli.judge.forgetting import baseline_recalls, forgetting_claims, require_an_earlier_release
+from saecli.judge.forgetting import forgetting_claims, require_an_earlier_release
 from saecli.judge.gate import Gate
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.pipeline import typical_sizes
@@ -44,7 +43,13 @@ from saecli.workflows.audit.preflight import first_in_doubt, order_doubts, prefl
 from saecli.workflows.audit.run import Run, open_benches
 from saecli.workflows.audit.settings import DEFAULT_FOLDER, AuditSettings
 from saecli.workflows.audit.sharing import shared_out
-from saecli.workflows.audit.summary import breaking_budgets, conclusion, summarise, unattacked
+from saecli.workflows.audit.summary import (
+    breaking_budgets,
+    conclusion,
+    summarise,
+    unattacked,
+    with_recalls,
+)
 from saecli.workflows.ray_runner import on_cluster
 from saecli.workflows.runner import Cluster
 
@@ -217,13 +222,14 @@ class _Auditor(ExitStack):
         run, threats = agenda.run, agenda.threats
         blank = Audit((), (), (), gate, recorded)
         if gate.limits_forgetting:
-            blank = _with_recalls(blank, run.benches[-1], WrongAnswer(), 0, comparison)
+            blank = with_recalls(blank, run.benches[-1], WrongAnswer(), 0, comparison)
             claims += forgetting_claims(Forgetting.of(blank.recalls, blank.baseline_recalls), gate)
         clean, blockers = preflight(run.benches, threats, claims, gate, self.clock)
         if claims:
             blockers += order_doubts(models[: len(models) - len(run.releases) + 1], gate)
         blank = replace(blank, models=clean.models)
-        if blockers or not attacks:
+        has_failed = any(claim.status(clean) == "failed" for claim in claims if not claim.threat)
+        if blockers or not attacks or (has_failed and agenda.settings.fail_fast):
             return unattacked(blank, threats, claims, clean, blockers)
 
         agenda.work()
@@ -239,7 +245,7 @@ class _Auditor(ExitStack):
         if not (blank.recalls or self.clock.is_over):  # on no more images than the attacks needed
             widest = max((row.sample for each in agenda.everything for row in each.rows), default=0)
             first = max(0, len(run.releases) - 2)
-            blank = _with_recalls(blank, run.benches[widest], threats[0].goal, first, None)
+            blank = with_recalls(blank, run.benches[widest], threats[0].goal, first, None)
         is_inherited = any(claim.threat and not claim.threat.is_direct for claim in claims)
         needs_first = is_inherited and not agenda.settings.leaked
         doubts = first_in_doubt(run.releases, gate) if needs_first else []
@@ -329,17 +335,6 @@ class _Auditor(ExitStack):
         return other_reading(
             second.claims, is_measured=bool(second.worst_cases or not second.blockers)
         )
-
-
-def _with_recalls(
-    audit: Audit, bench: Bench, goal: Goal, first: int, comparison: Comparison | None
-) -> Audit:
-    """Of the releases from the number `first` on."""
-    numbers = range(first, len(bench.releases))
-    recalls = measure_recalls(bench, bench.gallery_of_every_class(goal), numbers)
-    stored = comparison and comparison.stored
-    earlier = baseline_recalls(stored.recalls, stored.newest, recalls) if stored else None
-    return replace(audit, recalls=recalls, baseline_recalls=earlier)
 
 
 def _with_channel(evaluation: EvaluationSettings, attack: AttackSettings) -> EvaluationSettings:

@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from saecli.evaluation.bench import Bench
+from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check, Result, Support, severity, worst
 from saecli.judge.claims import Claim
 from saecli.judge.findings import Finding
+from saecli.judge.forgetting import baseline_recalls
 from saecli.judge.verdicts import NOT_MEASURED, Evidence, judge, judged
+from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.agenda import Agenda
+from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
 from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, worst_first
 from saecli.workflows.audit.run import Run, has_strong_attack
 from saecli.workflows.audit.stopping import progress_of
 
-NOT_ATTACKED = "Nothing was attacked, because a sanity check objects."
 ALREADY_FAILED = "Its attacks stopped, since another claim for that goal had failed."
 
 
@@ -54,10 +57,23 @@ def _about_gradients(evidence: ThreatEvidence, strongest: Result) -> dict[str, o
     }
 
 
+def with_recalls(
+    audit: Audit, bench: Bench, goal: Goal, first: int, comparison: Comparison | None
+) -> Audit:
+    """Of the releases from the number `first` on."""
+    numbers = range(first, len(bench.releases))
+    recalls = measure_recalls(bench, bench.gallery_of_every_class(goal), numbers)
+    stored = comparison and comparison.stored
+    earlier = baseline_recalls(stored.recalls, stored.newest, recalls) if stored else None
+    return replace(audit, recalls=recalls, baseline_recalls=earlier)
+
+
 def unattacked(
     blank: Audit, threats: list[Threat], claims: list[Claim], clean: Result, blockers: list[Finding]
 ) -> Audit:
-    nothing, of_clean = Evidence(gap=NOT_ATTACKED), Evidence([clean], None)
+    cause = "a sanity check objects" if blockers else "a claim on clean images has failed"
+    nothing = Evidence(gap=f"Nothing was attacked, because {cause}.")
+    of_clean = Evidence([clean], None)
     checks = [judge(claim, nothing if claim.threat else of_clean, blockers) for claim in claims]
     return replace(
         blank,

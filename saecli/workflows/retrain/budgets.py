@@ -26,8 +26,8 @@ def open_claims(claims: Sequence[Check], older: set[str]) -> list[Check]:
 def _is_safe(claim: Check) -> bool:
     if claim.figure is None or claim.limit is None:
         return True
-    if claim.is_floor:  # on accuracy, whose errors an attack needn't make
-        return claim.figure >= 1 - SAFE_SHARE * (1 - claim.limit) or claim.status == "passed"
+    if claim.is_floor:
+        return 1 - claim.figure <= SAFE_SHARE * (1 - claim.limit)
     return claim.figure <= SAFE_SHARE * claim.limit
 
 
