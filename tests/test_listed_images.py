@@ -71,9 +71,10 @@ def test_a_row_index_is_not_taken_for_the_file(flat):
     text = "".join(f"{row},{n},{NAMES[n]}\n" for row, n in enumerate(order))
     Path("set/all.csv").write_text(f",id,label\n{text}")
     images = load_images("set")
-    assert {images.name(n): images.class_names[images.labels[n]] for n in range(12)} == {
-        str(n): name for n, name in enumerate(NAMES)
-    }
+    assert {
+        images.name(n).removeprefix("images/"): images.class_names[images.labels[n]]
+        for n in range(12)
+    } == {str(n): name for n, name in enumerate(NAMES)}
     Path("set/all.csv").write_text(text)
     with pytest.raises(InputError, match="which column names the images"):
         load_images("set")

@@ -66,7 +66,8 @@ class FileSource:
         return decode(self.tree.read(name), f"{self.tree.root}/{name}")
 
     def name(self, row: int) -> str:
-        return Path(os.fsdecode(self.names[row])).stem
+        """With its folder, since classes often number their files alike."""
+        return "/".join(Path(os.fsdecode(self.names[row])).with_suffix("").parts[-2:])
 
     def fingerprint(self, rows: np.ndarray) -> str:
         return self.tree.content_digest([os.fsdecode(name) for name in self.names[rows]])

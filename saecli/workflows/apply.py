@@ -29,7 +29,8 @@ def write_perturbed(
     for start in range(0, len(images), _CHUNK):
         indices = np.arange(start, min(start + _CHUNK, len(images)))
         for index, pixels in enumerate(_perturbed(images, indices, perturbation), start):
-            path = class_folders[images.labels[index]] / f"{file_name(images.name(index))}.png"
+            stem = file_name(images.name(index).rpartition("/")[2])
+            path = class_folders[images.labels[index]] / f"{stem}.png"
             while str(path).casefold() in taken:
                 path = path.with_stem(f"{path.stem}-{index}")
             taken.add(str(path).casefold())

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from cil_export.common.files import derive_seed
-from cil_export.common.images import Size, is_photo
+from cil_export.common.images import TINY_SIDE, Size, is_photo
 from cil_export.common.settings import Preset, Wrapper
 from saecli.attacks.settings import AttackSettings
 from saecli.encoders.specs import NO_CLIP
@@ -18,7 +18,6 @@ FIRST_STAGE = 1 / 8  # of an attack's usual steps. Each stage has twice the step
 LAST_STAGE = 16
 TRUSTED_SHARE = 1 / 6  # of the usual steps. If --steps allows fewer, no figure supports a pass
 PLAIN_STEPS = 400
-TINY_SIDE = 32  # a larger δ has more to learn, so the leading attacks take twice the steps
 MOST_AIMS = 10  # rivals, for a goal that any of them serves
 AIMED_SHARE = 1 / 4
 # On a CPU, more steps on fewer images go further, unless --steps allows only so many.
@@ -198,6 +197,7 @@ class Ensembles(NamedTuple):
     def _staged(self, name: str, fewest_share: float, is_restart: bool = False) -> Member:
         is_plain, changes = name in _PLAIN, dict[str, Any](method="sae-plus")
         if is_plain:
+            # A larger δ has more to learn, so the leading attacks take twice the steps.
             is_long = self.on_photos or (name == _SOFT and max(self.size) > TINY_SIDE)
             changes = _PLAIN[name] | {
                 "steps": PLAIN_STEPS * (2 if is_long and not is_restart else 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cil_export.common.events import Listener
+from cil_export.common.images import TINY_SIDE
 from saecli.attacks.learner import Batch, Learner
 from saecli.attacks.pool import Pool
 from saecli.data.dataset import spread
@@ -56,7 +57,9 @@ class Retraining(Learner):
             pool.map(self._ask, len(labelled.probe), "Asking the original", listener).to(device)
             for pool in (labelled, unlabelled)
         )
-        self.view = next((own for own in (cropped, shifted) if self._bears(own, labelled)), None)
+        # Enlarging a part of a tiny image would only blur it.
+        views = [cropped, shifted] if min(labelled.size) > TINY_SIDE else [shifted]
+        self.view = next((own for own in views if self._bears(own, labelled)), None)
         self.variances = [
             layer.nan_to_num(0, 0, 0).var(0, correction=0).mean().clamp(min=1e-12)
             for layer in student.original(probe).layers
