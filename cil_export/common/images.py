@@ -12,8 +12,8 @@ from cil_export.common.settings import Interpolation, Resize, Rounding
 Size = tuple[int, int]  # height, width
 
 # Up to this side an image is a thumbnail: kept whole, held in memory, augmented as CIFAR is.
-TINY_SIDE = 32
 THUMBNAIL_SIDE = 64
+TINY_SIDE = 32  # as CIFAR's
 CENTRE_CROP = 224 / 256
 MAX_SIDE = 4096  # of a model's input
 # A longer strip is cropped first, since resizing all of it could exhaust the memory.
