@@ -225,3 +225,11 @@ def test_a_baseline_under_another_reading_of_the_head_proves_nothing(cli):
     gate = "--problem-type single-label --baseline old.json --max-accuracy-drop 0.1"
     claims, _ = judged(cli, f"{EVALUATE} {gate}", 3)
     assert [claim["figure"] for claim in claims.values()] == [None]
+
+
+def test_stored_recalls_still_pair_with_the_same_images(cli):
+    stored = Path(__file__).parent / "stored/recalls-format-1/result.json"
+    Path("models/v2.onnx").unlink()
+    release("v1", range(90), range(22), range(80))
+    claims, _ = judged(cli, f"{EVALUATE} --baseline {stored} --max-recall-drop 0.3", 1)
+    assert claims["The loss in recall of pepper since v1.onnx"]["figure"] == 0.63
