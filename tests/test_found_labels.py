@@ -59,7 +59,7 @@ def load(source="set", split="test", classes=CLASSES, said=None):
 
 
 def names_of(images):
-    order = sorted(range(len(images)), key=images.name)
+    order = sorted(range(len(images)), key=lambda n: Path(images.name(n)).name)
     return [images.class_names[images.labels[n]] for n in order]
 
 
@@ -191,7 +191,7 @@ def test_folders_that_are_no_classes_yield_to_a_table():
 def test_a_table_divides_class_folders(files):
     save("{name}/{n}.png")
     write(files)
-    assert sorted(map(load().name, range(3))) == ["0", "1", "2"]
+    assert sorted(Path(load().name(n)).name for n in range(3)) == ["0", "1", "2"]
     assert (len(load()), len(load(split="train"))) == (3, 6)
     assert not load().warnings
 

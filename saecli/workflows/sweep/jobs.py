@@ -18,7 +18,7 @@ from saecli.perturbations.files import load_perturbation
 from saecli.workflows.apply import to_png
 from saecli.workflows.evaluate import evaluate
 from saecli.workflows.run_folder import Remembered, RunFolder, images_to_test
-from saecli.workflows.sweep.plan import Cell, Data, ModelSequence
+from saecli.workflows.sweep.plan import Cell, ModelSequence
 from saecli.workflows.training import export, train_cil
 
 
@@ -55,7 +55,7 @@ class AttackJob:
         models = self.cell.victim.models
         attack(
             models[0],
-            _pood(self.cell.pood),
+            _pood(self.cell.pood.source, self.cell.pood.fingerprint),
             self.cell.attack,
             future_labels=later_labels(models),
             device=device,
@@ -99,5 +99,6 @@ Job = TrainJob | AttackJob | EvaluateJob
 
 
 @lru_cache(maxsize=2)
-def _pood(data: Data) -> ImageSet:
-    return load_images(data.source, "train")
+def _pood(source: str, fingerprint: str) -> ImageSet:
+    """A worker outlives a sweep, and the images may have moved or changed since."""
+    return load_images(source, "train")
