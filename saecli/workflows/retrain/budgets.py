@@ -8,9 +8,9 @@ from saecli.models.spec import ModelSpec
 from saecli.threats.goals import Target
 from saecli.workflows.audit.audit import Request
 
-# Of a limit. The original was trained on the held-out images, so they are harder to move than the
-# test images will be.
-SAFE_SHARE = 0.75
+# Of a limit. The held-out images are harder to move than the test images will be: the original was
+# trained on them, and they are all of classes that it knows.
+SAFE_SHARE = 0.7
 MOST_BUDGETS_TRIED = 3
 
 
@@ -24,11 +24,13 @@ def open_claims(claims: Sequence[Check], older: set[str]) -> list[Check]:
 
 
 def _is_safe(claim: Check) -> bool:
-    if claim.figure is None or claim.limit is None:
+    """With about one standard error to spare, since few images may be held out."""
+    if claim.figure is None or claim.interval is None or claim.limit is None:
         return True
+    low, high = claim.interval
     if claim.is_floor:
-        return 1 - claim.figure <= SAFE_SHARE * (1 - claim.limit)
-    return claim.figure <= SAFE_SHARE * claim.limit
+        return 1 - (claim.figure + low) / 2 <= SAFE_SHARE * (1 - claim.limit)
+    return (claim.figure + high) / 2 <= SAFE_SHARE * claim.limit
 
 
 def breaking_eps(request: Request, models: Sequence[ModelSpec], claims: list[Check]) -> int | None:
