@@ -58,7 +58,10 @@ def test_the_worst_target_decides_and_every_report_agrees(cli):
         assert result.models[0].asr == pytest.approx(expected)
 
     alone = cli(f"{AUDIT} --max-asr 0.5 --trust-target --target palm_tree")
-    assert "Passed: all 2 claims hold" in alone.out and "so it is kept" in alone.err
+    assert (
+        "Passed only by --trust-target: all 2 claims hold" in alone.out
+        and "so it is kept" in alone.err
+    )
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ def test_every_suggested_command_runs_as_printed(cli, monkeypatch, is_from_file)
         Path("saecli.toml").write_text("\n".join(["[audit]", *lines]))
     search, harden = suggested(cli("audit models", *[] if is_from_file else flags, expect=1).out)
     assert "Breaking budget" in cli("", *search, expect=1).out
-    monkeypatch.setattr("saecli.workflows.retrain.rounds.MOST_BUDGETS_TRIED", 0)
+    monkeypatch.setattr("saecli.workflows.retrain.budgets.MOST_BUDGETS_TRIED", 0)
     assert ("--labels" in harden) != is_from_file and harden[harden.index("--eps") + 1] == "8"
     again = suggested(cli("", *harden, expect=None).out)[0]
     assert "v10.onnx" in cli("", *again, expect=None).out

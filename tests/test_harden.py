@@ -150,7 +150,9 @@ def test_limits_that_cant_be_met_give_the_largest_budget_at_which_they_are(cli):
 
 
 @pytest.mark.slow
-def test_a_multi_label_model_in_constant_nodes_keeps_its_thresholds(cli):
+def test_a_multi_label_model_in_constant_nodes_keeps_its_thresholds(cli, monkeypatch):
+    usual = Effort(2400, 3, 16, 1000)  # so that its first round is short and gentle
+    monkeypatch.setattr("saecli.workflows.retrain.rounds.effort_for", lambda *_: usual)
     brittle("models/v2.onnx", "Sigmoid", in_nodes=True)
     Path("models/v1.onnx").unlink()
     cli(f"{BRIEF.replace('--eps 12', '--eps 4')} --problem-type multi-label")

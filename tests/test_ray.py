@@ -102,7 +102,7 @@ def test_hardening_has_each_of_its_audits_attack_on_the_cluster(cli, audit, addr
     monkeypatch.setattr("saecli.attacks.run.AttackRun._train", None)
     flags = "--target bicycle --eps 8 --max-direct-asr 0.01 --steps 2 --attack-steps 4"
     command = f"harden models/v10.onnx --dataset images --pood pood --clip none {flags}"
-    monkeypatch.setattr("saecli.workflows.retrain.rounds.Job._search", lambda *_: None)
+    monkeypatch.setattr("saecli.workflows.retrain.budgets.breaking_eps", lambda *_: None)
     said = cli(f"{command} --time-limit 10m --ray {address}", expect=1).err
     assert "Auditing the new model" in said and "Ray's 2 nodes" in said
 

@@ -86,7 +86,7 @@ def test_names_stay_text_in_the_terminal_markdown_and_xml(hostile, capfd):
     assert [(t.type, t.content) for t in tokens[1].children] == [
         ("text", f"Failed: 1 of 1 claim fails, for {SHOWN} at ε 32/255 (δ)")
     ]
-    assert sum(token.type == "td_open" for token in tokens) == 4 + 2 * 9 + 2 * 4
+    assert sum(token.type == "td_open" for token in tokens) == 4 + 2 * 9 + 2 * 4 + 2 * 5
     assert "a|2.onnx" in [token.content for token in tokens]
     assert SHOWN in ElementTree.parse("r.xml").find("testsuite").get("name")
 

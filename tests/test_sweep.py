@@ -108,7 +108,7 @@ def test_sequences_with_one_first_model_share_its_training_and_its_delta(
     assert err.count("Task 1 is the same") == 1 and "none of these models" not in err
     result = json.loads(Path("sae-sweep/results", read_csv()[-1]["result"]).read_text())
     assert [(m["method"], m["defense"]) for m in result["models"]] == [("finetune", "jpeg")] * 2
-    assert result["images"] == 20  # of the held-out fifth
+    assert result["images"] == 18  # of the held-out fifth
     (run,) = Path("sae-sweep/sequences").glob("finetune-*/checkpoints")
     forgetting = [row["forgetting"] for row in read_csv()[-2:]]
     assert forgetting == [str(Checkpoints(run).forgetting(2)), ""]

@@ -285,3 +285,14 @@ def test_rounds_are_tried_on_training_images_that_are_held_out_if_enough_are(eac
     assert np.bincount(rehearsal.labels).tolist() == [tried] * 6
     for trained in data:
         assert np.isin(rehearsal.rows, trained.rows).any() == (not held)
+
+
+def test_few_images_get_a_short_and_gentle_first_round():
+    usual = Effort(2400, 3, 32, 15_000)
+    few, many = usual.on(2000), usual.on(15_000)
+    assert [(few.steps_in(n), few.rate_in(n)) for n in range(3)] == [
+        (12 * 2000 / 32, 0.003),
+        (1500, 0.006),
+        (2400, 0.006),
+    ]
+    assert {(many.steps_in(n), many.rate_in(n)) for n in range(3)} == {(2400, 0.006)}

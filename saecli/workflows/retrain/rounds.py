@@ -217,9 +217,10 @@ class Job:
     def _rounds(self) -> list[int]:
         """Each one's steps. Only a threat's limit can call for more than one."""
         first = self.effort.update_steps if self.added else self.effort.round_steps
-        usual = [first] + [self.effort.round_steps] * (
-            self.effort.rounds - 1 if self.attacks else 0
-        )
+        usual = [
+            first,
+            *map(self.effort.steps_in, range(1, self.effort.rounds if self.attacks else 1)),
+        ]
         if self.settings.steps is None:
             return usual
         count = min(max(1, round(self.settings.steps / first)), len(usual))

@@ -16,13 +16,21 @@ class Effort(NamedTuple):
     batch_size: int
     images: int
     rate: float = 0.006  # a step's change, as a share of each weight's unit
+    cut_from: int = 0  # the usual steps of a round, if there are too few images for those
 
     def on(self, images: int) -> "Effort":
-        """Few images are soon learned by heart, at the cost of what the network knew."""
+        """Few images are soon learned by heart, so their first round is short and gentle."""
         enough = max(FEWEST_STEPS, round(MOST_EPOCHS * images / self.batch_size))
         if enough >= self.round_steps:
             return self
-        return self._replace(round_steps=enough, rate=GENTLE_RATE)
+        return self._replace(round_steps=enough, cut_from=self.round_steps)
+
+    def steps_in(self, number: int) -> int:
+        """Of that round. After a short one has failed, each is twice as long."""
+        return min(self.round_steps * 2**number, self.cut_from or self.round_steps)
+
+    def rate_in(self, number: int) -> float:
+        return GENTLE_RATE if self.cut_from and not number else self.rate
 
     @property
     def update_steps(self) -> int:

@@ -135,7 +135,7 @@ class Trainer:
     def _loop(self, number: int, steps: int) -> Optimisation:
         seed = derive_seed(self.seed, "round", number) % 2**32
         labelled = round((1 - UNLABELLED_SHARE) * self.effort.batch_size)
-        recipe = Recipe(labelled, self.effort.rate, steps, decays=True)
+        recipe = Recipe(labelled, self.effort.rate_in(number), steps, decays=True)
         loop = Optimisation(self.learner, self.pool, AttackSettings(seed=seed), recipe)
         free = free_memory(self.pool.device)
         if free:
