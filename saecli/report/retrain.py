@@ -22,11 +22,12 @@ def retrain_report(retrained: Retrained, command: str, next_steps: Sequence[Bloc
     summary += forgetting_summary(retrained.recalls, None, claims)
     summary += [*map(Paragraph, _advice(retrained)), *next_steps]
     bars = [(f"Before: {claim.subject}", claim) for claim in _failures_before(retrained)]
-    details = forgetting_details(retrained.recalls, None)
-    details += [Heading("Provenance"), Facts([("Settings in force", command)])]
     if after:
         with_own = replace(after, recalls=retrained.recalls, baseline_recalls=None)
         details = audit_blocks.details(with_own, command, bars)
+    else:
+        details = forgetting_details(retrained.recalls, None)
+        details += [Heading("Provenance"), Facts([("Settings in force", command)])]
     training = f"{retrained.steps:,} steps, on {retrained.trained_share:.0%} of the weights"
     details.append(Facts([("Trained from", str(retrained.original)), ("Training", training)]))
     return Report(

@@ -25,10 +25,11 @@ class FixedConvolution:
         if x.is_cpu and group == 1:
             if math.prod(x.shape[2:]) <= SMALL_MAP < math.prod(weight.shape[2:]):
                 return self._as_matrix(x, weight, bias, window)
-            window["kernel_shape"] = weight.shape[2:]
-            frame = Window(x, **window)
-            if x.shape[1] <= FEW_CHANNELS and (frame.strides, frame.dilations) == ([2, 2], [1, 1]):
-                return self._in_blocks(x, weight, bias, frame)
+            if x.shape[1] <= FEW_CHANNELS:
+                window["kernel_shape"] = weight.shape[2:]
+                frame = Window(x, **window)
+                if (frame.strides, frame.dilations) == ([2, 2], [1, 1]):
+                    return self._in_blocks(x, weight, bias, frame)
         return convolution(x, weight, bias, group, **window)
 
     def _as_matrix(

@@ -25,8 +25,7 @@ class Stored(NamedTuple):
 
     name: str
     values: Tensor
-    output: str  # of the node that uses it
-    meets_norm: bool  # a BatchNormalization reads that
+    meets_norm: bool  # a BatchNormalization reads the output of the node that uses it
 
 
 class Slot(NamedTuple):
@@ -58,9 +57,7 @@ def stored_uses(model: OnnxClassifier) -> list[Stored]:
         read, output = search.values_read(node), node.output[0]
         names = [name for own in node.input if own in read for name in sources.get(own, ())]
         if output in varying:
-            uses += [
-                Stored(n, torch.tensor(weights[n]), output, output in normalised) for n in names
-            ]
+            uses += [Stored(n, torch.tensor(weights[n]), output in normalised) for n in names]
         elif names:
             sources[output] = names
     return uses
