@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,7 +16,9 @@ from saecli.common.intervals import paired_loss
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
+from saecli.evaluation.result import Check
 from saecli.workflows.retrain.accuracy import accuracy_claims
+from saecli.workflows.retrain.outcome import Retrained
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -233,3 +236,13 @@ def test_stored_recalls_still_pair_with_the_same_images(cli):
     release("v1", range(90), range(22), range(80))
     claims, _ = judged(cli, f"{EVALUATE} --baseline {stored} --max-recall-drop 0.3", 1)
     assert claims["The loss in recall of pepper since v1.onnx"]["figure"] == 0.63
+
+
+def test_an_audits_claim_never_hides_retrainings_own_of_the_same_name():
+    passed = Check(name="max-recall-drop", status="passed", detail="", subject="Loss", limit=0.3)
+    failed, audit = (
+        passed.model_copy(update={"status": "failed"}),
+        SimpleNamespace(claims=(passed,)),
+    )
+    retrained = Retrained(Path(), Path(), Path(), (), None, audit, (), (passed, failed))
+    assert retrained.claims == (failed, passed)

@@ -36,9 +36,7 @@ class Retrained:
     @property
     def claims(self) -> tuple[Check, ...]:
         audited = self.after.claims if self.after else ()
-        asked = {(claim.subject, claim.limit) for claim in audited}
-        own = [claim for claim in self.checks if (claim.subject, claim.limit) not in asked]
-        return worst_first([*audited, *own])
+        return worst_first([*audited, *(claim for claim in self.checks if claim not in audited)])
 
     @property
     def status(self) -> Status:
