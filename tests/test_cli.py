@@ -87,3 +87,14 @@ def test_every_flag_has_help_and_the_manual_names_no_other():
     manual = " ".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     named = set(re.findall(r"`(--[a-z-]+)", manual))
     assert named - flags == {"--help", "--shm-size"}  # that one is Docker's
+
+
+@pytest.mark.parametrize("command", typer.main.get_command(app).commands)
+def test_every_command_shows_all_its_options(cli, command):
+    options = typer.main.get_command(app).commands[command].params
+    printed = cli(f"{command} --help-all").out
+    assert all(own.opts[0][:14] in printed for own in options if own.opts[0].startswith("--"))
+
+
+def test_the_first_help_mentions_the_gate_and_no_python_type(cli):
+    assert "gate your releases" in (printed := cli("--help").out) and "bool" not in printed

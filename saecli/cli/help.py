@@ -1,11 +1,10 @@
 """--help shows the options that most people need, and --help-all the rest as well."""
 
-import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Context, Exit
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from saecli.cli.options import option, with_hidden_option
 
@@ -14,9 +13,6 @@ MOST_SHOWN = 20
 
 
 def with_help_all(command: Callable[..., None]) -> Callable[..., None]:
-    if len(inspect.signature(command).parameters) < MOST_SHOWN:
-        return command
-
     def show_all(context: Context, is_wanted: bool) -> None:
         if is_wanted:
             context.meta[_ALL] = True
@@ -27,10 +23,10 @@ def with_help_all(command: Callable[..., None]) -> Callable[..., None]:
     return with_hidden_option(command, "help_all", Annotated[bool, flag], False)
 
 
-class ShortHelp(TyperCommand):
+class _ShortHelp:
     """An option that names a panel is one of the rest, if the command has many."""
 
-    def format_help(self, context: Any, formatter: Any) -> None:
+    def format_help(self: Any, context: Any, formatter: Any) -> None:
         is_short = len(self.params) > MOST_SHOWN and not context.meta.get(_ALL)
         parameters: list[Any] = self.get_params(context)
         for parameter in parameters:
@@ -39,4 +35,12 @@ class ShortHelp(TyperCommand):
                 parameter.hidden = is_short and bool(parameter.rich_help_panel)
             if not is_option or parameter.is_flag:  # typer would show its Python type
                 parameter.display_type_rich = lambda ctx: None
-        super().format_help(context, formatter)
+        super().format_help(context, formatter)  # type: ignore[misc]
+
+
+class Command(_ShortHelp, TyperCommand):
+    pass
+
+
+class Group(_ShortHelp, TyperGroup):
+    pass

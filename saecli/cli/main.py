@@ -24,7 +24,7 @@ from saecli.cli import (
 )
 from saecli.cli.config import reading_config
 from saecli.cli.console import show
-from saecli.cli.help import ShortHelp, with_help_all
+from saecli.cli.help import Command, Group, with_help_all
 from saecli.cli.options import spreading_flags
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.cli.streams import forgiving_streams
@@ -32,6 +32,7 @@ from saecli.common import VERSION
 from saecli.report.terminal import line
 
 app = typer.Typer(
+    cls=Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -54,7 +55,7 @@ for command in (
     apply.apply,
 ):
     spread = spreading_flags(command)
-    app.command(cls=ShortHelp)(
+    app.command(cls=Command)(
         with_help_all(spread if command is init.init else reading_config(spread))
     )
 
@@ -72,7 +73,10 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Does one adversarial perturbation still work after a classifier learns more classes?"""
+    """Does one adversarial perturbation still work after a classifier learns more classes?
+
+    To gate your releases in CI on that, begin with init, and then audit.
+    """
 
 
 def main(arguments: list[str] | None = None) -> None:
