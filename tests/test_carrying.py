@@ -79,3 +79,16 @@ def test_the_logit_loss_follows_its_formula_and_bears_a_masked_output():
     loss = Contest(own, rivals + torch.tensor([-torch.inf, 0, 0]), 1).logit_loss()
     (gradient,) = torch.autograd.grad(loss, rivals)
     assert gradient[0].tolist() == pytest.approx([0, 0.8 / 3, 0.8 / 3 + 0.2])
+
+
+def test_universal_mifgsm_steps_by_the_sign_of_its_momentum(models, images):
+    """v1 is linear, so each gradient has its weights' signs, and a step is 2 levels at ε 32."""
+    pood = ImageSet.from_arrays(images.read(np.arange(32), (SIDE, SIDE)), [0] * 32, ["violin"])
+    pattern = np.random.RandomState(0).permutation(np.tile([-1.0, 1], 3 * SIDE**2 // 2))
+    moved = [
+        saecli.attack(
+            models[0], pood, AttackSettings(target="dark", method="universal-mifgsm", steps=steps)
+        ).delta.flatten()
+        for steps in (1, 2)
+    ]
+    np.testing.assert_allclose(255 * (moved[1] - moved[0]), -2 * pattern, atol=1e-3)

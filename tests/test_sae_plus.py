@@ -173,6 +173,39 @@ def test_on_photos_delta_is_learned_on_crops_and_is_a_tile_without_augmentation(
     assert period_of(delta) == tile
 
 
+def test_a_close_up_is_two_tiles_wide_and_takes_soft_gradients(monkeypatch):
+    photo_model()
+    sizes, modes, enter = set(), [], SoftGradients.__enter__
+    monkeypatch.setattr(
+        "saecli.attacks.sae_plus.crop", lambda *given: sizes.add(given[2]) or crop(*given)
+    )
+    monkeypatch.setattr(SoftGradients, "__enter__", lambda mode: modes.append(mode) or enter(mode))
+    delta = run("p.onnx", steps=3, augment=False, options={"close_up": True}).delta
+    assert (sizes, period_of(delta), bool(modes)) == ({(64, 64)}, 32, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_close_ups"), [("", True), ("--upload jpeg=90", False), ("--patch 5%", False)]
+)
+def test_a_direct_audit_takes_close_ups_where_it_can_crop(cli, flags, has_close_ups, monkeypatch):
+    photo_model()
+    toy.write_labels("labels.txt")
+    toy.write_folders(toy.images(2), "images")
+    toy.write_folders(toy.pood(), "pood")
+    names = []
+
+    def note(auditor, models, attacks):
+        (evidence,) = auditor.plan(models).agenda.everything
+        names.extend(member.name for member in evidence.members)
+        raise InputError("Planned.")
+
+    monkeypatch.setattr("saecli.workflows.audit.audit._Auditor.audit", note)
+    given = "--labels labels.txt --dataset images --pood pood --clip none --target road"
+    cli(f"audit p.onnx {given} --max-direct-asr 0.5 {flags}", expect=2)
+    assert ("SAE+ on close-ups" in names, "SAE+" in names) == (has_close_ups, not has_close_ups)
+    assert "soft gradients" in names  # a tile can't reach a weakness that lies in one place
+
+
 @pytest.mark.parametrize(
     ("needed", "given", "tile"),
     [(1e6, {}, 32), (-1e6, {}, 160), (1e6, {"augment": True}, 160), (1e6, {"steps": 3}, 160)],

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cil_export.common.errors import InputError
 from cil_export.common.registry import Registry
-from cil_export.common.settings import Frozen
+from cil_export.common.settings import Frozen, added_later
 from saecli.attacks.declaration import RESOURCES, Attack, Recipe
 
 _QUICK = Recipe(16, 0.01, steps=300, pood_images=2000, decays=True)
@@ -18,6 +18,10 @@ _NETWORK = ("width", "defense")
 
 class SoftOptions(Frozen):
     exact: bool = False  # gradients, for a network on which the soft ones mislead
+
+
+class SaePlusOptions(Frozen):
+    close_up: bool = added_later(False)  # a tile learns on tiny crops, by soft gradients
 
 
 _BUILT_IN = {
@@ -37,6 +41,7 @@ _BUILT_IN = {
         Recipe(64, 0.03, steps=1500, pood_images=20_000, decays=True),
         clip="optional",
         options=(*_TWO_TERMS, "look_alike_weight", "colour_weight"),
+        own_options=SaePlusOptions,
         encoder_stride=4,
         encoder_work=64e9,
         revision=3,
@@ -51,6 +56,7 @@ _BUILT_IN = {
         own_options=SoftOptions,
         options=("defense",),
         stronger="more --steps",
+        revision=1,
     ),
     "uap": Attack(
         "Plain UAP",
@@ -66,6 +72,12 @@ _BUILT_IN = {
         replace(_EACH_IMAGE, steps=10),
         quick_on_photos=replace(_EACH_PHOTO, steps=10),
         kind="iterative",
+        options=("defense",),
+    ),
+    "universal-mifgsm": Attack(
+        "Universal MI-FGSM",
+        "saecli.attacks.baselines.universal_mifgsm:UniversalMifgsm",
+        Recipe(16, 2 / 255, steps=300, pood_images=3000),
         options=("defense",),
     ),
     "difgsm": Attack(

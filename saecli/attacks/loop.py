@@ -51,7 +51,8 @@ class Optimisation:
         # [step, term, loss or gradient norm]; kept on the device, since reading it would stall it.
         self.history = torch.zeros(self.steps, len(learner.weights), 2, device=pool.device)
         self.done, self.micro_batch = 0, min(settings.micro_batch, self.batch_size)
-        by_pixels = PASS_PIXELS.get(pool.device.type, 0) // math.prod(pool.size)
+        seen = learner.network.surrogate.size if learner.network else pool.size
+        by_pixels = PASS_PIXELS.get(pool.device.type, 0) // math.prod(seen)
         self.most_images = min(by_pixels, PASS_IMAGES.get(pool.device.type, 0))
         self.checkpoint: Path | None = None
         self.key, among = "", learner.sampling.among

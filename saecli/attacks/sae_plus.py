@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from cil_export.common.events import Listener, Message
 from cil_export.common.images import Size, is_photo
 from saecli.attacks.augmentation import draw_augmentation
+from saecli.attacks.catalogue import SaePlusOptions
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import STRIDE, Added, Form, form_of, has_room_for_crops
 from saecli.attacks.objective import Objective
@@ -37,6 +38,7 @@ CLIP_WEIGHT = 5
 LOOK_ALIKES = 3
 LOOK_ALIKE_WEIGHT = 0.5
 VIEW_SHARE, TILED_VIEW_SHARE = 0.7, 0.5  # of a photo's side
+CLOSE_UP = 2 * STRIDE, 2 * STRIDE
 TRIAL_STEPS = 200
 LASTING_LEAD = 2  # on whole photos, after the trial
 
@@ -58,6 +60,7 @@ class SaePlus(Universal):
         model: FirstModel,
         semantics: Semantics | None,
         listener: Listener,
+        options: SaePlusOptions,
     ) -> None:
         form, on_photos = form_of(settings.constraint, pool.size), is_photo(pool.size)
         form = form if settings.augment else _tiled(form)
@@ -72,7 +75,7 @@ class SaePlus(Universal):
         super().__init__(terms, pool.size, settings, out_of_distribution(pool, semantics), form)
         self.model, self.objective, self.listener = model, objective, listener
         self.unit = model.logit_spread
-        self.on_photos, self.steps_taken = on_photos, 0
+        self.on_photos, self.is_close_up, self.steps_taken = on_photos, options.close_up, 0
         has_room = has_room_for_crops(form)
         # An encoder and an upload path both need the whole image.
         self.may_crop = has_room and not (semantics or model.pipeline.simulated_size)
@@ -88,12 +91,14 @@ class SaePlus(Universal):
         if not is_augmented:
             self.form = _tiled(self.form)
         wanted = _in_whole_strides(self.form.size, VIEW_SHARE if is_augmented else TILED_VIEW_SHARE)
+        if self.is_close_up and not is_augmented:
+            wanted = CLOSE_UP
         cropped = self.may_crop and self.model.at(wanted)
         if cropped:
             self.view_size = wanted
             self.objective_of_view = replace(self.objective, model=cropped)
         self.augments = is_augmented or self.view_size != self.form.size
-        self.is_soft = self.on_photos and is_augmented
+        self.is_soft = self.on_photos and (is_augmented or self.is_close_up)
         if not self.settings.uses_clip:  # an encoder needs all the memory for itself
             self.network = Network(self.objective_of_view.model.surrogate, self.is_soft)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cil_export.common.files import derive_seed
 from cil_export.common.images import TINY_SIDE, Size, is_photo
 from cil_export.common.settings import Preset, Wrapper
+from saecli.attacks.forms import form_of, has_room_for_crops
 from saecli.attacks.settings import AttackSettings
 from saecli.encoders.specs import NO_CLIP
 from saecli.threats.goals import Goal
@@ -27,10 +28,12 @@ _SHARED = {"preset", "micro_batch", "seed", "compile", "pood_images", "pood_keep
 
 _SOFT, _EXACT = "soft gradients", "exact gradients, random start"
 _UNAUGMENTED, _FLAT = "SAE+ without augmentation", "cross-entropy, flat start"
+_CLOSE_UP = "SAE+ on close-ups"
 # These follow one loss on the images as they are, so they share their steps.
 _PLAIN: dict[str, dict[str, Any]] = {
     _SOFT: {"method": "soft-uap"},
     _UNAUGMENTED: {"method": "sae-plus", "augment": False},
+    _CLOSE_UP: {"method": "sae-plus", "augment": False, "options": {"close_up": True}},
     "cross-entropy": {"method": "uap"},
     _EXACT: {"method": "soft-uap", "options": {"exact": True}, "start": "random"},
     _FLAT: {"method": "uap", "start": "flat"},
@@ -44,6 +47,7 @@ _FEWEST: dict[tuple[str, str], dict[str, float]] = {
     ("inherited", "photos"): {"SAE+": 1, _UNAUGMENTED: 1, _SOFT: 1 / 4},
     ("direct", "thumbnails"): {_SOFT: 1},
     ("direct", "photos"): {_SOFT: 1 / 2, _UNAUGMENTED: 1, "SAE+": 1 / 4},
+    ("direct", "crops"): {_CLOSE_UP: 1, _UNAUGMENTED: 1, _SOFT: 1 / 4},
 }
 
 
@@ -98,6 +102,7 @@ class Ensembles(NamedTuple):
     classes: int  # of the newest release
     photo_sizes: Sequence[Size | None] = (None,)  # with an upload path, one for each scale
     can_harden: bool = False  # f_1's weights can be trained
+    may_crop: bool = False  # the newest release is likely to take parts of a photo
 
     @property
     def on_photos(self) -> bool:
@@ -106,7 +111,7 @@ class Ensembles(NamedTuple):
     def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'."""
         if threat.constraint.is_universal:
-            members = self._universal("direct" if threat.is_direct else "inherited")
+            members = self._universal(threat)
             members += [] if threat.goal.has_target else self._aimed(threat.goal)
         else:
             members = self._per_image(threat)
@@ -141,8 +146,12 @@ class Ensembles(NamedTuple):
             name="no limit", settings=member.settings, stages=(steps,), grows=False
         )
 
-    def _universal(self, attacker: str) -> list[Member]:
-        shares = _FEWEST[attacker, "photos" if self.on_photos else "thumbnails"] | _RESTARTS
+    def _universal(self, threat: Threat) -> list[Member]:
+        images = "photos" if self.on_photos else "thumbnails"
+        has_room = has_room_for_crops(form_of(threat.constraint, self.size))
+        if threat.is_direct and self.may_crop and has_room:
+            images = "crops"
+        shares = _FEWEST["direct" if threat.is_direct else "inherited", images] | _RESTARTS
         return [self._staged(name, share, name in _RESTARTS) for name, share in shares.items()]
 
     def _aimed(self, goal: Goal) -> list[Member]:

@@ -25,7 +25,7 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
         measuring = images * len(run.numbers(threat)) * inference
         if not threat.constraint.is_universal:
             return measuring + case.new_steps * images * INFERENCES_PER_STEP * inference
-        kind = threat.is_direct, settings.method, settings.augment
+        kind = threat.is_direct, settings.method, settings.augment, str(settings.options)
         if kind not in paces:
             paces[kind] = run.attackers.prepare(case).estimate_seconds(len(work)) / case.new_steps
         return measuring + paces[kind] * case.new_steps
