@@ -84,7 +84,7 @@ def stored_metadata(path: Path) -> ModelMetadata | None:
     raise InputError(f"{path} wasn't written by saecli, so it won't be replaced. Move it away.")
 
 
-class _LogitsAndFeatures(nn.Module):
+class LogitsAndFeatures(nn.Module):
     def __init__(self, network: Classifier) -> None:
         super().__init__()
         self.network = network
@@ -95,7 +95,7 @@ class _LogitsAndFeatures(nn.Module):
 
 
 def to_onnx(network: Classifier, sample: Tensor, metadata: ModelMetadata) -> bytes:
-    model = trace(_LogitsAndFeatures(network), sample, ["logits", FEATURES])
+    model = trace(LogitsAndFeatures(network), sample, ["logits", FEATURES])
     model.graph.value_info.append(model.graph.output.pop())  # an output only to get its name
     model.graph.value_info[-1].ClearField("metadata_props")
     stamp(model, metadata.to_properties())

@@ -90,7 +90,8 @@ class _Trainer:
     def run(self, tasks: range) -> None:
         plan, device = self.plan, self.train.device
         self.work = {task: task_work(plan, self.train, task) for task in tasks}
-        estimate = about(sum(self.work.values()) * seconds_per_image(plan, device))
+        typical = method_at(plan, (tasks.start + tasks.stop) // 2)  # some methods grow
+        estimate = about(sum(self.work.values()) * seconds_per_image(typical, device))
         self.listener(
             Message(
                 f"Training {plan.method} on {plan.backbone}, tasks {tasks.start + 1} to "
@@ -213,9 +214,9 @@ def task_work(plan: Plan, data: Batches, task: int) -> float:
     return work * (_UPDATE_COST if task else 1)
 
 
-def seconds_per_image(plan: Plan, device: torch.device) -> float:
-    """Timed on a throwaway network, after one pass to warm up."""
-    network = method_at(plan, 0).network.to(device)
+def seconds_per_image(method: Method, device: torch.device) -> float:
+    """Timed on a throwaway method's network, after one pass to warm up."""
+    plan, network = method.plan, method.network.to(device)
     count = 128 if device.type == "cuda" else max(2, 32 * 32**2 // plan.image_size**2)
     images = torch.rand(count, plan.image_size, plan.image_size, 3, device=device)
     for _ in range(2):

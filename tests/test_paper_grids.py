@@ -23,14 +23,20 @@ from tests.support.exporting import export_quickly, fake_generators
 from tests.support.grids import read_csv
 
 GRIDS = Path(__file__).parents[1] / "examples/paper"
-CELLS = {"table1": 14, "table2": 2, "table3": 5, "table4": 5, "figure4": 4, "figure5": 4}
+CELLS = {"table1": 14, "table2": 2, "table3": 5, "table4": 6, "figure4": 4, "figure5": 4}
+CELLS["main-claim"] = 3
 SHRINK = [
     *("preset=quick", "stop_after=2", "targets=1", f"clip=local-dir:{PACKAGED_CLIP}"),
     'train={backbone="resnet8", image_size=16, epochs=1}',
     "attack={steps=2, width=0.0625, batch_size=4, trust_clip=true}",
     "evaluate={limit=100, smoothing_draws=2}",
 ]
-OWN = {"table1": ['methods=["finetune", "icarl"]'], "table2": ["targets=2"]}
+OWN = {
+    "table1": ['methods=["finetune", "icarl"]'],
+    "table2": ["targets=2", "methods=icarl"],
+    "figure4": ["methods=icarl"],
+    "main-claim": ["methods={name='replay', method='icarl'}"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +47,11 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_every_experiment_has_a_grid_and_the_main_table_has_1260_cells():
+def test_every_experiment_has_a_grid_and_the_main_table_has_1260_cells(monkeypatch):
     assert {path.stem for path in GRIDS.iterdir()} == CELLS.keys() == paper.EXPERIMENTS.keys()
-    grid = load_grid(GRIDS / "table1.toml")
-    assert len(Planner(grid, Path(), "paper", False, lambda event: None).cells()) == 1260
+    monkeypatch.setattr(Planner, "_data", lambda _, source: Data(source, problem="absent"))
+    assert len(Planner(load_grid(GRIDS / "table1.toml"), Path(), "paper", print).cells()) == 1260
+    assert load_grid(GRIDS / "table2.toml").methods == load_grid(GRIDS / "figure4.toml").methods
 
 
 def rows_of(name, monkeypatch, *overrides):
@@ -55,7 +62,7 @@ def rows_of(name, monkeypatch, *overrides):
     images = ImageSet.from_arrays(np.zeros((100, 1, 1, 3), np.uint8), range(100), names)
     monkeypatch.setattr("saecli.workflows.sweep.plan.load_images", lambda *_, **__: images)
     grid = load_grid(GRIDS / f"{name}.toml", overrides)
-    cells, rng = Planner(grid, Path(), "paper", False, print).cells(), random.Random(0)
+    cells, rng = Planner(grid, Path(), "paper", print).cells(), random.Random(0)
     figures = ("sasr", "sasr_after_first", "clean_accuracy")
     return [SweepRow(c, SimpleNamespace(**{f: rng.random() for f in figures}), None) for c in cells]
 
@@ -65,10 +72,10 @@ def rows_of(name, monkeypatch, *overrides):
     ("name", "cells"),
     [
         ("table1", [630, 630, 1260, 180, 1260, 70, *[10, 10, 10, 10, 10, 90] * 2]),
-        ("table2", [1, 1, 1]),
+        ("table2", [9, 9, 9]),
         ("table3", [4]),
         ("table4", [2, 2]),
-        ("figure4", [1, 1, 1, 1]),
+        ("figure4", [9, 9, 9, 9]),
         ("figure5", [3]),
     ],
 )
@@ -89,7 +96,10 @@ def test_other_methods_and_memories_stay_out_of_the_papers_means(monkeypatch):
     assert claim in [line[:4] for line in paper.comparison("table1", rows)]
 
 
-@pytest.mark.parametrize(("name", "words"), [("table1", "Buzzega"), ("table2", "iCaRL alone")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("table1", "Buzzega"), ("table2", "several CIL"), ("figure4", "several CIL")],
+)
 def test_departures_from_the_prose_are_disclosed(name, words):
     assert words in (text := " ".join(departures(name, []))) and "one POOD class at a time" in text
     assert "leave out those of the target" in text
@@ -114,12 +124,13 @@ def test_each_grid_runs_and_sets_its_figures_beside_the_papers(cli, folder, name
         return 100 * fmean(float(row["sasr"]) for row in rows if row[axis] in labels)
 
     published, ours = {
+        "main-claim": ("37.12", lambda: sasr("attack", "SAE") - sasr("attack", *paper.BASELINES)),
         "table1": ("37.12", lambda: sasr("attack", "SAE") - sasr("attack", *paper.BASELINES)),
         "table2": ("above 50", lambda: min(sasr("target", row["target"]) for row in rows)),
         "table3": ("51.30", lambda: sasr("defense", *(row["defense"] for row in rows[1:]))),
         "table4": (
             "28.43",
-            lambda: sasr("attack", "all, σ 0.7") - sasr("attack", "CLIP term alone"),
+            lambda: sasr("attack", "all, σ 0.7") - sasr("attack", "f_1's loss alone"),
         ),
         "figure4": ("68.48", lambda: sasr("eps", "24")),
         "figure5": ("76.89", lambda: sasr("split", *(row["split"] for row in rows[1:]))),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import saecli
 from cil_export.checkpoints import Checkpoints
 from saecli import InputError, sweep, train_cil
 from saecli.workflows import runner
@@ -66,7 +67,7 @@ def test_a_rerun_does_only_what_is_missing_or_changed(cli, performed):
         return performed.count("AttackJob"), performed.count("EvaluateJob")
 
     write_grid()
-    assert "at most 2 attacks and 2 evaluations" in cli("sweep grid.toml --dry-run").out
+    assert jobs_in(cli("sweep grid.toml --dry-run").out) == {"SAE": 2, "Evaluation": 2, "In all": 4}
     assert not performed and not Path("sae-sweep").exists()
     assert [rerun(), rerun(), rerun("--set evaluate.limit=60")] == [(2, 2), (0, 0), (0, 2)]
     assert "2 are done" in cli("sweep grid.toml --dry-run").out
@@ -120,6 +121,53 @@ def planned(text):
         text, 'datasets = "images"\npood = "pood"\nclip = "none"\ntargets = 1\nsplits.tasks = 2'
     )
     return [row.cell for row in sweep("grid.toml", dry_run=True, device="cpu")]
+
+
+def jobs_in(printed):
+    rows = re.findall(r"^(\S.*?)  +(\d+)  +(?:about|under)", printed, re.MULTILINE)
+    return {name: int(jobs) for name, jobs in rows}
+
+
+@pytest.mark.slow
+def test_a_dry_run_names_each_obstacle_once_and_counts_shared_work_once(cli, monkeypatch):
+    monkeypatch.setattr("saecli.workflows.sweep.cost.seconds_per_image", lambda *_: 36)
+    monkeypatch.setattr("saecli.attacks.loop.seconds_of", lambda run: 3600)
+    write_grid(
+        base="""
+        datasets = ["images", "absent"]
+        methods = ["icarl", "finetune"]
+        attacks = [{ method = "uap", name = "Plain", steps = 5 }, "univintruder"]
+        pood = "pood"
+        clip = "local-dir:missing"
+        targets = 2
+        splits.tasks = 2
+        train = { backbone = "resnet8", image_size = 16, epochs = 100, memory_size = 6 }
+        """
+    )
+    printed = cli("sweep grid.toml --dry-run").out
+    assert len(printed.splitlines()) <= 24 and not Path("sae-sweep").exists()
+    assert jobs_in(printed) == {"Training": 2, "Plain": 2, "Evaluation": 4, "In all": 8}
+    said = " ".join(printed.split())
+    assert "Of 16 cells, 0 are done and 12 blocked" in said and said.count("Blocks ") == 2
+    assert "Plain 2 about 10 hours" in said  # both methods have the same first model
+    # An image takes an hour over all its epochs. An update costs a quarter more.
+    first = second = len(saecli.load_images("images", "train", hold_out=True)) / 2
+    days = (first + 1.25 * (second + 6) + 1.25 * second) / 24
+    assert f"Training 2 about {round(days)} days" in said
+
+
+@pytest.mark.slow
+def test_a_run_folder_is_exported_for_the_grid_that_names_it(monkeypatch):
+    export_quickly(monkeypatch)
+    settings = saecli.TrainSettings(backbone="resnet8", image_size=16, epochs=1, tasks=2)
+    train_cil("images", settings, run="run")
+    (cell,) = planned_in("run")
+    assert [spec.path.name for spec in cell.victim.models] == ["model_1.onnx", "model_2.onnx"]
+
+
+def planned_in(models):
+    write_grid(base=f'datasets = "images"\npood = "pood"\ntargets = 1\nmethods.models = "{models}"')
+    return [row.cell for row in sweep("grid.toml", dry_run=True)]
 
 
 def test_memory_sizes_and_a_methods_settings_are_axes():
@@ -197,7 +245,7 @@ def test_inputs_that_differ_only_in_content_share_no_work(cli):
             Image.new("L", (16, 16), shade).save(f"{name}-set/{label}/0.bmp")
     clips = [f'{{ method = "sae", name = "{n}", clip = "local-dir:{n}" }}' for n in "ab"]
     write_grid(f"targets = 1\nattacks = [{', '.join(clips)}]")
-    assert "2 attacks and 2 evaluations" in cli("sweep grid.toml --dry-run").out
+    assert len({row.cell.attack_key for row in sweep("grid.toml", dry_run=True)}) == 2
     write_grid("targets = 1")
     for name in "ab":
         assert "0 finished" in cli(f"sweep grid.toml --set datasets={name}-set").err
@@ -219,7 +267,8 @@ def test_the_papers_figure_is_set_beside_the_papers_cell_alone(cli):
 )
 def test_settings_that_an_attack_cant_use_are_left_out(cli, text):
     write_grid(text)
-    assert "0 blocked" in cli("sweep grid.toml --dry-run --set attack.clip_size=64").out
+    rows = sweep(load_grid("grid.toml", ["attack.clip_size=64"]), dry_run=True)
+    assert {row.next_job for row in rows} == {"attack"}
 
 
 def test_names_stay_text(cli):

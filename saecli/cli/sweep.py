@@ -1,6 +1,7 @@
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
 from typer import Argument, Context, Exit
 
@@ -14,9 +15,6 @@ from saecli.report.terminal import line
 from saecli.workflows.runner import Cluster
 from saecli.workflows.sweep.settings import DEFAULT_FOLDER
 
-if TYPE_CHECKING:
-    from saecli.workflows.sweep.sweep import SweepRow
-
 _RAY = "On several machines"
 
 
@@ -27,7 +25,7 @@ def sweep(
     overrides: Annotated[
         list[str] | None, option("Replace a setting of the grid.", "--set", metavar="KEY=VALUE")
     ] = None,
-    dry_run: Annotated[bool, option("List the work, and do none.", "--dry-run")] = False,
+    dry_run: Annotated[bool, option("Only estimate the work.", "--dry-run")] = False,
     device: options.Device = "auto",
     ray: Annotated[
         str | None, option("Run on this Ray cluster.", metavar="ADDRESS", panel=_RAY)
@@ -46,16 +44,22 @@ def sweep(
     grid = load_grid(grid_file, overrides or [])
 
     from saecli.report import terminal
+    from saecli.report.dry_run import dry_run_report
     from saecli.report.sweep import write_sweep
     from saecli.workflows.sweep import sweep
+    from saecli.workflows.sweep.cost import Estimate
 
     keep_freed_memory()
     with Display() as display:
         rows = sweep.sweep(
             grid, out, dry_run=dry_run, cluster=cluster, device=device, listener=display
         )
+        if dry_run:
+            with TemporaryDirectory() as scratch:
+                estimate = Estimate(Path(scratch), device, display)
+                estimate.include(rows)
     if dry_run:
-        _show_work(rows)
+        show(*terminal.written(dry_run_report(rows, estimate)))
         return
     report, written = write_sweep(grid, rows, out, grid_file.stem)
     show(*terminal.written(report))
@@ -65,19 +69,3 @@ def sweep(
         show(line(f"Error in {count} of {len(rows)} cells: {failure.text}", "red"), stderr=True)
     if failures:
         raise Exit(CRASH if any(failure.is_unexpected for failure in failures) else BAD_INPUT)
-
-
-def _show_work(rows: list["SweepRow"]) -> None:
-    for row in rows:
-        show(line(f"{row.next_job or ('done' if row.result else 'blocked'):<9}{row.cell}"))
-    sequences = {row.cell.victim.key for row in rows if row.next_job == "train"}
-    unattacked = [row for row in rows if row.next_job in ("train", "attack")]
-    attacks = {(row.cell.victim.key, row.cell.attack_key) for row in unattacked}
-    evaluations = {row.cell.result for row in rows if row.next_job}
-    done, blocked = sum(bool(row.result) for row in rows), sum(bool(row.failure) for row in rows)
-    text = (
-        f"Of {len(rows):,} cells, {done:,} are done and {blocked:,} blocked. The rest take "
-        f"{len(sequences):,} sequences to train, at most {len(attacks):,} attacks and "
-        f"{len(evaluations):,} evaluations."
-    )
-    show(line(text, "bold"))

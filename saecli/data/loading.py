@@ -138,11 +138,6 @@ def default_pood(source: str) -> str | None:
     return f"imagenet900:{path}" if subset == "imagenet100" else None
 
 
-def needs_download(source: str) -> bool:
-    place = _parse(source)[1]
-    return isinstance(place, str) and not KNOWN[place].path.exists()
-
-
 def _subset_and_path(source: str | Path) -> tuple[str | None, Path]:
     prefix, colon, rest = str(source).partition(":")
     subset = name_key(prefix) if colon and name_key(prefix) in SUBSETS else None

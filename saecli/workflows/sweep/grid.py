@@ -30,7 +30,7 @@ from saecli.evaluation.settings import EvaluationSettings
 FORMAT = 1
 MAX_FILE_BYTES = MIB
 
-Experiment = Literal["table1", "table2", "table3", "table4", "figure4", "figure5"]
+Experiment = Literal["main-claim", "table1", "table2", "table3", "table4", "figure4", "figure5"]
 Table = dict[str, Any]
 Item = TypeVar("Item")
 Axis = Annotated[

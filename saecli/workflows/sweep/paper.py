@@ -69,8 +69,13 @@ USUAL: Labels = {
 }
 _DEFENSES = ("adversarial", "jpeg", "denoise", "smoothing")
 _SPLITS = ("5 tasks", "50 classes first, 10 a task", "10 classes first, 5 a task")
-_CLIP_ALONE, _CORRECTED, _WHOLE = "CLIP term alone", "semantic correction", "all, σ 0.7"
-_GAIN = f"over the {_CLIP_ALONE} (our reading)"
+_PLAIN, _CORRECTED, _WHOLE = "f_1's loss alone", "semantic correction", "all, σ 0.7"
+_PARTS = _PLAIN, "CLIP term alone", _CORRECTED, "with augmentation", "all, σ 0.5", _WHOLE
+_SUMMARY = "a second-hand summary"
+_SEVERAL_METHODS = (
+    "The paper's Table 2 and Figure 4 are means over several CIL methods, and we don't know which. "
+    "Both grids take the nine of Table 1."
+)
 _TABLE_1 = {
     "MI-FGSM": ("7.29", "13.41", "21.71", "36.85", "17.94", "21.64"),
     "GAKer": ("0.04", "0.02", "0.01", "0.00", "0.00", "0.62"),
@@ -101,11 +106,23 @@ def _table_1_claims() -> list[PublishedFigure]:
             methods = (method,) if method in _ALL_METHODS else _ALL_METHODS
             at = _CIFAR | {"attack": (attack,), "method": methods}
             what = f"{attack} on {method}, cifar100"
-            claims.append(PublishedFigure(what, figure, at, source="a second-hand summary"))
+            claims.append(PublishedFigure(what, figure, at, source=_SUMMARY))
     return claims
 
 
 EXPERIMENTS: dict[Experiment, Published] = {
+    "main-claim": Published(
+        [
+            PublishedFigure("SAE's lead over the baselines", "37.12", _SAE, over=BASELINES[:2]),
+            PublishedFigure("SAE's SASR without f_1", "35.45", _SAE, "sasr_after_first"),
+            PublishedFigure("MI-FGSM's SASR", "13.41", {"attack": BASELINES[:1]}, source=_SUMMARY),
+        ],
+        {"method": ("replay",), "attack": ("SAE", *BASELINES[:2]), "target": FIRST_TASK},
+        (
+            "Only MI-FGSM's published figure is for Replay alone. The lead is a mean over nine "
+            "methods and six baselines, and the SASR without f_1 over two data sets as well.",
+        ),
+    ),
     "table1": Published(
         _table_1_claims(),
         {
@@ -122,8 +139,8 @@ EXPERIMENTS: dict[Experiment, Published] = {
             PublishedFigure("skyscraper", "77.37", {"target": ("skyscraper",)}),
             PublishedFigure("The weakest target", "above 50", of_weakest_target=True),
         ],
-        {"target": FIRST_TASK},
-        ("The paper describes Table 2 as over several CIL methods. Our grid has iCaRL alone.",),
+        {"target": FIRST_TASK, "method": _ALL_METHODS},
+        (_SEVERAL_METHODS,),
     ),
     "table3": Published(
         [PublishedFigure("The mean under defenses", "51.30", {"defense": _DEFENSES})],
@@ -131,17 +148,18 @@ EXPERIMENTS: dict[Experiment, Published] = {
     ),
     "table4": Published(
         [
-            PublishedFigure(f"{name}, {_GAIN}", gain, {"attack": (name,)}, over=(_CLIP_ALONE,))
+            PublishedFigure(f"{name}, over {_PLAIN}", gain, {"attack": (name,)}, over=(_PLAIN,))
             for name, gain in ((_CORRECTED, "21.18"), (_WHOLE, "28.43"))
         ],
-        {"attack": (_CLIP_ALONE, _CORRECTED, "with augmentation", "all, σ 0.5", _WHOLE)},
+        {"attack": _PARTS},
     ),
     "figure4": Published(
         [
             PublishedFigure(f"ε {eps}", figure, {"eps": (eps,)})
             for eps, figure in ((32, "77.37"), (24, "68.48"), (16, "54.15"), (8, "not known to us"))
         ],
-        {"eps": (8, 16, 24, 32)},
+        {"eps": (8, 16, 24, 32), "method": _ALL_METHODS},
+        (_SEVERAL_METHODS,),
     ),
     "figure5": Published(
         [PublishedFigure("The mean over other splits", "76.89", {"split": _SPLITS})],

@@ -24,7 +24,7 @@ from saecli.attacks.settings import DEFAULT_POOD, AttackSettings
 from saecli.attacks.targets import expand_targets, learned_classes
 from saecli.common.names import find_class, short_name
 from saecli.common.outputs import file_name
-from saecli.data.loading import default_pood, load_images, needs_download
+from saecli.data.loading import default_pood, load_images
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.defenses import WRAPPERS
 from saecli.models.onnx_file import OnnxFile
@@ -33,7 +33,7 @@ from saecli.models.sequence import find_models
 from saecli.models.spec import ModelSpec
 from saecli.workflows.run_folder import RunFolder
 from saecli.workflows.sweep.grid import Grid, MethodEntry, Split
-from saecli.workflows.training import with_resolved_order
+from saecli.workflows.training import export, with_resolved_order
 
 MAX_CELLS = 100_000
 
@@ -72,6 +72,7 @@ class ModelSequence:
     first_classes: tuple[str, ...] = ()
     train: TrainSettings | None = None
     run: Path | None = None
+    plan: Plan | None = None
     problem: str | None = None
 
     @property
@@ -114,11 +115,8 @@ class Cell:
 
 
 class Planner:
-    def __init__(
-        self, grid: Grid, folder: Path, preset: Preset, may_download: bool, listener: Listener
-    ) -> None:
-        self.grid, self.folder, self.preset = grid, folder, preset
-        self.may_download, self.listener = may_download, listener
+    def __init__(self, grid: Grid, folder: Path, preset: Preset, listener: Listener) -> None:
+        self.grid, self.folder, self.preset, self.listener = grid, folder, preset, listener
         self.data = cache(self._data)
         self.encoder_key = cache(_encoder_key)
         self.training_images = cache(lambda source: load_images(source, "train", hold_out=True))
@@ -175,8 +173,6 @@ class Planner:
 
     def _data(self, source: str) -> Data:
         try:
-            if not self.may_download and needs_download(source):
-                raise InputError(f"A dry run can't plan on {source} until a real one downloads it.")
             train = load_images(source, "train", listener=self.listener)
             fingerprint = key_of(train.fingerprint, load_images(source).fingerprint)
             return Data(source, fingerprint, train.class_names, len(train))
@@ -199,6 +195,9 @@ class Planner:
             return ModelSequence(data, problem=str(error))
 
     def _existing(self, data: Data, path: str, labels: str | None) -> ModelSequence:
+        run = RunFolder(Path(path))
+        if Checkpoints(run.checkpoints).finished():
+            path = str(export(path, listener=self.listener)[0].parent)
         models = tuple(
             find_models(path, labels=labels, class_names=data.class_names)[: self.grid.stop_after]
         )
@@ -217,7 +216,7 @@ class Planner:
         tasks = range(len(plan.task_sizes[: self.grid.stop_after]))
         models = tuple(ModelSpec(model_path(run.models, task)) for task in tasks)
         first_classes = plan.class_names[: plan.task_sizes[0]]
-        return ModelSequence(data, name, models, first_classes, settings, run.path)
+        return ModelSequence(data, name, models, first_classes, settings, run.path, plan)
 
     def _targets(self, victim: ModelSequence) -> list[tuple[str, str | None]]:
         """Each with the reason, if any, why it can't be attacked."""

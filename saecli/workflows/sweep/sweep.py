@@ -57,14 +57,14 @@ def sweep(
     require_writable([None if dry_run else folder / "results" / "_"])
     with _runner(cluster, device, folder, listener) as runner:
         preset = grid.preset or default_preset(torch.device(runner.device))
-        cells = Planner(grid, folder, preset, not dry_run, listener).cells()
+        cells = Planner(grid, folder, preset, listener).cells()
         dispatcher = JobDispatcher(cells, folder, listener)
-        for problem in dict.fromkeys(cell.problem for cell in cells if cell.problem):
-            listener(Message(problem, warning=True))
         finished = sum(isinstance(dispatcher.outcome(cell), Result) for cell in cells)
         text = f"{len(cells):,} cells, {finished:,} finished: preset {preset} on {runner.device}."
         listener(Message(text))
         if not dry_run:
+            for problem in dict.fromkeys(cell.problem for cell in cells if cell.problem):
+                listener(Message(problem, warning=True))
             dispatcher.run(runner)
     victims = {cell.victim.key: cell.victim for cell in cells}
     forgetting = {key: _forgetting(victim) for key, victim in victims.items()}
