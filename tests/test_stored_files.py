@@ -9,6 +9,8 @@ import pytest
 
 import saecli
 from saecli import load_perturbation, load_result
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.layer_statistics import statistics_of
 from tests.support import toy
 from tests.support.sequences import train
 
@@ -50,6 +52,14 @@ def test_a_stored_attack_opens_whole(name):
     shutil.copytree(Path(__file__).parent / "stored/attacks-format-1", "old")
     stored = load_perturbation(f"old/{name}.safetensors")
     assert stored.sha256 == load_result("old/result.json").perturbation_sha256
+
+
+def test_a_retrained_models_layer_statistics_are_still_read():
+    path = Path(__file__).parent / "stored/statistics-format-1/model.onnx"
+    images = toy.pixels_of(toy.images(4)).transpose(0, 3, 1, 2) / np.float32(255)
+    (logits,) = onnxruntime.InferenceSession(path).run(None, {"x": images})
+    (stored,) = statistics_of(OnnxClassifier(saecli.find_models(path)[0])).values()
+    np.testing.assert_allclose(stored, [logits.mean(0), logits.var(0)], rtol=1e-4)
 
 
 THREATS = Path(__file__).parent / "stored/threats-format-1"
