@@ -152,6 +152,18 @@ def test_scores_that_fit_a_multi_label_head_pass_only_if_both_readings_do(measur
 
 
 @pytest.mark.slow
+def test_a_head_in_doubt_is_named_by_init_and_settled_before_any_training(cli, audit):
+    Path("models/config.json").unlink()
+    said = cli("init models/v10.onnx --dataset images --pood pood").err
+    assert "must prove both readings" in " ".join(said.split())
+    assert "problem-type" not in Path("saecli.toml").read_text()
+    toy.write_folders(toy.images(200, seed=3), "images")
+    harden = "harden --target bicycle --eps 6 --max-direct-asr 0.25 --attack-steps 150"
+    assert "--problem-type" in cli(harden, expect=2).err
+    assert "needs no training" in cli(f"{harden} --problem-type single-label").err
+
+
+@pytest.mark.slow
 def test_a_baseline_keeps_its_limits(ask):
     flags = "--target bicycle --eps 6 --steps 100 --judge last --max-asr 0.9"
     assert ask(flags)["direct"][0]["lower_bound"]

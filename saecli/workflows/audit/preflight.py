@@ -105,7 +105,14 @@ def check_setup(
         raise InputError(blockers[0].as_check().detail)
     heads = [releases.open(number).head for number in range(len(releases))]
     is_open = all(head.is_assumed and not head.squashed_by for head in heads)
-    return clean.models, is_open and releases.as_multi_label() is None
+    fits_both = releases.as_multi_label() is not None
+    if fits_both:
+        text = (
+            "The scores fit a multi-label head too, so every audit must prove both readings. Give "
+            "--problem-type single-label if an image gets one answer, and multi-label if not."
+        )
+        listener(Message(text, warning=True))
+    return clean.models, is_open and not fits_both
 
 
 def order_doubts(models: Sequence[ModelSpec], gate: Gate) -> list[Finding]:

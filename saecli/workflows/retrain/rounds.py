@@ -247,8 +247,9 @@ class Job:
         self.listener(Message(f"Auditing {self.newest.path.name} as it is."))
         gate = {"judge": "last"} if self.request.gate.max_sasr is None else {}
         before = self.request.with_(gate, fail_fast=True, needs_pass=True).audit(self.models)
-        if before.blockers and not before.worst_cases:
-            raise InputError(before.blockers[0].detail)
+        for doubt in before.blockers:  # what training should aim at depends on the kind of head
+            if doubt.name == "head" or not before.worst_cases:
+                raise InputError(doubt.detail)
         return before
 
     def _candidate(self, model: bytes) -> Path:
