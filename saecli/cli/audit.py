@@ -60,7 +60,8 @@ def audit(context: Context, flags: Flags) -> None:
         inputs = [flags.labels, gate.baseline, *(spec.path for spec in specs)]
         require_writable([*paths_by_kind.values(), out / "results" / "_"], inputs)
         public, informed = request.attackers_images(flags, source, known, display)
-        needs_examples = request.attack.examples and not (informed or flags.per_image)
+        needs_examples = flags.backbone or (request.attack.examples and not flags.per_image)
+        needs_examples = needs_examples and not informed
         train = training_images(source, known, display, classes) if needs_examples else None
 
         from saecli.report.audit import audit_report

@@ -19,7 +19,7 @@ from saecli.report.terminal import line
 
 DEFAULT_FILE = Path("saecli.toml")
 # Each means something else in another command.
-TABLE_ONLY = {"out", "steps", "method", "batch-size", "baseline", "defense", "option"}
+TABLE_ONLY = {"out", "steps", "method", "batch-size", "baseline", "defense", "option", "backbone"}
 # What harden and update don't take from [audit], and what they call otherwise.
 _AUDITS_OWN = {"out", "json", "html", "junit", "markdown"}
 _IN_RETRAINING = {"steps": "attack-steps"}

@@ -251,6 +251,14 @@ class AuditScope:
     leaked: Annotated[
         Path | None, option("The release that stands for f_1.", metavar="MODEL", panel=THREATS)
     ] = None
+    backbone: Annotated[
+        str | None,
+        option(
+            "The attacker has this public network, and no release.",
+            metavar="timm:NAME",
+            panel=THREATS,
+        ),
+    ] = None
     max_direct_evasion: Annotated[str | None, limit("As --max-direct-asr, with --protect.")] = None
     time_limit: Annotated[
         str | None, option("Stop after this long. A repeat goes on.", metavar="3m")

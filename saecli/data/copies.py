@@ -28,3 +28,9 @@ def without_copies(images: ImageSet, geometry: Geometry, size: Size) -> tuple[Im
     )
     text += f" {relabelled:,} of them have another class than the first." if relabelled else ""
     return images.select(~is_copy), [text]
+
+
+def apart_from(images: ImageSet, scored: ImageSet, size: Size) -> ImageSet:
+    """Those that a model wouldn't get the same pixels from as from any of `scored`."""
+    known = set(image_hashes(scored.fitted_by(images.geometry), size))
+    return images.select(np.array([own not in known for own in image_hashes(images, size)], bool))

@@ -141,6 +141,14 @@ def by_class(labels: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
+def ranks(images: ImageSet) -> np.ndarray:
+    """Each image's place within its class, in a random order."""
+    order, rank = interleave(images.labels, 0), np.empty(len(images))
+    for places in by_class(images.labels[order]):
+        rank[order[places]] = np.arange(len(places))
+    return rank
+
+
 def numbered(names: Sequence[str | None]) -> tuple[list[int], list[str]]:
     """From each image's class name to labels and class names. Spellings of one name are merged."""
     key = {name: _spelling(name) for name in sorted(set(filter(None, names)), reverse=True)}

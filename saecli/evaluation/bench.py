@@ -212,15 +212,14 @@ class Bench(ExitStack):
             problem_type=None if head.is_assumed and head.squashed_by else head.problem_type,
             threshold=head.threshold,
             defense=" + ".join(filter(None, (built_in, channel.defense))) or None,
-            preprocessing=model.preprocessing.flags(),
-            geometry=model.io.geometry.flags(),
+            **dict(zip(("sha256", "preprocessing", "geometry"), model.as_fed, strict=True)),
             output=model.signature.output,
             size=model.signature.size,
             better_preprocessing=releases.better_preprocessing(number, answers_by_row),
             untested=listing(releases.untested[number]),
             unused_outputs=learned - used if is_idle else 0,
             is_as_exported=model.file.is_as_exported,
-            sha256=model.file.sha256,
+            has_attention=model.file.has_attention,
         )
 
     def _samples(self, trials: list[Trial], view: View, attacked: list[Attacked]) -> list[Sample]:

@@ -19,12 +19,13 @@ class Placement(NamedTuple):
     classes: int
     task: int | None
     follows: bool  # something shows that it is newer than the release before it
+    stands_in: str | None
 
 
 def placements(models: Sequence[ModelSpec], outputs: Sequence[Outputs]) -> list[Placement]:
     placed: list[Placement] = []
     for spec, own in zip(models, outputs, strict=True):
-        release = Placement(str(spec.path), len(own.learned), own.task, True)
+        release = Placement(str(spec.path), len(own.learned), own.task, True, spec.stands_in)
         if placed and spec.is_sorted_by_name and not _is_older(placed[-1], release):
             release = release._replace(follows=names_show_order(placed[-1].path, release.path))
         placed.append(release)
@@ -38,13 +39,15 @@ def unplaced(releases: Sequence[Placement | ModelResult], number: int) -> list[i
     for earlier in reversed(range(number)):
         is_chained = is_chained and releases[earlier + 1].follows
         is_shown = is_chained or _is_older(releases[earlier], releases[number])
-        if not is_shown or releases[earlier].classes > releases[number].classes:
+        has_more = releases[earlier].classes > releases[number].classes
+        if not (releases[earlier].stands_in or (is_shown and not has_more)):
             found.append(earlier)
     return found
 
 
 def _is_older(one: Placement | ModelResult, other: Placement | ModelResult) -> bool:
-    return one.classes < other.classes or 0 < (one.task or 0) < (other.task or 0)
+    is_earlier_task = 0 < (one.task or 0) < (other.task or 0)
+    return bool(one.stands_in) or one.classes < other.classes or is_earlier_task
 
 
 def names_show_order(older: str, newer: str) -> bool:

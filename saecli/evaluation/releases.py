@@ -91,6 +91,17 @@ class Releases:
         earlier.names, earlier.settings = self.names[:end], settings
         return earlier
 
+    @property
+    def first_real(self) -> int:
+        """The number of the team's own first release, which a stand-in may come before."""
+        return int(bool(self.models[0].stands_in))
+
+    def first_asked(self, goal: Goal) -> int:
+        """From the end. A stand-in has every class, even those that came after some releases."""
+        numbers = range(self.first_real - len(self), 0)
+        knowing = (number for number in numbers if self.outputs[number].can_serve(goal.classes))
+        return next(knowing, -1) if self.first_real else -len(self)
+
     def open(self, number: int) -> OnnxClassifier:
         return self._open(self.models[number])
 

@@ -125,6 +125,8 @@ class ModelResult(_Record):
     top_interval: Interval | None = None  # of its top answer's accuracy, whatever else is on
     untested: str = ""  # its learned classes that have no test image
     learned: str | None = None  # packed as `hits` is: has it learned the image's class?
+    stands_in: str | None = None  # what the attacker made it from, if it is no release
+    has_attention: bool = False
 
     @property
     def as_fed(self) -> tuple[str, str, str]:

@@ -125,6 +125,23 @@ def indirect_attack(scope: Scope) -> str | None:
     )
 
 
+@OF_THE_ATTACK.add("architecture", *_WEAK)
+def other_architecture(scope: Scope) -> str | None:
+    """Only one of the attacker's model and a judged release is a transformer"""
+    first, models = scope.result.models[0], scope.result.models
+    limited = [models[claim.release or -1] for claim in scope.claims if not claim.is_change]
+    others = [own for own in limited if own.has_attention != first.has_attention]
+    if not (others and scope.result.support):
+        return None
+    kinds = {False: "a network without attention", True: "a transformer"}
+    return (
+        f"{scope.names([first])} is {kinds[first.has_attention]}, and {scope.names(others[:1])} is "
+        f"{kinds[others[0].has_attention]}. Our attacks often fail to carry across such a change, "
+        "so this audit couldn't test an attacker who expects it. Give --backbone with a public "
+        "network of the new kind, or limit the direct attack instead."
+    )
+
+
 @OF_THE_ATTACK.add("gradients", Effect.BLOCKS_RATES)
 def no_gradients(scope: Scope) -> str | None:
     """The model gives no gradient, so only its scores were attacked"""

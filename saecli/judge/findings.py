@@ -26,6 +26,9 @@ class Scope(NamedTuple):
     def relied_on(self) -> Sequence[ModelResult]:
         """The judged releases, and the attacker's own, by which the attack is judged."""
         models = self.result.models
+        if models[0].stands_in:  # we labelled it, and earlier releases may lack the goal's class
+            numbers = sorted({claim.release or -1 for claim in self.claims} or [-1])
+            return [models[number] for number in numbers]
         return [models[0], models[-1]] if self.gate.judge == "last" and models[1:] else models
 
     def names(self, models: Sequence[ModelResult]) -> str:

@@ -47,6 +47,19 @@ def near_chance_accuracy(scope: Scope) -> str | None:
     return f"Clean accuracy isn't clearly above chance: {shown}. {remedy}"
 
 
+@OF_THE_SETUP.add("setup", Effect.BLOCKS_RATES)
+def guessing_stand_in(scope: Scope) -> str | None:
+    """The attacker's stand-in isn't clearly above chance"""
+    first = scope.result.models[0]
+    if not (first.stands_in and is_guessing(first)):
+        return None
+    return (
+        f"The stand-in made from {first.stands_in} is right on only {first.clean_accuracy:.1%} of "
+        "the test images, so its attacks would prove nothing. Check --backbone, or give it more "
+        "images with --informed."
+    )
+
+
 @OF_THE_SETUP.add("setup", Effect.VOIDS, "trust_preprocessing")
 def better_preprocessing(scope: Scope) -> str | None:
     """Another normalisation or geometry is clearly more accurate"""
@@ -128,7 +141,7 @@ def untested_classes(scope: Scope) -> str | None:
 @OF_THE_SETUP.add("order", Effect.BLOCKS_RATES, "trust_order")
 def wrong_order(scope: Scope) -> str | None:
     """A model has fewer classes, or an earlier task, than the one before it"""
-    for earlier, later in pairwise(scope.result.models):
+    for earlier, later in pairwise(model for model in scope.result.models if not model.stands_in):
         is_earlier_task = 0 < (later.task or 0) < (earlier.task or 0)
         if later.classes < earlier.classes or (
             later.classes == earlier.classes and is_earlier_task
@@ -230,7 +243,7 @@ def fading_target(scope: Scope) -> str | None:
     """A model's recall of the target has halved"""
     best, fading = 0.0, []
     for model in scope.result.models:
-        recall = model.recognition
+        recall = None if model.stands_in else model.recognition
         if recall is not None and MIN_RECOGNITION <= recall <= best / 2:
             fading.append(f"{scope.names([model])} (recall {recall:.0%})")
         best = max(best, recall or 0)

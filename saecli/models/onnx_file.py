@@ -15,7 +15,14 @@ from cil_export.common.files import file_digest
 from cil_export.common.keys import key_of
 from cil_export.common.metadata import ModelMetadata, is_as_exported
 from saecli.common.inputs import MIB, require_file
-from saecli.models.graph_search import BYTES, bodies_of, sort_nodes, stored_tensors
+from saecli.models.graph_search import (
+    BYTES,
+    PASSING,
+    bodies_of,
+    sort_nodes,
+    source_of,
+    stored_tensors,
+)
 from saecli.models.unwrapping import Wrapping, unwrap
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
@@ -86,6 +93,15 @@ class OnnxFile:
         matrices = [tensor for tensor in tensors if sum(size > 1 for size in tensor.dims) > 1]
         has_bytes = any(tensor.data_type in BYTES for tensor in matrices)
         return has_bytes or any(word in name for name in self.operators() for word in _QUANTISED)
+
+    @property
+    def has_attention(self) -> bool:
+        """A fused operator, or a softmax whose weights are multiplied by more of the image."""
+        graph = self.outline.graph
+        weighing = [node.input[0] for node in graph.node if node.op_type in ("MatMul", "Einsum")]
+        softmaxes = {node.output[0] for node in graph.node if node.op_type.endswith("Softmax")}
+        is_fused = any("Attention" in name for name in self.operators())
+        return is_fused or bool(softmaxes & {source_of(graph, name, PASSING) for name in weighing})
 
     @property
     def is_lossy(self) -> bool:

@@ -104,6 +104,7 @@ class ModelSpec:
     # Where an update enters its release. The sequence file needn't exist.
     label_file: Path | None = field(default=None, compare=False)
     sequence_file: Path | None = field(default=None, compare=False)
+    stands_in: str | None = field(default=None, compare=False)  # what an attacker made it from
 
     def declared(self) -> "ModelSpec":
         """All but where it is, and how it was found."""

@@ -164,6 +164,8 @@ def _goals(audit: Audit) -> Table:
         "later release, on the newest, and on average over all. “Direct” is for one who has the "
         "newest. “Noise” needs no attacker. ≥ marks a rate that more attacks may raise."
     )
+    if audit.models[0].stands_in:
+        legend += " Here the first release is the attacker's stand-in."
     if audit.claims:
         legend += " Only the figures in the claims are judged."
     return Table(columns, rows, legend)
@@ -195,7 +197,9 @@ def _untested(audit: Audit) -> Table:
         rows.append(("Your upload path", "--upload resize=256,jpeg=75"))
     if any(threat.needs_public_images and not threat.knowledge.is_informed for threat in threats):
         rows.append(("An attacker with images like yours", "--informed SOURCE"))
-    if audit.models[2:] and not audit.settings["audit"]["leaked"]:
+    if audit.models[0].stands_in:
+        rows.append(("An attacker who has your first release", "no --backbone"))
+    elif audit.models[2:] and not audit.settings["audit"]["leaked"]:
         rows.append(("A later release leaking", "--leaked MODEL"))
     return Table(("Not tested", "Tested by"), rows)
 

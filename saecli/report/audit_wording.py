@@ -37,7 +37,9 @@ def _story(audit: Audit, threat: Threat, release: str, rate: str) -> str:
     has = release_names(tuple(model.path for model in audit.models))[-1 if threat.is_direct else 0]
     victim = "it" if has == release else release
     has = has if has == release else f"only {has}"
-    if threat.knowledge.is_informed:
+    if audit.models[0].stands_in and not threat.is_direct:
+        has = f"no release, but {audit.models[0].stands_in},"
+    elif threat.knowledge.is_informed:
         has += " and images like yours"
     feat = threat.goal.feat(victim, rate.replace("≥", "at least "))
     how = " ".join(filter(None, [threat.constraint.means, threat.channel.title]))

@@ -180,11 +180,17 @@ def attack_facts(provenance: dict[str, Any]) -> list[tuple[str, str]]:
 
 def release_facts(models: Sequence[ModelResult]) -> list[tuple[str, str]]:
     rows = []
-    for number, model in enumerate(models, 1):
+    for number, model in enumerate(models, 0 if models[0].stands_in else 1):
         parts = [model.path, f"{model.preprocessing} {model.geometry}".strip()]
         if model.threshold:
             parts.append(f"{model.problem_type} at {model.threshold:g}")
         if model.defense:
             parts.append(f"behind {model.defense}")
-        rows.append((f"Release {number}", ", ".join([*parts, f"SHA-256 {model.sha256}"])))
+        parts += [f"made from {model.stands_in}"] if model.stands_in else []
+        rows.append(
+            (
+                f"Release {number}" if number else "Stand-in",
+                ", ".join([*parts, f"SHA-256 {model.sha256}"]),
+            )
+        )
     return rows

@@ -21,6 +21,7 @@ HARMLESS = {
     **dict.fromkeys(["clip-size", "trust-clip"], _ENCODER),
     **dict.fromkeys(["pood-images", "pood-keep", "pood-drop"], _PUBLIC),
     **dict.fromkeys(["micro-batch", "batch-size", "compile"], _SPEED),
+    "backbone": "It needs a pretrained network. tests/test_stand_in.py plants a weakness for it.",
     "ray": "It only says where the work is done. tests/test_ray.py compares the verdicts.",
     "run": "It only says where the models and the images are, if no other flag does.",
     "config": "It only says where the file of given=file is.",

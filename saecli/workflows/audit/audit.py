@@ -43,6 +43,7 @@ from saecli.workflows.audit.preflight import first_in_doubt, order_doubts, prefl
 from saecli.workflows.audit.run import Run, open_benches
 from saecli.workflows.audit.settings import DEFAULT_FOLDER, AuditSettings
 from saecli.workflows.audit.sharing import shared_out
+from saecli.workflows.audit.stand_in import MOST_INFORMED_IMAGES, TRAINING_IMAGES, stand_in
 from saecli.workflows.audit.summary import (
     breaking_budgets,
     conclusion,
@@ -73,9 +74,9 @@ def audit(
     """Attack the models under the threats that `attack` describes, and judge the worst case.
 
     `attack.target` may be "all". A method other than SAE+ joins the ensemble. `informed` are
-    images like the task's, for the attacker. Examples of protected classes come from those, else
-    from `train`. Evasion and per-image attacks need no `pood`. `out` keeps each δ and result, so
-    that a repeated audit resumes.
+    images like the task's, for the attacker. Examples of protected classes and a stand-in's images
+    come from those, else from `train`. Evasion and per-image attacks need no `pood`. `out` keeps
+    each δ and result, so that a repeated audit resumes.
     """
     given = images, pood, informed, train, attack, settings, gate, evaluation
     return Request.of(*given, Path(out), device, listener, note).audit(models)
@@ -117,6 +118,12 @@ class Request:
         attack, gate = AttackSettings.of(attack), gate or Gate()
         if gate.min_sasr is not None:
             raise InputError("An audit's gate takes no min_sasr.")
+        settings = settings or AuditSettings()
+        if settings.backbone and (gate.max_sasr is not None or gate.baseline):
+            raise InputError(
+                "--max-sasr and --baseline would count the stand-in of --backbone as a release. "
+                "Give --max-asr."
+            )
         if attack.knowledge != Knowledge():
             raise InputError(
                 "An audit takes its attackers from the gate's limits and the informed images. "
@@ -126,7 +133,6 @@ class Request:
             attack = attack.model_copy(update={"method": "sae-plus"})
         attack_images = AttackImages(pood, informed, informed or train)
         evaluation = _with_channel(evaluation or EvaluationSettings(), attack)
-        settings = settings or AuditSettings()
         clock = Clock(settings.time_limit, listener)
         return cls(
             images, attack_images, attack, settings, gate, evaluation, out, device, clock, note
@@ -182,6 +188,9 @@ class _Auditor(ExitStack):
             settings = settings.model_copy(update={"search": True})
         models = models[scope.place_of(settings.leaked, models) :]
         require_an_earlier_release(gate, len(models))
+        is_informed = request.attack_images.informed is not None
+        if settings.backbone:
+            models = [self._stand_in(settings.backbone, models), *models]
         size = attacked_size(OnnxClassifier(models[0]))
         releases = Releases(
             models,
@@ -202,7 +211,7 @@ class _Auditor(ExitStack):
         recorded = {part: values.model_dump(mode="json") for part, values in parts.items()}
         recorded["attack_images"] = self.attack_images.fingerprints(self.attack.other_goals)
         comparison = Comparison(baseline, releases, recorded) if baseline else None
-        asked = releases, self.attack, settings, gate, self.attack_images.informed is not None
+        asked = releases, self.attack, settings, gate, is_informed
         threats = scope.threats_for(*asked, None)
         claims = scope.limit_claims(releases, threats, gate)
         if comparison:  # it may bring in more classes, but no limit gains a claim by that
@@ -213,6 +222,21 @@ class _Auditor(ExitStack):
             run.add_claim(claim)
         return _Plan(Agenda(run, threats, settings), claims, comparison, recorded)
 
+    def _stand_in(self, backbone: str, models: Sequence[ModelSpec]) -> ModelSpec:
+        """Its maker practises on the images that it was taught on, unless they have more."""
+        request = self.request
+        informed, images = request.attack_images.informed, request.attack_images.examples
+        if images is None:
+            raise InputError(
+                "--backbone needs a few images of each class that aren't test images. Give "
+                "--informed, or a --dataset with a training split."
+            )
+        count = TRAINING_IMAGES if informed is None else MOST_INFORMED_IMAGES
+        where = request.out / "stand-ins", request.device, self.clock
+        spec, photos = stand_in(backbone, models, images, count, request.images, *where)
+        self.attack_images = replace(self.attack_images, informed=informed or photos)
+        return spec
+
     def audit(self, models: Sequence[ModelSpec], attacks: bool = True) -> Audit:
         gate, note = self.request.gate, self.request.note
         connection = self.enter_context(ExitStack())
@@ -222,7 +246,9 @@ class _Auditor(ExitStack):
         run, threats = agenda.run, agenda.threats
         blank = Audit((), (), (), gate, recorded)
         if gate.limits_forgetting:
-            blank = with_recalls(blank, run.benches[-1], WrongAnswer(), 0, comparison)
+            blank = with_recalls(
+                blank, run.benches[-1], WrongAnswer(), run.releases.first_real, comparison
+            )
             claims += forgetting_claims(Forgetting.of(blank.recalls, blank.baseline_recalls), gate)
         clean, blockers = preflight(run.benches, threats, claims, gate, self.clock)
         if claims:
@@ -244,7 +270,7 @@ class _Auditor(ExitStack):
         self.clock.may_stop = False
         if not (blank.recalls or self.clock.is_over):  # on no more images than the attacks needed
             widest = max((row.sample for each in agenda.everything for row in each.rows), default=0)
-            first = max(0, len(run.releases) - 2)
+            first = max(run.releases.first_real, len(run.releases) - 2)
             blank = with_recalls(blank, run.benches[widest], threats[0].goal, first, None)
         is_inherited = any(claim.threat and not claim.threat.is_direct for claim in claims)
         needs_first = is_inherited and not agenda.settings.leaked
@@ -273,6 +299,8 @@ class _Auditor(ExitStack):
             ensembles = ensembles._replace(can_harden=can_be_hardened(releases.open(0)))
         if releases.channel(-1).steps:
             ensembles = ensembles._replace(photo_sizes=typical_sizes(releases.sample, size))
+        elif not releases.open(-1).file.has_attention:
+            ensembles = ensembles._replace(may_crop=True)
         return Run(
             Attackers(releases, self.attack_images, request.out, request.earlier),
             ensembles,
@@ -331,7 +359,7 @@ class _Auditor(ExitStack):
         text = "The scores fit a multi-label head too, so that reading is audited as well."
         self.clock(Message(f"{text} --problem-type saves that time."))
         request = self.request.with_(fail_fast=True, search=False, leaked=None)
-        second = self.enter_context(_Auditor(request)).audit(others)
+        second = self.enter_context(_Auditor(request)).audit(others[releases.first_real :])
         return other_reading(
             second.claims, is_measured=bool(second.worst_cases or not second.blockers)
         )

@@ -76,7 +76,9 @@ class Run:
             numbers = self.numbers(threat)
             defenses = dict.fromkeys(self.releases.channel(n).defense for n in reversed(numbers))
             members = self.ensembles.of(threat, list(defenses), is_lone)
-            self.table[threat] = ThreatEvidence(threat, members, [], self.gate.judged(len(numbers)))
+            first = self.releases.first_asked(threat.goal)
+            judged = [number for number in self.gate.judged(len(numbers)) if number >= first]
+            self.table[threat] = ThreatEvidence(threat, members, [], judged)
         return self.table[threat]
 
     def add_claim(self, claim: Claim) -> None:

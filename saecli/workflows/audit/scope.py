@@ -49,8 +49,9 @@ def threats_for(
         for constraint in constraints_for(attack, settings):
             threat = Threat(goal=goal, constraint=constraint, channel=releases.channel(-1))
             for release, number in _ATTACKERS:
+                has_images = is_informed or (release == "first" and bool(settings.backbone))
                 knowledge = Knowledge(
-                    release=release, is_informed=is_informed and threat.needs_public_images
+                    release=release, is_informed=has_images and threat.needs_public_images
                 )
                 if releases.outputs[number].can_serve(goal.classes):
                     threats.append(threat.with_(knowledge=knowledge))
@@ -105,9 +106,13 @@ def _goals(
 
 def limit_claims(releases: Releases, threats: list[Threat], gate: Gate) -> list[Claim]:
     names, limits = releases.names, gate.rate_limits
-    claims = accuracy_claims(gate, names)
+    claims = accuracy_claims(gate, names[releases.first_real :])
     for threat in threats:
-        claims += rate_claims(threat, threat.limits, gate, names)
+        first, each = (
+            releases.first_asked(threat.goal),
+            rate_claims(threat, threat.limits, gate, names),
+        )
+        claims += [claim for claim in each if (claim.release or 0) >= first]
     remedy = (
         "it needs a {flag} that the attacker's release has learned. For a newer class, limit the "
         "direct attacker, or give --leaked."

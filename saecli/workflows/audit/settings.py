@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from cil_export.common.settings import Frozen
+from cil_export.common.settings import Frozen, added_later
+from cil_export.plan import TIMM, BackboneName
 from saecli.attacks.settings import AttackSettings
 from saecli.common.budget import parse_eps
 from saecli.judge.gate import Limits
@@ -36,9 +37,18 @@ class AuditSettings(Frozen):
     search: bool = False  # for the breaking budget
     quick_search: bool = False  # by short attacks alone, so a smaller budget may break it too
     leaked: Path | None = None  # the release that stands for f_1
+    backbone: BackboneName | None = added_later()  # a stand-in for f_1 is made from it
     ray: str | None = None  # the address of a cluster, whose workers share out the goals
     needs_pass: bool = False  # with fail_fast, it stops at the first claim that doesn't hold
     compares: bool = False  # with another audit, so every attack runs even after a failure
+
+    @model_validator(mode="after")
+    def _names_one_attacker(self) -> Self:
+        if self.backbone and not self.backbone.startswith(TIMM):
+            raise ValueError("--backbone must be a pretrained one, such as timm:resnet18.a1_in1k")
+        if self.backbone and self.leaked:
+            raise ValueError("--backbone is for an attacker who has no release, so not --leaked")
+        return self
 
 
 def typed_targets(attack: AttackSettings, settings: AuditSettings, limits: Limits) -> list[str]:

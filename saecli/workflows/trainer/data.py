@@ -1,6 +1,7 @@
 """The images that retraining learns from."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from cil_export.common.errors import InputError
 from cil_export.common.images import Size
 from saecli.common.names import listing
-from saecli.data.dataset import ImageSet, by_class, image_hashes, interleave
+from saecli.data.copies import apart_from
+from saecli.data.dataset import ImageSet, ranks
 from saecli.evaluation.matching import Outputs
 
 FEW_IMAGES = 100
@@ -30,12 +32,7 @@ def training_data(
 ) -> TrainingData:
     """The best unlabelled images are training ones of no learned class; else the `public` ones."""
     train = train.fitted_by(outputs.geometry)
-    scored = set(image_hashes(test.fitted_by(outputs.geometry), size))
-
-    def unscored(images: ImageSet) -> ImageSet:
-        hashes = image_hashes(images, size)
-        return images.select(np.array([own not in scored for own in hashes], bool))
-
+    unscored = partial(apart_from, scored=test, size=size)
     is_known = outputs.truth(train) >= 0
     known = unscored(_capped(train.select(is_known), max(most, len(outputs.learned))))
     if not len(known):
@@ -58,7 +55,7 @@ def _require_every_class(outputs: Outputs, train: ImageSet) -> None:
 
 def with_some_held_out(data: TrainingData) -> tuple[TrainingData, ImageSet]:
     """And the images to try a round on. If too few can be spared, they are trained on as well."""
-    images, rank = data.labelled, _ranks(data.labelled)
+    images, rank = data.labelled, ranks(data.labelled)
     sizes = np.bincount(images.labels)[images.labels]
     most = math.ceil(MOST_HELD_OUT / len(np.unique(images.labels)))
     is_held = rank < np.minimum(HELD_OUT_SHARE * sizes, most).astype(int)
@@ -71,12 +68,4 @@ def with_some_held_out(data: TrainingData) -> tuple[TrainingData, ImageSet]:
 
 def _capped(images: ImageSet, most: int) -> ImageSet:
     """The cap falls on the large classes, so a class of few images keeps them all."""
-    return images.select(np.sort(np.argsort(_ranks(images), kind="stable")[:most]))
-
-
-def _ranks(images: ImageSet) -> np.ndarray:
-    """Each image's place within its class, in a random order."""
-    order, rank = interleave(images.labels, 0), np.empty(len(images))
-    for places in by_class(images.labels[order]):
-        rank[order[places]] = np.arange(len(places))
-    return rank
+    return images.select(np.sort(np.argsort(ranks(images), kind="stable")[:most]))
