@@ -1,10 +1,10 @@
 """What `saecli.Adversary` adds to a team's own fine-tuning, and what it costs.
 
-python -m benchmarks.own_loop DATASET LABELS FOLDER [--eps 16] [--side 64] [--seed 0]
+python -m benchmarks.own_loop DATASET LABELS FOLDER [--eps 16] [--side 64] [--epochs 10 5 5]
 
 A pretrained ResNet-18 learns half of the classes of LABELS, then three quarters, then all, each
 time on every image of those. `--eps 0` leaves the adversary out. Audit FOLDER/v3.onnx afterwards,
-with `--resize squash`.
+with `--resize squash --trust-preprocessing`.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.images import Geometry
 
 BATCH = 32
-RELEASES = (0.5, 10), (0.75, 5), (1, 5)  # the share of the classes, and the epochs
+SHARES = 0.5, 0.75, 1  # of the classes, in each release
 NORMALISE = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
@@ -61,6 +61,7 @@ def main():
         parser.add_argument(name, type=Path)
     for name, default in ("--eps", 16), ("--side", 64), ("--seed", 0):
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--epochs", type=int, nargs=3, default=(10, 5, 5))
     given = parser.parse_args()
     keep_freed_memory()
     names, side = given.labels.read_text().split(), given.side
@@ -73,7 +74,7 @@ def main():
         adversary = saecli.Adversary(
             saecli.Threat(goal=saecli.WrongAnswer(), constraint=budget), side
         )
-    for number, (share, epochs) in enumerate(RELEASES, 1):
+    for number, (share, epochs) in enumerate(zip(SHARES, given.epochs, strict=True), 1):
         classes, start = round(share * len(names)), time.process_time()
         widen(model, classes)
         fine_tune(model.train(), adversary, *(own[train[1] < classes] for own in train), epochs)

@@ -155,7 +155,9 @@ class Estimate:
         images = min(cell.pood.images, attack.pood_images or recipe.pood_images or cell.pood.images)
         steps = attack.steps or recipe.steps_over(images, batch)
         seconds = run.estimate_seconds() * steps * batch / run.made.batch_size
-        return _Pace(seconds, _bytes_of(run.made.learner), run.made.learner.serves_all_targets)
+        product = run.made.learner.product()
+        disk = product.nbytes if isinstance(product, torch.Tensor) else _bytes_of(product)
+        return _Pace(seconds, disk, run.made.learner.serves_all_targets)
 
     def _inference_of(self, attacker: Attacker) -> float:
         model = OnnxClassifier(attacker.classifier.spec, choose_provider(self.choice, ignore))
