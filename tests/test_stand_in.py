@@ -81,6 +81,16 @@ def test_a_small_budget_passes_and_a_lone_release_is_enough(ask, team):
     assert "only one" in ask(f"{BACKBONE} --max-accuracy-drop 0.5", expect=2)["err"]
 
 
+@pytest.mark.slow
+def test_an_update_is_judged_by_a_stand_in_that_has_its_new_classes(cli, team):
+    Path("models/v10.onnx").unlink()
+    flags = "--dataset images --pood pood --clip none --json u.json --attack-steps 100 --steps 100"
+    limit = "--backbone timm:public --eps 1 --target apple --max-asr 0.5"
+    cli(f"update models {flags} {limit}", expect=None)
+    (claim,) = (own for own in json.loads(Path("u.json").read_text())["claims"] if own["threat"])
+    assert (claim["release"], claim["status"]) == ("v3.onnx", "passed")
+
+
 def test_a_stand_in_that_guesses_proves_nothing(ask, team):
     found = ask("--backbone timm:blind --eps 1 --max-asr 0.5 --allow-weak-attack", expect=3)
     assert "would prove nothing" in found["blockers"][0]["detail"]

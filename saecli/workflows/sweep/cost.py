@@ -139,7 +139,8 @@ class Estimate:
             raise pace
         model = self._first_task(cell.victim) if cell.attack.reads_model else None
         if self._is_new(model, cell.attack_key):
-            is_shared = pace.serves_all_targets and not self._is_new(model, kind, place[-3:-1])
+            aimless = model, kind, place.eps, place.seed
+            is_shared = pace.serves_all_targets and not self._is_new(aimless)
             self.costs[place.attack].add(0 if is_shared else pace.seconds, pace.disk)
 
     def _time(self, attacker: Attacker, cell: Cell) -> _Pace:
