@@ -94,7 +94,7 @@ class OnnxFile:
         has_bytes = any(tensor.data_type in BYTES for tensor in matrices)
         return has_bytes or any(word in name for name in self.operators() for word in _QUANTISED)
 
-    @property
+    @cached_property
     def has_attention(self) -> bool:
         """A fused operator, or a softmax whose weights are multiplied by more of the image."""
         graph = self.outline.graph

@@ -45,7 +45,7 @@ def _problem_type(value: Any) -> Any:
 
 
 ProblemType = Literal["single-label", "multi-label", "binary"]
-_GEOMETRY = {"resize", "crop", "interpolation", "rounding"}
+GEOMETRY_FIELDS = {"resize", "crop", "interpolation", "rounding"}
 Layout = Literal["nchw", "nhwc"]
 Means = Annotated[tuple[float, ...], BeforeValidator(_per_channel)]
 Spreads = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_per_channel)]
@@ -83,7 +83,7 @@ class ModelIO(Frozen):
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(**self.model_dump(include=_GEOMETRY, exclude_none=True))
+        return Geometry(**self.model_dump(include=GEOMETRY_FIELDS, exclude_none=True))
 
     @property
     def declares_preprocessing(self) -> bool:

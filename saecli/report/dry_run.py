@@ -17,7 +17,11 @@ def dry_run_report(rows: Sequence[SweepRow], estimate: Estimate) -> Report:
     if estimate.costs:
         stage = {"Training": 0, "Evaluation": 2}
         costs = sorted(estimate.costs.items(), key=lambda item: stage.get(item[0], 1))
-        total = Cost(*map(sum, zip(*(vars(cost).values() for _, cost in costs), strict=True)))
+        total = Cost(
+            jobs=sum(cost.jobs for _, cost in costs),
+            seconds=sum(cost.seconds for _, cost in costs),
+            disk=sum(cost.disk for _, cost in costs),
+        )
         lines = [
             (name, f"{cost.jobs:,}", about(cost.seconds), f"{cost.disk / 1e6:,.1f} MB")
             for name, cost in (*costs, ("In all", total))

@@ -186,11 +186,8 @@ def release_facts(models: Sequence[ModelResult]) -> list[tuple[str, str]]:
             parts.append(f"{model.problem_type} at {model.threshold:g}")
         if model.defense:
             parts.append(f"behind {model.defense}")
-        parts += [f"made from {model.stands_in}"] if model.stands_in else []
-        rows.append(
-            (
-                f"Release {number}" if number else "Stand-in",
-                ", ".join([*parts, f"SHA-256 {model.sha256}"]),
-            )
-        )
+        if model.stands_in:
+            parts.append(f"made from {model.stands_in}")
+        name = "Stand-in" if model.stands_in else f"Release {number}"
+        rows.append((name, ", ".join([*parts, f"SHA-256 {model.sha256}"])))
     return rows

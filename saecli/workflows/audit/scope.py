@@ -108,10 +108,8 @@ def limit_claims(releases: Releases, threats: list[Threat], gate: Gate) -> list[
     names, limits = releases.names, gate.rate_limits
     claims = accuracy_claims(gate, names[releases.first_real :])
     for threat in threats:
-        first, each = (
-            releases.first_asked(threat.goal),
-            rate_claims(threat, threat.limits, gate, names),
-        )
+        first = releases.first_asked(threat.goal)
+        each = rate_claims(threat, threat.limits, gate, names)
         claims += [claim for claim in each if (claim.release or 0) >= first]
     remedy = (
         "it needs a {flag} that the attacker's release has learned. For a newer class, limit the "

@@ -21,7 +21,7 @@ from saecli.common.names import NameIndex, listing, match_classes
 from saecli.data.copies import apart_from
 from saecli.data.dataset import ImageSet, ranks
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.spec import ModelIO, ModelSpec
+from saecli.models.spec import GEOMETRY_FIELDS, ModelIO, ModelSpec
 
 FILE = "stand-in.onnx"
 TRAINING_IMAGES, MOST_INFORMED_IMAGES = 10, 100  # of each class
@@ -63,8 +63,7 @@ def stand_in(
             _make(
                 ImageSet.from_arrays(pixels, images.labels, names), settings, path, device, listener
             )
-    fitting = newest.io.model_dump(include={"resize", "crop", "interpolation", "rounding"})
-    io = ModelIO(**fitting, problem_type="single-label")
+    io = ModelIO(**newest.io.model_dump(include=GEOMETRY_FIELDS), problem_type="single-label")
     return ModelSpec(path, io=io, stands_in=source), images
 
 
