@@ -163,6 +163,21 @@ def test_a_head_in_doubt_is_named_by_init_and_settled_before_any_training(cli, a
     assert "needs no training" in cli(f"{harden} --problem-type single-label").err
 
 
+@pytest.mark.parametrize("command", ["init", "harden --eps 6 --max-direct-asr 0.25 --clip none"])
+def test_readings_that_disagree_on_clean_images_stop_the_set_up_before_any_work(cli, command):
+    Path("models/config.json").unlink()
+    toy.model("models/v10.onnx", bias=0.15)
+    images = toy.images()
+    is_on = OnnxClassifier(saecli.find_models("models/v10.onnx")[0]).outputs(toy.pixels_of(images))
+    exact = ((is_on >= 0) == np.eye(6)[images.labels]).all(1).mean()
+    shutil.move("images", "test")
+    toy.write_folders(toy.images(5, seed=3), "images/train")
+    shutil.move("test", "images/test")
+    said = cli(f"{command} models/v10.onnx --dataset images --pood pood", expect=2).err
+    assert f"and on {exact:.0%} if every score" in " ".join(said.split())
+    assert not [*Path().glob("saecli.toml"), *Path().glob("hardened/**/*.safetensors")]
+
+
 @pytest.mark.slow
 def test_a_baseline_keeps_its_limits(ask):
     flags = "--target bicycle --eps 6 --steps 100 --judge last --max-asr 0.9"

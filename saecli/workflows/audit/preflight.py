@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cil_export.common.errors import InputError
-from cil_export.common.events import Listener, Message
+from cil_export.common.events import Listener, Message, ignore
 from saecli.attacks.attacker import attacked_size
 from saecli.common.intervals import near_chance
 from saecli.common.names import listing
@@ -28,6 +28,8 @@ from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
 
 SETUP_IMAGES = 2000
+# Of the clean accuracy. Below it, what training must keep depends on how the head is read.
+KEPT_AS_MULTI_LABEL = 2 / 3
 
 
 def preflight(
@@ -105,14 +107,22 @@ def check_setup(
         raise InputError(blockers[0].as_check().detail)
     heads = [releases.open(number).head for number in range(len(releases))]
     is_open = all(head.is_assumed and not head.squashed_by for head in heads)
-    fits_both = releases.as_multi_label() is not None
-    if fits_both:
-        text = (
-            "The scores fit a multi-label head too, so every audit must prove both readings. Give "
-            "--problem-type single-label if an image gets one answer, and multi-label if not."
+    others = releases.as_multi_label()
+    if others is None:
+        return clean.models, is_open
+    with Bench(Releases(others, images, size, settings, True, "cpu", ignore)) as bench:
+        as_others = bench.measure_clean(threats[0])
+    top, exact = (result.models[-1].clean_accuracy or 0 for result in (clean, as_others))
+    remedy = "Give --problem-type single-label if an image gets one answer, and multi-label if not."
+    if exact < KEPT_AS_MULTI_LABEL * top:
+        raise InputError(
+            f"{releases.names[-1]} is right on {top:.0%} of the images if its top score is the "
+            f"answer, and on {exact:.0%} if every score above the threshold is one. Its scores fit "
+            f"both kinds of head. {remedy}"
         )
-        listener(Message(text, warning=True))
-    return clean.models, is_open and not fits_both
+    text = "The scores fit a multi-label head too, so every audit must prove both readings."
+    listener(Message(f"{text} {remedy}", warning=True))
+    return clean.models, False
 
 
 def order_doubts(models: Sequence[ModelSpec], gate: Gate) -> list[Finding]:
