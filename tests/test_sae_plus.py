@@ -182,6 +182,8 @@ def test_a_close_up_is_two_tiles_wide_and_takes_soft_gradients(monkeypatch):
     monkeypatch.setattr(SoftGradients, "__enter__", lambda mode: modes.append(mode) or enter(mode))
     delta = run("p.onnx", steps=3, augment=False, options={"close_up": True}).delta
     assert (sizes, period_of(delta), bool(modes)) == ({(64, 64)}, 32, True)
+    with pytest.raises(InputError, match="--no-augment"):
+        run("p.onnx", steps=3, options={"close_up": True})
 
 
 @pytest.mark.parametrize(

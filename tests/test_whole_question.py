@@ -46,9 +46,16 @@ def replace_with_copies(folder, source):
     shutil.copytree(source, folder)
 
 
+def add_a_third_folder():
+    shutil.move("images", "all")
+    for split in "train", "test", "holdout":
+        shutil.copytree("all", f"images/{split}")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        (add_a_third_folder, "Files such as holdout/"),
         (lambda: Path("images/road").rename("images/street"), "street match no label"),
         (lambda: shutil.rmtree("images/road"), "does on road. Add some"),
         (lambda: shutil.copytree("pood/violin", "images/roads"), "'roads' don't count as 'road'"),

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message
 from cil_export.common.images import Size, is_photo
 from saecli.attacks.augmentation import draw_augmentation
@@ -62,6 +63,8 @@ class SaePlus(Universal):
         listener: Listener,
         options: SaePlusOptions,
     ) -> None:
+        if options.close_up and settings.augment:
+            raise InputError("The option close_up is for a tile, so give --no-augment with it.")
         form, on_photos = form_of(settings.constraint, pool.size), is_photo(pool.size)
         form = form if settings.augment else _tiled(form)
         terms = [Term("surrogate", settings.surrogate_weight, self._lead_loss)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from posixpath import basename, dirname, splitext
 from typing import NamedTuple
 
+from saecli.common.names import name_key
 from saecli.data.dataset import ImageSet, split_named_in
 from saecli.data.file_tree import images_among
 
@@ -27,9 +28,9 @@ class Loaded(NamedTuple):
 Splits = dict[str, Callable[[], Loaded]]
 
 
-def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bool, str]:
-    """The files that aren't used, by reason; whether any of them could change a figure; and one
-    that lies among the images, in no known format."""
+def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bool, str, str]:
+    """The files that aren't used, by reason; whether any of them could change a figure; one that
+    lies among the images, in no known format; and an image in a class's folder, of no split."""
     used, of_any_split, images = {*loaded.used}, {*loaded.of_any_split}, {*images_among(names)}
     homes = {dirname(name) for name in used & images}
     unlisted, unknown = "outside the splits and tables that were read", "in no known image format"
@@ -50,8 +51,10 @@ def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bo
     parts = [f"{len(paths):,} {reason} (such as {paths[0]})" for reason, paths in reasons.items()]
     parts += [f"{hidden:,} hidden"] if hidden else []
     may_matter = bool(reasons.keys() & {unlisted, unknown, unread})
+    classes = {name_key(name) for name in loaded.images.class_names}
     return (
         "; ".join(parts),
         may_matter,
         next((n for n in reasons[unknown] if dirname(n) in homes), ""),
+        next((n for n in reasons[unlisted] if name_key(basename(dirname(n))) in classes), ""),
     )

@@ -32,7 +32,7 @@ class ImageSet:
     origin: str
     geometry: Geometry = field(default_factory=Geometry)  # how `read` fits them to a size
     warnings: tuple[str, ...] = ()  # doubts about how they were read, for any result to show
-    unread: str = ""  # a file among them that is in no known format
+    unread: str = ""  # a file that seems to be one of them, but has no known format or split
 
     @classmethod
     def of(

@@ -96,10 +96,12 @@ def _load(
     counts = f"{len(images):,} images of {len(images.class_names):,} classes"
     which = f"the {chosen} split" if chosen else "no splits"
     listener(Message(f"Read {source}: {loaded.layout}; {which}; {counts}."))
-    warnings, (unused, may_matter, unread) = [*loaded.warnings], left_out(loaded, names, hidden)
+    warnings = [*loaded.warnings]
+    unused, may_matter, unread, stray = left_out(loaded, names, hidden)
     # Whoever names one split's table knows that there are other images.
     if may_matter and not (chosen and path.suffix.lower() in TABLE_SUFFIXES):
         warnings.append(f"Files of {source} that are left out: {unused}.")
+        unread = unread or stray
     elif unused:
         listener(Message(f"Files of {source} that are left out: {unused}."))
     for warning in warnings:

@@ -74,7 +74,7 @@ class LeftOut(_Record):
     """Of the test images that the user gave."""
 
     unlabelled: int = 0  # images without a class
-    unread: str = ""  # a file among them that is in no known format
+    unread: str = ""  # a file that seems to be one of them, but has no known format or split
     strays: str = ""  # their classes that no label list names
     misspelt: dict[str, str] = {}  # those of them that are nearly a learned class's name
 

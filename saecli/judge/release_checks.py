@@ -102,12 +102,12 @@ def no_labelled_images(scope: Scope) -> str | None:
 
 @OF_THE_SETUP.add("labels", Effect.BLOCKS, "trust_target")
 def images_left_out(scope: Scope) -> str | None:
-    """Test images can't be read, or have no class, or one that is nearly a label's name"""
+    """Test images can't be read, or have no split or class, or nearly a label's name"""
     left_out, sentences = scope.result.left_out, []
     if left_out.unread:
         sentences.append(
-            f"Files such as {left_out.unread} lie among the test images, but in no known format, "
-            "so no claim covers them. Convert them to PNG, or move them away."
+            f"Files such as {left_out.unread} may be test images, but they are in no known format "
+            "or split, so no claim covers them. Add them to the test split as PNG, or move them."
         )
     if left_out.unlabelled:
         sentences.append(
