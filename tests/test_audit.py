@@ -272,6 +272,28 @@ def test_a_named_method_joins_the_ensemble(method):
     assert {"SAE+", f"{attack.traits.title} with the encoder"} < set(result.support.attacks)
 
 
+@pytest.mark.slow
+def test_the_encoder_goes_on_from_the_best_plain_delta(monkeypatch):
+    starts, prepare = [], Attackers.prepare
+
+    def note(attackers, case, start=None):
+        if start and case.member.settings.uses_clip and not case.threat.is_direct:
+            starts.append(start)
+        return prepare(attackers, case, start)
+
+    monkeypatch.setattr(Attackers, "prepare", note)
+    encoder = {"clip": f"local-dir:{PACKAGED_CLIP}", "trust_clip": True}
+    attack = saecli.AttackSettings(target="bicycle", eps=6, steps=20, **encoder)
+    models, images = saecli.find_models("models"), toy.images()
+    gate = saecli.Gate(max_asr=1, judge="last")
+    (result,) = saecli.audit(models, images, toy.pood(), attack, gate=gate).results
+    rates = result.support.attacks
+    plain = [rates[name] for name in rates.keys() - {"SAE+ with the encoder", "borrowed"}]
+    others = toy.pixels_of(images)[images.labels != toy.TARGET]
+    rate = (toy.nearest(starts[0].apply(others), 6) == toy.TARGET).mean()
+    assert min(plain) < rate == pytest.approx(max(plain), abs=0.011)
+
+
 def test_weeks_of_work_need_to_be_asked_for(cli, monkeypatch):
     monkeypatch.setattr("saecli.workflows.audit.agenda.MANY_TARGETS", 2)
     monkeypatch.setattr("saecli.attacks.run.AttackRun.estimate_seconds", lambda *given: 10**6)

@@ -21,7 +21,7 @@ from saecli.threats.goals import Target
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.attackers import Attackers
 from saecli.workflows.audit.clock import Clock
-from saecli.workflows.audit.ensemble import Ensembles
+from saecli.workflows.audit.ensemble import Ensembles, Member
 from saecli.workflows.audit.evidence import Case, Held, Row, ThreatEvidence
 from saecli.workflows.audit.screen import Screen
 from saecli.workflows.audit.stopping import next_case
@@ -134,6 +134,8 @@ class Run:
         origin = self.perturbation(start) if start else None
         if not start and case.member == evidence.members[0]:
             origin = self._head_start(evidence)
+        elif not start and case.member.settings.uses_clip and case.threat.constraint.is_universal:
+            origin = self._best_plain(evidence, case.member)
         if isinstance(origin, PerImageAttack):  # a network has no values to go on from
             origin = None
         made = yield from self.attackers.make(case, origin)
@@ -161,6 +163,17 @@ class Run:
         if not others:
             return None
         return store.load(others[self.screen.rates(threat, others, self.numbers(threat)).argmax()])
+
+    def _best_plain(self, evidence: ThreatEvidence, member: Member) -> AnyPerturbation | None:
+        """An encoder's steps are too costly to spend on what f_1 alone has already shown."""
+        rows = [
+            row
+            for other in evidence.members
+            if other.is_informed == member.is_informed and not other.settings.uses_clip
+            for row in evidence.progress(other)
+        ]
+        best = max(rows, key=lambda row: evidence.highest(row.result), default=None)
+        return self.perturbation(best) if best else None
 
     def _record(
         self, evidence: ThreatEvidence, case: Case | Held, made: AnyPerturbation | None = None
