@@ -8,15 +8,18 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
+from scipy.stats import binomtest
 
 import saecli
 from cil_export.common.files import exclusive
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
+from saecli.evaluation.result import Check
 from saecli.judge.gate import Gate
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.retrain.accuracy import accuracy_claims, drift_claims
+from saecli.workflows.retrain.budgets import open_claims
 from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
 from tests.support.graphs import graph
@@ -173,6 +176,20 @@ def test_a_multi_label_model_in_constant_nodes_keeps_its_thresholds(cli, monkeyp
 def test_it_trains_against_the_threat_that_was_asked(cli, threat):
     audit_again(cli, cli(f"{HARDEN} {threat} --problem-type single-label"))
     assert report()["before"]["status"] == "failed"
+
+
+@pytest.mark.parametrize("confidence", [0.95, 0.998])
+@pytest.mark.parametrize(("hits", "is_open"), [(28, False), (33, True)])
+def test_another_round_needs_a_rate_within_a_standard_error_of_the_safe_one(
+    hits, is_open, confidence
+):
+    rate = hits / 248
+    assert (rate + np.sqrt(rate * (1 - rate) / 248) > 0.7 * 0.2) == is_open
+    interval = tuple(binomtest(hits, 248).proportion_ci(confidence))
+    figures = {"figure": rate, "interval": interval, "limit": 0.2}
+    threat = saecli.Threat.of_paper("left", 8)
+    claim = Check(name="max_direct_asr", status="passed", detail="", threat=threat, **figures)
+    assert bool(open_claims([claim], set())) == is_open
 
 
 def test_one_damaged_class_fails_though_the_average_is_allowed():

@@ -24,13 +24,16 @@ def open_claims(claims: Sequence[Check], older: set[str]) -> list[Check]:
 
 
 def _is_safe(claim: Check) -> bool:
-    """With about one standard error to spare, since few images may be held out."""
+    """With about one standard error to spare, since few images may be held out.
+
+    That is a third of the way to the interval's end, which is a 99.8% one on an early sample.
+    """
     if claim.figure is None or claim.interval is None or claim.limit is None:
         return True
     low, high = claim.interval
     if claim.is_floor:
-        return 1 - (claim.figure + low) / 2 <= SAFE_SHARE * (1 - claim.limit)
-    return (claim.figure + high) / 2 <= SAFE_SHARE * claim.limit
+        return 1 - (2 * claim.figure + low) / 3 <= SAFE_SHARE * (1 - claim.limit)
+    return (2 * claim.figure + high) / 3 <= SAFE_SHARE * claim.limit
 
 
 def breaking_eps(request: Request, models: Sequence[ModelSpec], claims: list[Check]) -> int | None:
