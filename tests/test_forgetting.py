@@ -17,7 +17,7 @@ from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Check
-from saecli.workflows.retrain.accuracy import accuracy_claims
+from saecli.workflows.retrain.accuracy import accuracy_claims, split_classes
 from saecli.workflows.retrain.outcome import Retrained
 from tests.support import toy
 from tests.support.graphs import graph
@@ -35,13 +35,15 @@ def images(each=EACH, classes=4):
     return saecli.ImageSet.from_arrays(pixels, numbers // EACH, NAMES[:classes])
 
 
-def release(name, *right, wrong=None, ending="Softmax"):
+def release(name, *right, wrong=None, ending="Softmax", strays=()):
     """Each class's range of images that it gets right. The others get the next class's name."""
     weights = np.zeros((768, len(right)), "f")
     for label, own in enumerate(right):
         for n in range(EACH):
             other = (label + 1) % len(right) if wrong is None else wrong(label, n)
             weights[EACH * label + n, label if n in own else other] = 9
+    for n in strays:  # images of the next class, which it takes for peppers
+        weights[EACH * len(right) + n, 1] = 9
     nodes = [
         helper.make_node("Flatten", ["x"], ["row"]),
         helper.make_node("MatMul", ["row", "w"], ["z"]),
@@ -155,7 +157,8 @@ def refused_by_default(*names):
     releases = Releases(models, test, (16, 16), saecli.EvaluationSettings(), True, "cpu", id)
     with Bench(releases) as bench:
         recalls = measure_recalls(bench, bench.gallery(), range(len(names)))
-    claims = accuracy_claims(recalls, saecli.Gate())
+        splits = split_classes(bench, bench.gallery())
+    claims = accuracy_claims(recalls, saecli.Gate(), splits)
     return [claim.subject.split(" since")[0] for claim in claims if claim.status(None) != "passed"]
 
 
@@ -168,6 +171,23 @@ def test_an_update_must_keep_each_old_class_and_learn_each_new_one():
         "The loss in recall of pepper",
         "Recall of the new class satsuma",
     ]
+
+
+@pytest.mark.parametrize(
+    ("taken_for_pepper", "pepper", "satsuma", "is_refused"),
+    [
+        (95, 35, 52, False),
+        (80, 35, 52, True),  # less often than the peppers themselves
+        (95, 35, 99, True),  # the new class has taken over
+        (95, 12, 25, True),  # both have collapsed
+    ],
+)
+def test_an_old_class_may_share_its_answers_with_a_new_one_that_looks_the_same(
+    taken_for_pepper, pepper, satsuma, is_refused
+):
+    release("v1", range(99), range(85), range(99), strays=range(taken_for_pepper))
+    release("v2", range(99), range(pepper), range(99), range(satsuma))
+    assert ("The loss in recall of pepper" in refused_by_default("v1", "v2")) == is_refused
 
 
 def test_losses_dont_add_up_over_several_updates():

@@ -1,7 +1,7 @@
 """What retraining may cost on clean images: in accuracy, in each class, and in other outputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,9 @@ import numpy as np
 from saecli.common.intervals import rate_interval
 from saecli.common.names import name_key, short_name
 from saecli.data.dataset import spread
+from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import Forgetting
+from saecli.evaluation.gallery import Gallery
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Recalls
 from saecli.judge.claims import Claim, Figure, Measured
@@ -22,6 +24,7 @@ from saecli.models.weights import other_outputs
 HARDENING_LOSS, UPDATE_LOSS_SHARE = 0.03, 0.2
 KEPT_IN_HARDENING, KEPT_IN_UPDATE = 0.8, 0.5  # of a class's best
 LEARNED_SHARE = 0.15  # of the old accuracy, which each new class's recall must reach
+LOOK_ALIKE_SHARE = 0.75
 DRIFT_IMAGES = 256
 MOST_DRIFT = 0.1  # of another output's variance
 
@@ -45,7 +48,9 @@ class Accuracy(NamedTuple):
         return cls(Change(old.before, old.after), on_new, after.accuracy)
 
 
-def accuracy_claims(releases: Sequence[Recalls], limits: Gate) -> list[Claim]:
+def accuracy_claims(
+    releases: Sequence[Recalls], limits: Gate, splits: Mapping[str, str] = {}
+) -> list[Claim]:
     """The last of the releases was trained from the one before it."""
     forgetting = Forgetting(*releases[-2:])
     added = [name for name in forgetting.after.classes if name not in forgetting.shared]
@@ -56,11 +61,34 @@ def accuracy_claims(releases: Sequence[Recalls], limits: Gate) -> list[Claim]:
         usual = UPDATE_LOSS_SHARE * old.before if added else HARDENING_LOSS
         overall = round(max(usual, min(0.1, 1 / math.sqrt(len(old.is_right)))), 3)
     kept = KEPT_IN_UPDATE if added else KEPT_IN_HARDENING
-    by_default = partial(_allowed_loss, forgetting, _best(releases[:-1]), kept)
+    best = _best(releases[:-1])
+    for name, new in splits.items():  # the two may share the answers, if neither takes them all
+        own, other = best[name_key(name)], forgetting.after.classes[new]
+        best[name_key(name)] = min(own, max(other.right / other.images, own / 2))
+    by_default = partial(_allowed_loss, forgetting, best, kept)
     each = by_default if of_class is None else lambda name: of_class
     claims = drop_claims(forgetting, overall, each, limits.trust_target)
     floor = round(max(LEARNED_SHARE * old.before, 1 / len(forgetting.after.classes)), 3)
     return claims + [_learned(forgetting.after, name, floor) for name in added]
+
+
+def split_classes(bench: Bench, gallery: Gallery) -> dict[str, str]:
+    """By old class, the new one that the release before the newest couldn't tell from it.
+
+    It gave the old name to most of the new class's images, and as often as to the old one's own.
+    """
+    before, after = bench.releases.outputs[-2:]
+    answers = bench.answers(bench.releases.pipeline(-2), gallery)[:, 0]
+    was, truth = before.truth(gallery.images), after.truth(gallery.images)
+    splits = {}
+    for new in np.unique(truth[(was < 0) & (truth >= 0)]):
+        given = answers[truth == new]
+        old = np.bincount(given + 1).argmax() - 1  # -1 is no answer
+        taken, own = (given == old).sum(), answers[was == old]
+        is_most = taken > LOOK_ALIKE_SHARE * (len(given) + 1)  # a few images show little
+        if is_most and old >= 0 and len(own) and taken / len(given) >= (own == old).mean():
+            splits[before.classes[old]] = after.classes[new]
+    return splits
 
 
 def _best(releases: Sequence[Recalls]) -> dict[str, float]:

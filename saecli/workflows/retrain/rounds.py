@@ -40,7 +40,7 @@ from saecli.workflows.audit.clock import Stop
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import check_setup, order_doubts, preflight
 from saecli.workflows.audit.scope import constraints_for, place_of
-from saecli.workflows.retrain.accuracy import accuracy_claims, drift_claims
+from saecli.workflows.retrain.accuracy import accuracy_claims, drift_claims, split_classes
 from saecli.workflows.retrain.budgets import breaking_eps, largest_passing_eps, open_claims
 from saecli.workflows.retrain.new_classes import classes_to_add
 from saecli.workflows.retrain.outcome import Retrained
@@ -266,8 +266,10 @@ class Job:
         compared = Releases(models, request.images, self.size, whole, True, request.device, ignore)
         anything = Threat(goal=WrongAnswer(), constraint=self.constraint)
         with Bench(compared) as bench:
-            recalls = measure_recalls(bench, bench.gallery(anything.goal), range(len(models)))
-            claims = [*accuracy_claims(recalls, self.limits), *drift_claims(compared)]
+            gallery = bench.gallery(anything.goal)
+            recalls = measure_recalls(bench, gallery, range(len(models)))
+            claims = accuracy_claims(recalls, self.limits, split_classes(bench, gallery))
+            claims += drift_claims(compared)
             # The order is known, and the older releases are for the audit to check.
             gate = request.gate.model_copy(update={"trust_order": True, "judge": "last"})
             clean, blockers = preflight([bench], [anything], claims, gate, ignore)
