@@ -266,3 +266,115 @@ def test_an_audits_claim_never_hides_retrainings_own_of_the_same_name():
     )
     retrained = Retrained(Path(), Path(), Path(), (), None, audit, (), (passed, failed))
     assert retrained.claims == (failed, passed)
+
+
+LIMIT = "--max-recall-drop 0.3"
+
+
+def sequence(*entries):
+    Path("models/sequence.toml").write_text(f"models = [{', '.join(entries)}]")
+
+
+@pytest.mark.parametrize("spelling", ["pepper, capsicum", "n07720875 pepper"])
+def test_a_class_is_compared_under_any_spelling_that_its_images_match(cli, spelling):
+    sequence('"v1.onnx"', f'{{path = "v2.onnx", labels = {["apple", spelling, *NAMES[2:]]}}}')
+    claims, _ = judged(cli, f"{EVALUATE} {LIMIT}", 1)
+    assert max(claim["figure"] for claim in claims.values()) == 0.63
+
+
+@pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+def test_something_must_show_which_release_came_just_before(cli, command):
+    Path("models/v1.onnx").rename("models/v1_fixed.onnx")
+    release("v1_initial", range(90), range(22), range(80))
+    assert "Nothing but the alphabet" in " ".join(cli(f"{command} {LIMIT}", expect=3).out.split())
+
+
+def test_a_copy_of_the_newest_release_isnt_the_one_before_it(cli):
+    shutil.copy("models/v2.onnx", "models/v3.onnx")
+    claims, _ = judged(cli, f"{EVALUATE} {LIMIT}", 1)
+    assert claims["The loss in recall of pepper since v1.onnx"]["figure"] == 0.63
+
+
+def test_the_release_before_is_checked_even_if_only_the_last_is_judged(cli):
+    release(
+        "v2", range(25), range(25), range(25), range(25), wrong=lambda own, n: (own + n % 3 + 1) % 4
+    )
+    release("v3", range(92), range(22), range(85), range(90))
+    out = cli(f"{EVALUATE} {LIMIT} --judge last", expect=3).out
+    assert "isn't clearly above chance: v2.onnx" in " ".join(out.split())
+
+
+def test_a_class_under_a_wrong_name_has_no_recall_to_lose(cli):
+    """The labels were sorted again, so the first release's peppers are now called milk."""
+    release("v1", range(99), range(0), range(0), range(99), wrong=lambda own, n: 3 - own)
+    assert "goes to the images of" in judged(cli, f"{EVALUATE} {LIMIT}", 3)[1]
+
+
+def test_a_class_that_came_after_the_baseline_is_compared_with_the_release_before(cli):
+    Path("models/v2.onnx").unlink()
+    cli(f"{EVALUATE} --json old.json")
+    release("v2", range(90), range(85), range(80), range(90))
+    release("v3", range(90), range(85), range(80), range(30))
+    claims, _ = judged(cli, f"{EVALUATE} {LIMIT} --baseline old.json --tolerance 0.9", 1)
+    assert claims["The loss in recall of satsuma since v2.onnx"]["figure"] == 0.6
+
+
+@pytest.mark.parametrize("change", ["--defense median", "--threshold 0.6"])
+def test_the_baselines_release_isnt_measured_again_behind_todays_settings(cli, change):
+    release("v2", range(90), range(85), range(80), range(90))
+    Path("models/v2.onnx").rename("v2.onnx")
+    cli(f"{EVALUATE} --json old.json")
+    Path("v2.onnx").rename("models/v2.onnx")
+    min(Path("images/pepper").iterdir()).unlink()
+    claims, _ = judged(cli, f"{EVALUATE} --max-accuracy-drop 0.1 --baseline old.json {change}", 3)
+    assert [claim["figure"] for claim in claims.values()] == [None]
+
+
+@pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+def test_a_baseline_whose_release_was_guessing_is_refused(cli, command):
+    cli(f"{command} --json old.json")
+    text = Path("old.json").read_text()
+    content = json.loads(text)
+    for result in [*content.get("results", []), *content.get("direct", [])] or [content]:
+        result["models"][-1] |= {"clean_accuracy": 0.25, "top_interval": [0.2, 0.3]}
+    Path("old.json").write_text(json.dumps(content))
+    assert "right on only 25.0%" in cli(f"{command} --baseline old.json", expect=2).err
+
+
+def test_trusting_the_labels_doesnt_excuse_a_class_that_only_the_sample_lacks(cli):
+    for path in sorted(Path("images/pepper").iterdir())[1:]:
+        path.unlink()
+    judged(cli, f"{EVALUATE} --max-recall-drop 0.9 --limit 60 --trust-target", 3)
+
+
+@pytest.mark.parametrize("flags", ["--images seen", "--untargeted"])
+def test_clean_accuracy_counts_a_class_that_the_newest_release_has_retired(cli, flags):
+    sequence('"v2.onnx"', '"v1.onnx"')
+    release("v2", range(100), range(100), range(100), range(0))
+    cli(f"{EVALUATE} {flags} --json out.json")
+    assert json.loads(Path("out.json").read_text())["models"][0]["clean_accuracy"] == 0.75
+
+
+def test_another_output_of_the_same_file_is_another_release(cli):
+    Path("models/v2.onnx").unlink()
+    model = onnx.load("models/v1.onnx")
+    model.graph.output.append(helper.make_tensor_value_info("z", 1, None))
+    onnx.save(model, "models/v1.onnx")
+    cli(f"{EVALUATE} --output y --json old.json")
+    min(Path("images/pepper").iterdir()).unlink()
+    out = cli(f"{EVALUATE} --output z --baseline old.json", expect=3).out
+    assert "The baseline has no figure" in " ".join(out.split())
+
+
+@pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+@pytest.mark.parametrize("file", ["models/labels.txt", "models/sequence.toml", "saecli.toml"])
+def test_no_report_replaces_a_file_that_was_found_without_a_flag(cli, command, file):
+    assert "overwritten" in cli(f"{command} --markdown {file}", expect=2).err
+
+
+def test_a_runs_own_result_isnt_replaced_while_it_is_the_baseline(cli):
+    Path("sae-run").mkdir()
+    shutil.move("models", "sae-run")
+    command = EVALUATE.replace(" models", "")
+    cli(command)
+    assert "overwritten" in cli(f"{command} --baseline sae-run/results/delta.json", expect=2).err

@@ -57,3 +57,35 @@ def test_a_sorted_configuration_gets_the_name_in_both_maps():
 @pytest.mark.parametrize("row", ["{},{},red", "{},{},70"])
 def test_no_fact_about_the_new_class_is_made_up(row):
     assert with_names(lines(row, "id,name,more\n")(NAMES[:3]), NAMES[:3], NAMES[:4]) is None
+
+
+REORDERED = (*NAMES[:3], NAMES[5], *NAMES[3:5])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_list_that_foresees_classes_takes_another_order(form):
+    edited, wanted = (
+        with_names(FORMS[form](NAMES[:6]), NAMES[:6], REORDERED),
+        FORMS[form](REORDERED),
+    )
+    read = json.loads if "json" in form else str
+    assert read(edited) == read(wanted)
+
+
+def test_a_name_never_moves_away_from_the_facts_in_its_row():
+    text = lines("{},{},red", "id,name,more\n")(NAMES[:6])
+    assert with_names(text, NAMES[:6], REORDERED) is None
+
+
+@pytest.mark.parametrize(
+    "dump", [json.dumps, lambda content: yaml.dump(content, default_flow_style=None)]
+)
+@pytest.mark.parametrize("new", [NAMES[:7], REORDERED])
+def test_other_lists_and_paths_stay_as_they_are(dump, new):
+    others = {"allowed": [*NAMES[:6]], "blocked": [*NAMES[4:6]], "path": "data/ant/images"}
+    edited = with_names(dump(others | {"names": [*NAMES[:6]]}), NAMES[:6], new)
+    assert yaml.safe_load(edited) == others | {"names": [*new]}
+
+
+def test_a_name_that_yaml_would_take_for_something_else_isnt_written_bare():
+    assert with_names("names: [cat, dog]\n", ("cat", "dog"), ("cat", "dog", "no")) is None

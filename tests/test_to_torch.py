@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -196,3 +197,20 @@ def test_inspect_says_how_to_export_a_checkpoint(cli, whole):
     toy.write_folders(toy.images(1), "images")
     for command in "inspect v1.pt", "init v1.pt --dataset images":
         assert "saecli.from_torch" in cli(command, expect=2).err
+
+
+def test_a_batchnorm_that_the_graph_keeps_gets_the_graphs_statistics():
+    """An earlier call has given the module others, for further training."""
+    module = trained(small)
+    path = retrained(module)
+    module[6].running_mean += 1
+    assert_same_scores(path, saecli.to_torch(path, module))
+
+
+def test_a_configuration_gets_the_new_classes_by_name():
+    module = trained(small)
+    module.config = SimpleNamespace(id2label=dict(enumerate("abcde")), label2id={"a": 0})
+    path = retrained(module, added=["fox"])
+    toy.write_labels("labels.txt", [*"abcde", "fox"])
+    config = saecli.to_torch(path, module).config
+    assert (config.id2label[5], config.label2id["fox"]) == ("fox", 5)

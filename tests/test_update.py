@@ -19,6 +19,7 @@ from onnx import helper
 import saecli
 from saecli.models.spec import ModelSpec
 from saecli.workflows.retrain.publishing import next_release
+from saecli.workflows.retrain.rounds import Job
 from saecli.workflows.trainer.effort import Effort
 from tests.support import toy
 from tests.support.graphs import graph
@@ -144,17 +145,87 @@ def test_settings_that_name_one_file_come_to_name_the_new_one_too(cli):
     assert 'models = ["models/model_1.onnx", "models/model_2.onnx"]  # ours' in text
 
 
-@pytest.mark.parametrize("inner", ["model.onnx", "onnx/model.onnx"])
-def test_an_optimum_folder_is_followed_by_another(cli, inner):
+def optimum_folder(inner="model.onnx"):
     shutil.rmtree("models")
     Path("models/v1", inner).parent.mkdir(parents=True)
     release(f"models/v1/{inner}")
     config = json.dumps({"model_type": "ours", "id2label": dict(enumerate(NAMES[:3]))})
     Path("models/v1/config.json").write_text(config)
-    cli(f"{UPDATE} --steps 200")
+
+
+@pytest.mark.parametrize("inner", ["model.onnx", "onnx/model.onnx"])
+@pytest.mark.parametrize("typed", ["models", "models/v1", "models/v1/{}"])
+def test_an_optimum_folder_is_followed_by_another(cli, inner, typed):
+    optimum_folder(inner)
+    if (typed, inner) == ("models/v1", "onnx/model.onnx"):
+        typed += "/onnx"
+    cli(f"update {typed.format(inner)} --dataset images --steps 200")
     found = [(spec.path.as_posix(), spec.labels) for spec in saecli.find_models("models")]
     assert found == [(f"models/v1/{inner}", (*NAMES[:3],)), (f"models/v2/{inner}", (*NAMES,))]
     assert json.loads(Path("models/v2/config.json").read_text())["model_type"] == "ours"
+
+
+def test_a_configuration_that_a_rollback_left_isnt_kept_for_other_classes(cli):
+    optimum_folder()
+    cli(f"{UPDATE} --steps 200 --add right")
+    Path("models/v2/model.onnx").unlink()
+    assert "would describe the new release wrongly" in cli(f"{UPDATE} --add rising", expect=2).err
+    cli(f"{UPDATE} --steps 200 --add right")
+
+
+def test_edits_that_are_made_while_it_trains_are_kept(cli, monkeypatch):
+    Path("saecli.toml").write_text('models = [\n  "models/model_1.onnx",  # ours\n]\n')
+    Path("models/labels.txt").chmod(0o640)
+    run = Job.run
+
+    def run_and_edit(job):
+        Path("saecli.toml").write_text(Path("saecli.toml").read_text() + "eps = 2\n")
+        Path("models/labels.txt").write_text("\n".join(["# ours", *NAMES[:3]]))
+        (job.work / "ours.onnx").touch()
+        return run(job)
+
+    monkeypatch.setattr(Job, "run", run_and_edit)
+    cli("update --dataset images --steps 200")
+    text = Path("saecli.toml").read_text()
+    assert all(part in text for part in ("# ours", "model_2.onnx", "eps = 2"))
+    assert labels() == ["# ours", *NAMES] and Path("models/model_2-work/ours.onnx").exists()
+    assert Path("models/labels.txt").stat().st_mode & 0o777 == 0o640
+
+
+def test_a_linked_label_list_is_left_to_the_team(cli):
+    Path("models/labels.txt").rename("served.txt")
+    Path("models/labels.txt").symlink_to("../served.txt")
+    assert "which is a link" in cli(UPDATE, expect=2).err
+
+
+def test_an_update_of_an_old_release_never_renames_a_newer_ones_outputs(cli):
+    cli(f"{UPDATE} --steps 200 --add right")
+    side = "update models/model_1.onnx --dataset images --add rising --out trial/other.onnx"
+    assert "would rename them" in cli(side, expect=2).err and labels() == NAMES[:4]
+
+
+def test_a_later_audit_scores_only_the_fifth_that_was_held_out(cli):
+    def scored(source):
+        delta = saecli.Perturbation(np.zeros((3, 16, 16), "f"), "up", 1)
+        found = saecli.evaluate(saecli.find_models("models"), saecli.load_images(source), delta)
+        return sum(own.images for own in found.recalls[-1].classes.values())
+
+    toy.write_folders(shapes([100] * 5, 0), "unsplit")
+    assert scored("unsplit") == 300
+    cli("update models --dataset unsplit --steps 200")
+    shutil.rmtree("models/model_2-work")
+    min(Path("unsplit/up").iterdir()).unlink()
+    assert scored("unsplit") == len(saecli.load_images("unsplit", hold_out=True)) < 130
+    assert scored("images") == 100
+
+
+def test_harden_keeps_the_model_that_it_replaces(cli):
+    Path("hardened").mkdir()
+    Path("hardened/model_1.onnx").write_bytes(b"an earlier result")
+    flags = "--pood pood --clip none --target up --eps 1 --max-direct-asr 0.9"
+    cli(f"harden models --dataset images {flags}")
+    (kept,) = Path("hardened/model_1-work").glob("replaced-*.onnx")
+    assert kept.read_bytes() == b"an earlier result"
 
 
 @pytest.mark.parametrize("renames", range(3))

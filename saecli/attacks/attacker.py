@@ -18,7 +18,7 @@ from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import form_of
 from saecli.attacks.guides import given_guides, guide_images
 from saecli.attacks.learner import Sampling
-from saecli.attacks.objective import Objective
+from saecli.attacks.objective import WHOLE_GOAL, Focus, Objective
 from saecli.attacks.overlap import without_overlap
 from saecli.attacks.pool import Pool
 from saecli.attacks.rivals import by_promise
@@ -106,7 +106,7 @@ class Attacker:
         return min(settings.micro_batch, self.batch_size(settings))
 
     def resources(
-        self, threat: Threat, settings: AttackSettings, aim: int | None = None
+        self, threat: Threat, settings: AttackSettings, focus: Focus = WHOLE_GOAL
     ) -> dict[str, Any]:
         """Those that the attack's signature asks for, and no others."""
         outputs, pool = self.outputs_of(threat.goal), self.pool(threat.goal, settings)
@@ -116,7 +116,7 @@ class Attacker:
             "threat": lambda: threat,
             "target": lambda: outputs[0],
             "outputs": lambda: outputs,
-            "objective": lambda: self.objective(threat, settings, aim),
+            "objective": lambda: self.objective(threat, settings, focus),
             "pool": lambda: pool,
             "model": lambda: self.model(threat, settings),
             "pipeline": lambda: self.pipeline(threat.channel),
@@ -185,10 +185,10 @@ class Attacker:
         return self._once(make, "model", pool, batch, settings.compile, threat.channel)
 
     def objective(
-        self, threat: Threat, settings: AttackSettings, aim: int | None = None
+        self, threat: Threat, settings: AttackSettings, focus: Focus = WHOLE_GOAL
     ) -> Objective:
         model, goal = self.model(threat, settings), threat.goal
-        return Objective.of(model, goal, self.outputs_of(goal), aim)
+        return Objective.of(model, goal, self.outputs_of(goal), focus)
 
     def rivals(self, threat: Threat, settings: AttackSettings) -> list[int]:
         """The outputs that would serve the goal, from the most promising."""

@@ -56,7 +56,7 @@ _BUILT_IN = {
         own_options=SoftOptions,
         options=("defense",),
         stronger="more --steps",
-        revision=1,
+        revision=2,
     ),
     "uap": Attack(
         "Plain UAP",

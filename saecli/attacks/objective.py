@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -27,6 +27,16 @@ from saecli.threats.goals import Answers, Goal
 MOST_DISAGREEMENT = 0.25  # of the images
 
 
+class Focus(NamedTuple):
+    """A part of a goal, by the model's outputs. One δ may win a part, and nothing of the whole."""
+
+    aim: int | None = None  # the one answer to go for, of several that would do
+    source: int | None = None  # the one class whose images are to be moved
+
+
+WHOLE_GOAL = Focus()
+
+
 @dataclass(frozen=True)
 class Objective:
     model: Differentiable
@@ -35,14 +45,17 @@ class Objective:
     answerable: Tensor
     named: list[int]  # `outputs`, as places in `answerable`
     truth: Callable[[], Tensor]  # likewise, each pool image's class
-    aim: int | None = None  # likewise, the one answer to go for, of several that would do
+    aim: int | None = None  # likewise, and as in `Focus`
+    source: int | None = None
 
     @property
     def key(self) -> str:
-        return key_of(self.model.pipeline, self.goal, self.outputs, self.aim)
+        return key_of(self.model.pipeline, self.goal, self.outputs, self.aim, self.source)
 
     @classmethod
-    def of(cls, model: FirstModel, goal: Goal, outputs: list[int], aim: int | None = None) -> Self:
+    def of(
+        cls, model: FirstModel, goal: Goal, outputs: list[int], focus: Focus = WHOLE_GOAL
+    ) -> Self:
         for output in outputs:
             model.column_of(output)  # refuses a masked one
         answerable = torch.tensor(model.answerable, device=model.surrogate.device)
@@ -53,8 +66,8 @@ class Objective:
             outputs = torch.tensor(_true_outputs(model, np.arange(len(model.pool))))
             return torch.searchsorted(answerable, outputs.to(answerable.device))
 
-        place = None if aim is None else model.answerable.index(aim)
-        return cls(model, goal, outputs, answerable, named, truth, place)
+        places = (None if own is None else model.answerable.index(own) for own in focus)
+        return cls(model, goal, outputs, answerable, named, truth, *places)
 
     def __call__(self, images: Tensor, indices: Tensor | None = None) -> Contest:
         """`indices` are the images' places in the pool."""
@@ -84,6 +97,11 @@ class Objective:
                 raise InputError(f"For {self.goal.flag}, call objective(images, indices).")
             return self.truth()[indices]
 
+        if self.source is not None and self.goal.has_target:  # public images show no such class
+            own, rival = (logits[:, place, None] for place in (self.named[0], self.source))
+            return Contest(own, rival, 1)
+        if self.source is not None:
+            logits = logits.where((truth() == self.source)[:, None], logits.detach())
         if self.aim is not None:
             return Scores(logits, self.model.head, [self.aim], truth).for_named_classes()
         return self.goal.contest(Scores(logits, self.model.head, self.named, truth))

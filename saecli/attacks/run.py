@@ -20,7 +20,7 @@ from saecli.attacks.forms import Added, starts
 from saecli.attacks.generators import export_generator
 from saecli.attacks.learner import Learner
 from saecli.attacks.loop import Optimisation, Work, alone
-from saecli.attacks.objective import try_out
+from saecli.attacks.objective import WHOLE_GOAL, Focus, try_out
 from saecli.attacks.pool import PROBE_IMAGES
 from saecli.attacks.record import curves, default_name, names_a_file
 from saecli.attacks.settings import AttackSettings
@@ -45,12 +45,9 @@ class AttackRun:
         threat: Threat,
         given: AttackSettings,
         start: AnyPerturbation | None = None,
-        aim: int | None = None,
+        focus: Focus = WHOLE_GOAL,
     ) -> None:
-        """`given` says how to attack, and `start` is an earlier perturbation to go on from.
-
-        `aim` is the one output to go for, of the several that would serve the goal.
-        """
+        """`given` says how to attack, and `start` is an earlier perturbation to go on from."""
         self.attacker, self.threat, self.start = attacker, threat, start
         self.started = time.monotonic()
         self.given = given = given.under(threat)
@@ -64,7 +61,7 @@ class AttackRun:
         if given.traits.kind != "iterative":
             resolved["micro_batch"] = attacker.micro_batch(given)
         settings = given.model_copy(update=resolved)
-        self.resources = resources = attacker.resources(threat, given, aim)
+        self.resources = resources = attacker.resources(threat, given, focus)
         if "settings" in resources:
             resources["settings"] = settings
         torch.manual_seed(derive_seed(settings.seed, "weights"))

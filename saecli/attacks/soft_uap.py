@@ -35,7 +35,10 @@ class SoftUap(Universal):
         options: SoftOptions,
     ) -> None:
         def loss(contest: Contest) -> Tensor:
-            return (contest.log_odds() / (WIDTH * model.logit_spread)).atan()
+            # Among tiny logits, as a cosine head's are, the odds wouldn't show the nearest rival.
+            unit = min(1, model.logit_spread)
+            odds = unit * contest.in_units_of(unit).log_odds()
+            return (odds / (WIDTH * model.logit_spread)).atan()
 
         network = Network(model.surrogate, is_soft=not options.exact)
         term = Term("surrogate", 1, partial(objective.loss, loss, is_soft=network.is_soft))

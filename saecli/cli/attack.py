@@ -13,7 +13,14 @@ from saecli.attacks.catalogue import ATTACKS
 from saecli.attacks.settings import DEFAULT_POOD, AttackSettings, Probability
 from saecli.cli import groups, options
 from saecli.cli.console import Display, show
-from saecli.cli.locations import locate, public_images, remembered, require_dataset, training_images
+from saecli.cli.locations import (
+    files_read,
+    locate,
+    public_images,
+    remembered,
+    require_dataset,
+    training_images,
+)
 from saecli.cli.options import option, settings_from
 from saecli.common.names import listing
 from saecli.common.outputs import require_writable
@@ -119,7 +126,7 @@ def attack(context: Context, flags: Flags) -> None:
         if out and not out.is_dir() and (out.suffix or len(goals) == 1):
             if out.suffix != (suffix := settings.traits.suffix):
                 raise InputError(f"--out {out} must end in {suffix}, or be an existing folder.")
-            require_writable([out], [spec.path for spec in models])
+            require_writable([out], files_read(context, models))
         images, guides = _own_images(flags, settings, known, classes, display), flags.guides
         pictures = public_images(guides, "--guides", [known.dataset], display) if guides else None
 

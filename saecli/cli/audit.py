@@ -12,7 +12,7 @@ from saecli.cli import groups
 from saecli.cli.auditing import SEARCH, AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
 from saecli.cli.console import Display
-from saecli.cli.locations import locate, remembered, require_dataset, training_images
+from saecli.cli.locations import files_read, locate, remembered, require_dataset, training_images
 from saecli.cli.options import ATTACKS, WORK, is_typed, option, settings_from
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
@@ -57,7 +57,7 @@ def audit(context: Context, flags: Flags) -> None:
         classes = partial(model_classes, paths, flags.labels)
         images = images_to_test(source, known, display, classes)
         specs = find_models(*paths, labels=flags.labels, io=io, class_names=images.class_names)
-        inputs = [flags.labels, gate.baseline, *(spec.path for spec in specs)]
+        inputs = files_read(context, specs)
         require_writable([*paths_by_kind.values(), out / "results" / "_"], inputs)
         public, informed = request.attackers_images(flags, source, known, display)
         needs_examples = flags.backbone or (request.attack.examples and not flags.per_image)

@@ -8,7 +8,7 @@ from typer import Context, Exit
 from cil_export.common.errors import InputError
 from saecli.cli import groups
 from saecli.cli.console import Display
-from saecli.cli.locations import locate, remembered, require_dataset
+from saecli.cli.locations import files_read, locate, remembered, require_dataset
 from saecli.cli.options import IMAGES, WORK, is_typed, option, settings_from, several
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
@@ -94,9 +94,9 @@ def evaluate(context: Context, flags: Flags) -> None:
         classes = partial(model_classes, paths, flags.labels)
         test_images = images_to_test(source, known, display, classes)
         specs = find_models(*paths, labels=flags.labels, io=io, class_names=test_images.class_names)
-        require_writable(
-            reports.values(), [flags.baseline, flags.labels, *files, *(s.path for s in specs)]
-        )
+        kept = [*map(folder.result_of, files)] if folder and not flags.models else []
+        for outputs in reports.values(), set(kept):
+            require_writable(outputs, [*files, *files_read(context, specs)])
 
         statuses = []
         for file, perturbation in zip(files, perturbations, strict=True):

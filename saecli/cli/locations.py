@@ -4,12 +4,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from typer import Context
+
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener
+from saecli.cli.config import DEFAULT_FILE
 from saecli.workflows.run_folder import Remembered, RunFolder
 
 if TYPE_CHECKING:
     from saecli.data.dataset import ImageSet
+    from saecli.models.spec import ModelSpec
+
+_INPUTS = "dataset", "pood", "informed", "guides", "labels", "baseline", "delta", "config"
 
 
 def locate(
@@ -70,3 +76,14 @@ def public_images(
     if anchored(source, Path()) in {anchored(dataset, Path()) for dataset in datasets if dataset}:
         raise InputError(f"{source} is the models' own data. Give other images as {flag}.")
     return load_images(source, "train", listener=listener)
+
+
+def files_read(context: Context, models: Sequence["ModelSpec"]) -> list[Path | None]:
+    """All that the command reads, which none of its outputs may replace."""
+    from saecli.models.onnx_file import OnnxFile
+
+    sources = [context.params.get(name) for name in _INPUTS]
+    typed = [Path(own) for text in sources if text for own in (text, str(text).partition("#")[0])]
+    beside = [path for own in models for path in (own.path, own.label_file, own.sequence_file)]
+    weights = [path for own in models for path in OnnxFile.read(own.path).weight_files]
+    return [DEFAULT_FILE, *typed, *beside, *weights]

@@ -13,7 +13,7 @@ from saecli.cli.auditing import AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
 from saecli.cli.config import AUDITS, FOR_RETRAINING
 from saecli.cli.console import Display
-from saecli.cli.locations import locate, remembered, require_dataset
+from saecli.cli.locations import files_read, locate, remembered, require_dataset
 from saecli.cli.options import ATTACKS, is_typed, option, settings_from, several
 from saecli.cli.results import EXIT_CODES, publish
 from saecli.common.outputs import require_writable
@@ -82,7 +82,7 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         specs = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
         newest = specs[-1].path
         out = flags.out or (Path("hardened", newest.name) if add is None else next_release(specs))
-        require_writable([out], [flags.labels, *(spec.path for spec in specs)])
+        require_writable([out], files_read(context, specs))
         if add is None and any(path.resolve() == out.resolve().parent for path in paths):
             raise InputError(f"{out} would be taken for a release. Write it to another folder.")
 
@@ -91,9 +91,7 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
 
         work = RunFolder(retrain.work_folder(out))
         reports = {"html": work.path / "report.html"} | flags.reports()
-        require_writable(
-            reports.values(), [out, flags.labels, flags.baseline, *(s.path for s in specs)]
-        )
+        require_writable(reports.values(), [out, *files_read(context, specs)])
         attacks = retrain.limits_a_threat(asked.gate)
         public, informed = asked.attackers_images(flags, source, known, display, attacks)
         job = retrain.harden if add is None else partial(retrain.update, add=add)
@@ -116,7 +114,8 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         **known.model_dump() | {"dataset": None, "held_out": fifth.fingerprint if fifth else None}
     )
     if add is not None and retrained.path == out:  # as the next audit will find them
-        paths = [*paths, out] if paths[-1].suffix.lower() == ".onnx" else paths
+        is_alone = paths[-1].is_dir() and not (flags.out or out.is_relative_to(paths[-1]))
+        paths = [*paths, out] if is_alone or paths[-1].suffix.lower() == ".onnx" else paths
         found = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
         paths = paths if found[-1].path.resolve() == out.resolve() else []
     steps = _next_steps(context, retrained, paths, source, work.path if fifth else None)

@@ -51,10 +51,11 @@ def left_out(loaded: Loaded, names: Sequence[str], hidden: int) -> tuple[str, bo
     parts = [f"{len(paths):,} {reason} (such as {paths[0]})" for reason, paths in reasons.items()]
     parts += [f"{hidden:,} hidden"] if hidden else []
     may_matter = bool(reasons.keys() & {unlisted, unknown, unread})
+    inside = tuple(f"{home}/" for home in homes)
     classes = {name_key(name) for name in loaded.images.class_names}
     return (
         "; ".join(parts),
         may_matter,
-        next((n for n in reasons[unknown] if dirname(n) in homes), ""),
+        next((n for n in reasons[unknown] if dirname(n) in homes or n.startswith(inside)), ""),
         next((n for n in reasons[unlisted] if name_key(basename(dirname(n))) in classes), ""),
     )

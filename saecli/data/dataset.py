@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import PIL
@@ -33,6 +34,8 @@ class ImageSet:
     geometry: Geometry = field(default_factory=Geometry)  # how `read` fits them to a size
     warnings: tuple[str, ...] = ()  # doubts about how they were read, for any result to show
     unread: str = ""  # a file that seems to be one of them, but has no known format or split
+    # Of a source without test images: all of it, or the fifth that is held out in their place.
+    part: Literal["unsplit", "fifth"] | None = None
 
     @classmethod
     def of(

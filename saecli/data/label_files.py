@@ -24,12 +24,12 @@ _PREAMBLE = re.compile(
 )
 # How a map, a list or a tuple begins. A line such as [unknown] is a name.
 _LITERAL = re.compile(r"""\{|\[(?!\w[\w ]*\]\s*\n)|\(\s*(#.*\n\s*)*["'\[{]""")
-_YAML = re.compile(
+YAML = re.compile(
     r"^(names|labels|classes|class_names|id2label|label2id):"
     r"\s*(\[|\{|(#.*\s+)*(?<=\s)(- |\S+:))|\A(#.*\s+)*(---\s*$|- \S)",
     re.MULTILINE,
 )
-_MAP_KEYS = (
+MAP_KEYS = (
     *("id2label", "label2id", "idxtoclass", "classtoidx", "idx2label", "classindices"),
     *NAME_HEADERS,
 )
@@ -101,7 +101,7 @@ def _structured(text: str) -> object:
     assert preamble  # all its parts are optional
     code = text[preamble.end() :]
     if not _LITERAL.match(code):
-        return _from_yaml(text) if _YAML.search(text) else None
+        return _from_yaml(text) if YAML.search(text) else None
     with suppress(json.JSONDecodeError):
         return json.loads(code)
     try:
@@ -130,7 +130,7 @@ def _entries(content: object) -> Entries:
         raise ValueError("it is neither a list of names nor a map between indices and names")
     content = {str(key).strip(): value for key, value in content.items()}
     by_key = {name_key(key): value for key, value in content.items()}
-    for key in _MAP_KEYS:
+    for key in MAP_KEYS:
         if isinstance(by_key.get(key), list | dict):
             return _entries(by_key[key])
     # Where both sides are numbers, the names are the ones that are text.

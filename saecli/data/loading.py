@@ -48,13 +48,22 @@ def load_images(
         is_held = _held(images, hold_out)
         if is_held.all() or not is_held.any():
             raise InputError(f"{source} has too few images to hold some out. Add a test folder.")
-        return images.select(is_held if split == "test" else ~is_held)
+        return (
+            replace(images.select(is_held), part="fifth")
+            if split == "test"
+            else images.select(~is_held)
+        )
     if split == "test" and only == "train":
         text = f"{source} has no test images with labels, so its training images are used."
         listener(Message(text, warning=True))
     elif split == "test" and only == "" and images.class_names:
         listener(Message(f"{source} has no splits, so any training images in it are used too."))
-    return images
+    return replace(images, part="unsplit") if only in ("", "train") else images
+
+
+def fifth_of(images: ImageSet) -> ImageSet:
+    """The part of a whole data set that `hold_out` would keep for testing."""
+    return replace(images.select(_held(images, None)), part="fifth")
 
 
 def held_out(source: str | Path, remembered: str | None = None) -> ImageSet | None:

@@ -11,6 +11,7 @@ import onnxruntime
 from cil_export.common.errors import InputError
 from cil_export.common.events import Progress
 from cil_export.common.files import derive_seed
+from cil_export.common.images import Size
 from saecli.common import VERSION
 from saecli.common.intervals import Z
 from saecli.common.names import listing
@@ -22,7 +23,6 @@ from saecli.evaluation.meanings import meaning_of
 from saecli.evaluation.metrics import Trial, attack_figures, clean_figures, summarise
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import ModelResult, Pictures, Result, Sample
-from saecli.models.defenses import TRAINED_IN
 from saecli.models.pipeline import Pipeline, View
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.universal import Perturbation
@@ -111,7 +111,7 @@ class Bench(ExitStack):
                 trials.append(
                     Trial.of(releases.outputs[number], goal, gallery.images, counted, answers)
                 )
-                models.append(self._model_result(number, pipeline, trials[-1], is_tried))
+                models.append(self._model_result(number, first.size, trials[-1], is_tried))
             view = releases.pipeline(numbers[0], first.size).view
             main, named = staged(view)[1][0], goal.examples or goal.classes
             is_attacked = (first.facts.surrogate_sha256, first.threat.goal) == (
@@ -186,8 +186,10 @@ class Bench(ExitStack):
         return passes
 
     def _model_result(
-        self, number: int, pipeline: Pipeline, trial: Trial, is_tried: np.ndarray
+        self, number: int, size: Size, trial: Trial, is_tried: np.ndarray
     ) -> ModelResult:
+        """Clean figures are for images of the release's own size, or else of δ's `size`."""
+        pipeline = self.releases.pipeline(number, trial.outputs.size or size)
         releases, model, outputs = self.releases, pipeline.model, trial.outputs
         metadata, channel, head = model.metadata, pipeline.channel, model.head
         gallery = self.gallery_of_every_class(trial.goal)
@@ -201,7 +203,6 @@ class Bench(ExitStack):
             answers_by_row = dict(zip(gallery.images.rows.tolist(), clean[:, 0], strict=True))
         learned, used = len(outputs.learned), len(np.unique(clean[:, 0]))
         is_idle = model.spec.learned is None and used <= learned / 2 < len(clean) / 10
-        built_in = TRAINED_IN.get(metadata.defense) if metadata else None
         return ModelResult(
             **releases.placements[number]._asdict(),
             **figures,
@@ -211,10 +212,8 @@ class Bench(ExitStack):
             head=metadata.head if metadata else None,
             problem_type=None if head.is_assumed and head.squashed_by else head.problem_type,
             threshold=head.threshold,
-            defense=" + ".join(filter(None, (built_in, channel.defense))) or None,
-            **dict(zip(("sha256", "preprocessing", "geometry"), model.as_fed, strict=True)),
-            output=model.signature.output,
-            size=model.signature.size,
+            defense=pipeline.defenses,
+            **model.as_fed._asdict(),
             better_preprocessing=releases.better_preprocessing(number, answers_by_row),
             untested=listing(releases.untested[number]),
             unused_outputs=learned - used if is_idle else 0,

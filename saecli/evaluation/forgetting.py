@@ -9,10 +9,11 @@ import numpy as np
 
 from cil_export.common.keys import key_of
 from saecli.common.intervals import Interval, paired_loss
-from saecli.common.names import name_key
-from saecli.data.dataset import by_class
+from saecli.common.names import match_classes
+from saecli.data.dataset import ImageSet, by_class
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.gallery import Gallery
+from saecli.evaluation.meanings import FEWEST_MISTAKES, PLAIN_RECALL, SWAPPED_SHARE
 from saecli.evaluation.result import ClassRecall, Recalls, pack, unpack
 from saecli.models.heads import is_right
 
@@ -31,6 +32,7 @@ def measure_recalls(bench: Bench, gallery: Gallery, numbers: range) -> tuple[Rec
         members = {truth[order[own[0]]]: order[own] for own in by_class(truth[order])}
         wrong = answers[(truth >= 0) & (answers[:, 0] >= 0) & (answers[:, 0] != truth), 0]
         taken, classes = np.bincount(wrong, minlength=len(outputs.classes)), {}
+        untested = set(releases.untested[number])
         for output in outputs.learned:
             places = members.get(output, order[:0])
             classes[outputs.classes[output]] = ClassRecall(
@@ -39,17 +41,33 @@ def measure_recalls(bench: Bench, gallery: Gallery, numbers: range) -> tuple[Rec
                 taken=taken[output],
                 answers=pack(right[places]),
                 images_sha256=key_of(hashes[places].tolist()),
+                is_untested=outputs.classes[output] in untested,
+                seems_to_mean=_other_meaning(gallery.images, answers, output, right[places]),
             )
         measured.append(
             Recalls(
                 release=releases.names[number],
                 as_fed=pipeline.model.as_fed,
                 problem_type=pipeline.model.head.problem_type,
+                threshold=pipeline.model.head.threshold,
+                defense=pipeline.defenses,
                 pipeline=pipeline.key,
                 classes=classes,
             )
         )
     return tuple(measured)
+
+
+def _other_meaning(
+    images: ImageSet, answers: np.ndarray, output: int, is_right: np.ndarray
+) -> str | None:
+    """A forgotten class's output goes to hardly any image. A misnamed one goes to another class."""
+    if not len(is_right) or is_right.mean() >= PLAIN_RECALL:
+        return None
+    sizes = np.bincount(images.labels + 1)[1:]
+    taken = np.bincount(images.labels + 1, answers[:, 0] == output)[1:]
+    is_rival = taken >= np.maximum(FEWEST_MISTAKES, (is_right.mean() + SWAPPED_SHARE) * sizes)
+    return images.class_names[is_rival.argmax()] if is_rival.any() else None
 
 
 class Loss(NamedTuple):
@@ -83,13 +101,15 @@ class Loss(NamedTuple):
 class Forgetting:
     """From one release to another, on the classes that both have."""
 
-    def __init__(self, before: Recalls, after: Recalls) -> None:
-        self.before, self.after = before, after
-        earlier = {name_key(name): own for name, own in before.classes.items()}
+    def __init__(self, before: Recalls, after: Recalls, *, since: int | None = None) -> None:
+        """`since` is the place of `before` among the releases, from the end, if it is one."""
+        self.before, self.after, self.since = before, after, since
+        earlier = list(before.classes.values())
+        places = match_classes(list(after.classes), list(before.classes))
         self.shared = {
-            name: (earlier[name_key(name)], own)
-            for name, own in after.classes.items()
-            if name_key(name) in earlier
+            name: (earlier[place], own)
+            for (name, own), place in zip(after.classes.items(), places, strict=True)
+            if place >= 0
         }
         self.unpaired = [
             name
@@ -99,8 +119,14 @@ class Forgetting:
 
     @classmethod
     def of(cls, releases: Sequence[Recalls], baseline: Recalls | None) -> "Forgetting | None":
-        earlier = [baseline] if baseline else releases[-2:-1]
-        return cls(earlier[0], releases[-1]) if earlier and releases else None
+        """Since the baseline, or else since the last release that isn't the newest once more."""
+        if baseline and releases:
+            return cls(baseline, releases[-1])
+        if len(releases) < 2:
+            return None
+        places = range(-2, -len(releases) - 1, -1)
+        since = next((n for n in places if releases[n].pipeline != releases[-1].pipeline), -2)
+        return cls(releases[since], releases[-1], since=since)
 
     @cached_property
     def by_class(self) -> dict[str, Loss]:

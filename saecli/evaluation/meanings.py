@@ -13,6 +13,8 @@ ENOUGH_OF_TARGET = 16  # with fewer in a sample, its recall is taken on further 
 PLAIN_RECALL = 0.25  # below it, a gate consults the whole confusion matrix
 MOST_OF_A_CLASS = 100
 FEWEST_MISTAKES = 3
+MIN_RECOGNITION = 0.1
+SWAPPED_SHARE = 0.5  # of another class's clean images, that get the output
 
 
 class Meaning(NamedTuple):

@@ -19,6 +19,7 @@ from saecli.common.inputs import MIB
 from saecli.common.names import find_class, listing
 from saecli.data.copies import without_copies
 from saecli.data.dataset import UNLABELLED, ImageSet, spread
+from saecli.data.loading import fifth_of
 from saecli.evaluation.conventions import CONFIRMING_IMAGES, Race
 from saecli.evaluation.matching import Outputs, is_of, left_out, missing_classes
 from saecli.evaluation.order import placements
@@ -32,12 +33,16 @@ from saecli.threats.channel import NO_UPLOAD, Channel
 from saecli.threats.goals import Goal, Labels
 
 # Raise this whenever a change to the code could alter a prediction.
-_RECIPE = 6
+_RECIPE = 7
 OPEN_BYTES = 1024 * MIB  # of the files whose sessions stay open
 FEWEST_OPEN, MOST_OPEN = 3, 32
 # Scores fit a multi-label head if the true class's is mostly positive, and the others' seldom.
 READING_IMAGES = 128
 FEWEST_TRUE_ON, MOST_OTHERS_ON = 0.5, 0.15
+_ONLY_A_FIFTH = (
+    "{} was retrained on a data set without splits, so only the held-out fifth of {} is scored. "
+    "If it was trained on none of these images, put them in a folder called test."
+)
 
 
 class Releases:
@@ -66,6 +71,9 @@ class Releases:
             self.outputs.append(Outputs.of(self.open(number)))
             for text in self.open(number).sources():
                 listener(Message(text))
+            if images.part == "unsplit" and self.open(number).file.has_held_out_fifth:
+                images = fifth_of(images)
+                listener(Message(_ONLY_A_FIFTH.format(models[number].path.name, images.origin)))
         self.names = release_names(tuple(str(spec.path) for spec in models))
         self.placements = placements(models, self.outputs)
         self.newest = self.outputs[-1]  # its classes choose the images
@@ -110,8 +118,9 @@ class Releases:
         return Channel(upload=self.settings.upload or NO_UPLOAD, defense=defense)
 
     def pipeline(self, number: int, size: Size | None = None) -> Pipeline:
-        """`size` is δ's. A larger model gets images of its own size, with δ enlarged."""
-        size, own = size or self.size, self.outputs[number].size
+        """`size` is δ's, if any is added. A larger model gets its own size, with δ enlarged."""
+        own = self.outputs[number].size
+        size = size or own or self.size
         if own and own[0] * own[1] > size[0] * size[1]:
             size = own
         draws = self.settings.smoothing_draws
@@ -156,10 +165,13 @@ class Releases:
 
     def _draw_for(self, goal: Goal) -> ImageSet:
         matters = self.tried(goal, self.images) | is_of(self.images, goal.classes)
-        if self.settings.images == "seen":
-            matters &= self.newest.truth(self.images) >= 0
+        is_learned = np.any([outputs.truth(self.images) >= 0 for outputs in self.outputs], 0)
         if goal.examples:
             matters &= ~np.isin(self.images.rows, self.practice_rows)
+        elif matters.any():  # clean accuracy is taken on these too, also of a retired class
+            matters |= is_learned
+        if self.settings.images == "seen":
+            matters &= is_learned
         if not matters.any():
             wanted = listing(goal.examples or goal.classes) or "the newest release's classes"
             raise InputError(f"{self.images.origin} has no test image of {wanted}.")

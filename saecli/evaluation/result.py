@@ -16,6 +16,7 @@ from cil_export.common.files import check_format, write_atomically
 from saecli.common.inputs import MIB, read_text
 from saecli.common.intervals import Interval
 from saecli.evaluation.settings import ImageScope
+from saecli.models.spec import AsFed
 from saecli.perturbations.provenance import Provenance
 from saecli.threats.threat import Threat
 
@@ -129,9 +130,8 @@ class ModelResult(_Record):
     has_attention: bool = False
 
     @property
-    def as_fed(self) -> tuple[str, str, str]:
-        """The same file behind other preprocessing is another release."""
-        return self.sha256, self.preprocessing, self.geometry
+    def as_fed(self) -> AsFed:
+        return AsFed(self.sha256, self.preprocessing, self.geometry, self.size, self.output)
 
     @property
     def reading(self) -> tuple[str | None, float | None]:
@@ -144,6 +144,8 @@ class ClassRecall(_Record):
     taken: int  # images of other classes that get its name
     answers: str  # a packed bit for each image, in the order of their hashes: is it right?
     images_sha256: str
+    is_untested: bool = False  # the whole test set has no image of it, and not just a sample
+    seems_to_mean: str | None = None  # the class whose images get its output, where its own don't
 
     @model_validator(mode="after")
     def _answers_agree(self) -> Self:
@@ -156,8 +158,10 @@ class Recalls(_Record):
     """Of one release's learned classes, on clean images."""
 
     release: str
-    as_fed: tuple[str, str, str]
+    as_fed: AsFed
     problem_type: str | None
+    threshold: float | None = None
+    defense: str | None = None
     pipeline: str  # identifies all that can change an answer
     classes: dict[str, ClassRecall]
 

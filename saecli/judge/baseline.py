@@ -24,6 +24,7 @@ from saecli.evaluation.result import (
 )
 from saecli.judge.claims import Claim, Figure
 from saecli.judge.gate import Gate
+from saecli.judge.release_checks import is_guessing
 from saecli.threats.threat import Threat
 
 # An audit's attacks differ from run to run, so it can't show that a rate didn't rise at all. Its
@@ -215,6 +216,19 @@ def _earlier(
         if (model.as_fed, model.defense) == (then.as_fed, then.defense) and not is_read_anew:
             return lambda: result, own
     return lambda: None, place
+
+
+def require_sound(models: Sequence[ModelResult], gate: Gate) -> None:
+    """Of the baseline's releases. Beside one that was fed wrongly, any release looks no worse."""
+    for model in models:
+        better = None if gate.trust_preprocessing else model.better_preprocessing
+        if better or is_guessing(model):
+            flags = f", and more accurate with {better.flags}" if better else ""
+            raise InputError(
+                f"In the baseline {gate.baseline}, {model.path} is right on only "
+                f"{model.clean_accuracy or 0:.1%} of the images{flags}. Check its labels and "
+                "preprocessing, and store a new baseline."
+            )
 
 
 def require_comparable(old: Result, path: Path, threat: Threat, classes: Sequence[str]) -> None:

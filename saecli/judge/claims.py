@@ -1,7 +1,7 @@
 """What a pass must prove: a claim for each limit, goal and release that the user asked about."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from cil_export.common.errors import InputError
@@ -29,6 +29,7 @@ class Claim:
     release_name: str | None = None
     obstacle: str | None = None  # why no evidence can ever arrive
     needs_newest: bool = False  # it is about whichever release ships, so the order must be known
+    since: int | None = field(default=None, kw_only=True)  # the release that it is compared with
 
     is_change: ClassVar[bool] = False  # then it needs all the images, and all the attacks
     states_limit: ClassVar[bool] = True  # as a rate

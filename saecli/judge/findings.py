@@ -24,12 +24,13 @@ class Scope(NamedTuple):
 
     @property
     def relied_on(self) -> Sequence[ModelResult]:
-        """The judged releases, and the attacker's own, by which the attack is judged."""
-        models = self.result.models
+        """Those that are judged or compared with, and the attacker's, which judges the attack."""
+        models, numbers = self.result.models, {claim.since or -1 for claim in self.claims} | {-1}
         if models[0].stands_in:  # we labelled it, and earlier releases may lack the goal's class
-            numbers = sorted({claim.release or -1 for claim in self.claims} or [-1])
-            return [models[number] for number in numbers]
-        return [models[0], models[-1]] if self.gate.judge == "last" and models[1:] else models
+            numbers |= {claim.release or -1 for claim in self.claims}
+        else:
+            numbers |= {-len(models)} if self.gate.judge == "last" else {*range(-len(models), 0)}
+        return [models[number] for number in sorted(numbers)]
 
     def names(self, models: Sequence[ModelResult]) -> str:
         return ", ".join(map(self.result.name_of, models))

@@ -1,6 +1,7 @@
 """Claims that a release has kept what an earlier one knew."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from cil_export.common.errors import InputError
 from saecli.common.budget import flag_of
@@ -29,39 +30,70 @@ def baseline_recalls(
     stored = [own for own in stored[-1:] if own.problem_type == today[-1].problem_type]
     if stored and not Forgetting(stored[-1], today[-1]).unpaired:
         return stored[-1]
-    again = [own for own in today[:-1] if own.as_fed == release.as_fed]
+    again = [
+        own
+        for own in today[:-1]
+        if (own.as_fed, own.defense) == (release.as_fed, release.defense)
+        and (own.threshold == release.threshold or own.problem_type != release.problem_type)
+    ]
     unknown = today[-1].model_copy(update={"release": release.path, "classes": {}})
     return [unknown, *stored, *again][-1]
 
 
-def forgetting_claims(forgetting: Forgetting | None, gate: Gate) -> list[Claim]:
-    """For the gate's own limits."""
-    if forgetting is None:
+def forgetting_claims(
+    releases: Sequence[Recalls], baseline: Recalls | None, gate: Gate
+) -> list[Claim]:
+    """For the gate's own limits. A class that the baseline lacks goes by the release before."""
+    whole, latest = Forgetting.of(releases, baseline), Forgetting.of(releases, None)
+    if whole is None:
         return []
     limit = gate.max_recall_drop
     of_class = None if limit is None else lambda name: limit
-    return drop_claims(forgetting, gate.max_accuracy_drop, of_class, gate.trust_target)
+    claims = drop_claims(whole, gate.max_accuracy_drop, of_class, gate.trust_target)
+    if latest and of_class and whole.shared:
+        newer = [name for name in latest.shared if name not in whole.shared]
+        claims += _class_claims(latest, newer, of_class, gate.trust_target)
+    return claims
 
 
 def drop_claims(
     forgetting: Forgetting,
     overall: float | None,
     of_class: Callable[[str], float] | None,
-    skips_untested: bool,
+    trusts_labels: bool,
 ) -> list[Claim]:
     """`overall` and `of_class` give the limits."""
     claims = []
     if overall is not None:
         claims.append(_drop(forgetting, ACCURACY_DROP, overall, "accuracy", forgetting.overall))
-    if of_class is None:
-        return claims
-    names = [
-        name for name, (_, own) in forgetting.shared.items() if own.images or not skips_untested
-    ]
+    if of_class:
+        each = _class_claims(forgetting, list(forgetting.shared), of_class, trusts_labels)
+        claims += each or [_drop(forgetting, RECALL_DROP, 0, "recall", None)]
+    doubt = None if trusts_labels else _misnamed(forgetting.before)
+    return [replace(claim, obstacle=doubt) for claim in claims] if doubt else claims
+
+
+def _class_claims(
+    forgetting: Forgetting, names: list[str], limit: Callable[[str], float], trusts_labels: bool
+) -> list[Claim]:
+    claims = []
     for name in names:
         what, loss = f"recall of {short_name(name)}", forgetting.by_class.get(name)
-        claims.append(_drop(forgetting, RECALL_DROP, of_class(name), what, loss))
-    return claims if names else [*claims, _drop(forgetting, RECALL_DROP, 0, "recall", None)]
+        if not (trusts_labels and forgetting.after.classes[name].is_untested):
+            claims.append(_drop(forgetting, RECALL_DROP, limit(name), what, loss))
+    return claims
+
+
+def _misnamed(earlier: Recalls) -> str | None:
+    """Under a wrong name, a class has no recall to lose."""
+    for name, own in earlier.classes.items():
+        if own.seems_to_mean:
+            return (
+                f"The output that {earlier.release} calls {short_name(name)} goes to the images of "
+                f"{short_name(own.seems_to_mean)}, and not to its own. Check the order of that "
+                "release's labels. If they are right, give --trust-target."
+            )
+    return None
 
 
 def _drop(
@@ -81,13 +113,12 @@ def _drop(
     if low <= limit < high:
         detail += f" More images would narrow it, and {flag_of(setting)} sets the limit."
     found = Figure(loss.drop, (low, high))
-    return MeasuredChange(
-        setting, limit, None, -1, needs_newest=True, about=about, found=found, detail=detail
-    )
+    claim = MeasuredChange(setting, limit, None, -1, about=about, found=found, detail=detail)
+    return replace(claim, needs_newest=True, since=forgetting.since)
 
 
 def _obstacle(forgetting: Forgetting) -> str:
-    remedy = "Keep its release among the models, or store a new baseline with this limit."
+    remedy = "Keep its release among the models as it was, or store a new baseline with this limit."
     if not forgetting.before.classes:
         return f"The baseline holds no recalls for this kind of head. {remedy}"
     if forgetting.unpaired:

@@ -4,14 +4,13 @@ from itertools import pairwise
 
 from saecli.common.intervals import near_chance
 from saecli.common.names import listing, short_name
+from saecli.evaluation.meanings import MIN_RECOGNITION, SWAPPED_SHARE
 from saecli.evaluation.order import unplaced
 from saecli.evaluation.result import ModelResult, Result
 from saecli.judge.claims import Claim
 from saecli.judge.findings import Checks, Effect, Scope
 
-MIN_RECOGNITION = 0.1
-# Of another class's clean images, that get the target's output.
-RIVAL_SHARE, SWAPPED_SHARE = 0.25, 0.5
+RIVAL_SHARE = 0.25  # of another class's clean images, that get the target's output
 ORDER_REMEDY = "List the models, oldest first, in a sequence file."
 
 OF_THE_SETUP, OF_THE_TARGET = Checks(), Checks()
@@ -158,11 +157,13 @@ def wrong_order(scope: Scope) -> str | None:
 def unknown_order(scope: Scope) -> str | None:
     """Only their names order the models, and the verdict depends on their order"""
     result, models = scope.result, scope.result.models
-    for setting in dict.fromkeys(claim.setting for claim in scope.claims):
-        claim = next(claim for claim in scope.claims if claim.setting == setting)
-        for number in unplaced(models, claim.release or 0):
+    firsts = {claim.setting: claim for claim in reversed(scope.claims)}.values()
+    relied_on = {(claim.setting, claim.release or 0): claim for claim in firsts}
+    relied_on |= {(claim.setting, claim.since): claim for claim in scope.claims if claim.since}
+    for (_, place), claim in relied_on.items():
+        for number in unplaced(models, place):
             if claim.needs_newest or not _would_hold(claim, result, number):
-                newer = scope.names([models[claim.release or 0]])
+                newer = scope.names([models[place]])
                 return (
                     f"Nothing but the alphabet makes {newer} newer than "
                     f"{scope.names([models[number]])}, which goes unjudged. {ORDER_REMEDY}"

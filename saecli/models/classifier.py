@@ -1,6 +1,8 @@
 """An ONNX file run as an image classifier."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,7 +27,7 @@ from saecli.models.owner_config import names_in_graph, published_io
 from saecli.models.preprocessing import Preprocessing
 from saecli.models.runtime import CPU, open_session
 from saecli.models.signature import read_signature
-from saecli.models.spec import ModelIO, ModelSpec
+from saecli.models.spec import AsFed, ModelIO, ModelSpec
 from saecli.models.squashing import Mixture, find_mixture, find_quantisation
 
 _CPU_BATCH_PIXELS = 2**16
@@ -41,6 +43,7 @@ class _Probe(NamedTuple):
     gives_labels: bool
     width: int | None
     one_by_one: bool
+    ending: str | None  # the softmax or sigmoid that the graph ends in
     squashed_by: str | None  # as its outputs show, where the graph ends in no such operator
     is_rescaled: bool  # its scores are neither logits nor probabilities
 
@@ -67,12 +70,12 @@ class OnnxClassifier:
         key = self.file.sha256, self.signature, self.preprocessing, provider, size
         if key not in _probed:
             _probed[key] = self._probe()
-        self.gives_labels, width, self.one_by_one, squashed_by, is_rescaled = _probed[key]
+        self.gives_labels, width, self.one_by_one, ending, squashed_by, is_rescaled = _probed[key]
         if self.gives_labels and (self.io.threshold or self.io.problem_type == "multi-label"):
             raise InputError(f"{self.path} gives a label and no scores, so it takes no threshold.")
-        ending = find_logits(self.file.outline.graph, self.signature.output)[1]
-        squashed_by = ending or squashed_by
-        self.head = Head.of(self.path, self.io, width or 2, squashed_by)
+        self.head = Head.of(self.path, self.io, width or 2, ending or squashed_by)
+        if (ending, squashed_by) == (None, "Softmax") and not self.behind_squashing:
+            self.head = replace(self.head, gives_some_shares=True)
         if is_rescaled and self.head.threshold:
             raise InputError(
                 f"{self.path}'s scores are neither logits nor probabilities, so no threshold can "
@@ -137,7 +140,8 @@ class OnnxClassifier:
         squashed_by = "Softmax" if gives_shares else None
         is_rescaled = alone.dtype.kind in "iu"
         # Sigmoids may be joined by a Concat or written out by hand, and a softmax may be sliced.
-        tail = operators_after_last_layer(self.file.outline.graph, self.signature.output)
+        graph = inline_functions(copy(self.file.outline)).graph
+        tail = operators_after_last_layer(graph, self.signature.output)
         squashing = tail & {"Sigmoid", "Softmax"}
         if not gives_labels and (squashing or tail & {"HardSigmoid", "Exp", "Tanh"}):
             scores = self.outputs(np.concatenate([cards, 0 * cards[:1], 255 | cards[:1]]))
@@ -146,7 +150,8 @@ class OnnxClassifier:
                 is_sliced = squashing == {"Softmax"} and alone.size > 1
                 squashed_by = "Softmax" if is_sliced else "Sigmoid"
             is_rescaled |= bool(squashing and scores.min() >= 0 and scores.max() > 1.01)
-        return _Probe(gives_labels, width, depends, squashed_by, is_rescaled)
+        ending = find_logits(graph, self.signature.output)[1]
+        return _Probe(gives_labels, width, depends, ending, squashed_by, is_rescaled)
 
     def sources(self) -> list[str]:
         """What was read without being asked for, and from where."""
@@ -168,9 +173,9 @@ class OnnxClassifier:
         return names_in_graph(self.file)
 
     @property
-    def as_fed(self) -> tuple[str, str, str]:
-        """As `ModelResult.as_fed`."""
-        return self.file.sha256, self.preprocessing.flags(), self.io.geometry.flags()
+    def as_fed(self) -> AsFed:
+        flags = self.preprocessing.flags(), self.io.geometry.flags()
+        return AsFed(self.file.sha256, *flags, self.signature.size, self.signature.output)
 
     def names(self) -> tuple[str, ...]:
         """The classes of its outputs, followed by any that only later models have."""
@@ -274,13 +279,16 @@ class OnnxClassifier:
         step = self.signature.batch or (1 if self.one_by_one else step)
         return (pixels[start : start + step] for start in range(0, len(pixels), step))
 
+    def shrunk(self, pixels: np.ndarray) -> np.ndarray:
+        """Images that were perturbed at a larger release's size, at this one's."""
+        size, shrink = self.signature.size, Geometry("squash", 1, self.io.geometry.interpolation)
+        if size is None or pixels.shape[1:3] == size:
+            return pixels
+        return np.array([shrink.fit(Image.fromarray(image), size) for image in pixels])
+
     def prepare(self, pixels: np.ndarray, preprocessing: Preprocessing | None = None) -> np.ndarray:
         """The graph's input. Images are repeated to fill a fixed batch."""
-        size = self.signature.size
-        if size and pixels.shape[1:3] != size:  # they were perturbed at a larger release's size
-            shrink = Geometry("squash", 1, self.io.geometry.interpolation).fit
-            pixels = np.array([shrink(Image.fromarray(image), size) for image in pixels])
-        batch = (preprocessing or self.preprocessing).apply(pixels, self.signature)
+        batch = (preprocessing or self.preprocessing).apply(self.shrunk(pixels), self.signature)
         full = self.signature.batch or len(batch)
         return batch if len(batch) == full else np.resize(batch, (full, *batch.shape[1:]))
 

@@ -42,6 +42,9 @@ class Contest(NamedTuple):
         """Against success. Its gradient points as the cross-entropy's does, and never vanishes."""
         return self.pull * (self.rivals.logsumexp(1) - self.own.logsumexp(1))
 
+    def in_units_of(self, unit: float) -> "Contest":
+        return Contest(self.own / unit, self.rivals / unit, self.pull)
+
     def cross_entropy(self) -> Tensor:
         return F.softplus(self.log_odds())
 
@@ -72,7 +75,7 @@ class Scores:
         others = torch.cat([self.logits[:, after + 1 : before] for after, before in gaps], 1)
         if self.head.problem_type == "multi-label":
             others = others[:, :0]
-        return Contest(own, self._with_threshold(others), 1)
+        return Contest(own, self._with_threshold(own, others), 1)
 
     def against_named_classes(self) -> Contest:
         return self.for_named_classes()._replace(pull=-1)
@@ -86,15 +89,20 @@ class Scores:
                 torch.zeros_like(above[:, :1]), above.where(columns != truth, -above), -1
             )
         others = logits.gather(1, columns[:-1] + (columns[:-1] >= truth))
-        return Contest(logits.gather(1, truth), self._with_threshold(others), -1)
+        own = logits.gather(1, truth)
+        return Contest(own, self._with_threshold(own, others), -1)
 
-    def _with_threshold(self, rivals: Tensor) -> Tensor:
+    def _with_threshold(self, own: Tensor, rivals: Tensor) -> Tensor:
         """A threshold is one more rival to beat."""
         head = self.head
         if head.threshold and head.problem_type != "binary":
             bar = torch.full_like(self.logits[:, :1], head.threshold_logit)
-            if head.problem_type == "single-label" and head.squashed_by != "Sigmoid":
-                bar = self.logits.logsumexp(1, keepdim=True) + math.log(head.threshold)
+            if head.gives_some_shares:
+                bar = torch.full_like(bar, math.log(head.threshold))
+            elif head.problem_type == "single-label" and head.squashed_by != "Sigmoid":
+                # The odds against all the rest. A share itself has no gradient when it is near 1.
+                rest = torch.cat([own.sort(1).values[:, :-1], rivals], 1)
+                bar = bar + rest.clamp(min=MASKED).logsumexp(1, keepdim=True)
             rivals = torch.cat([rivals, bar], 1)
         if not rivals.shape[1]:
             raise NoRival(

@@ -14,17 +14,25 @@ from torch import Tensor
 
 from cil_export.common.images import Size
 from cil_export.common.pixels import to_images, with_smoothing_noise
-from saecli.models.defenses import TRANSFORMS
+from saecli.models.defenses import JPEG_QUALITY, TRANSFORMS
 from saecli.models.heads import Head
 from saecli.models.pipeline import Pipeline, pixel_centres, with_shorter_side
-from saecli.models.preprocessing import LUMA
+from saecli.models.smooth_jpeg import smooth_jpeg
 from saecli.models.surrogate import Answer, Surrogate, mixed
 
 _SMALLEST_SHARE, _LARGEST_SHARE = 1e-30, 1 - 1e-7  # that float32 can tell from 0 and from 1
+MEDIAN_REACH = 4 / 255
 
 
 class Differentiable:
-    def __init__(self, pipeline: Pipeline, surrogate: Surrogate, columns: list[int]) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        surrogate: Surrogate,
+        columns: list[int],
+        is_per_image: bool = False,
+    ) -> None:
+        self.is_per_image = is_per_image
         self.pipeline, self.surrogate, self.columns = pipeline, surrogate, columns
         self.head = pipeline.model.head
         self._columns = torch.tensor(columns, device=surrogate.device)
@@ -44,6 +52,9 @@ class Differentiable:
     def through_channel(self, images: Tensor) -> Tensor:
         if self.pipeline.simulated_size:
             images = _really(self.pipeline.uploaded, images, self._smooth_upload(images))
+        # In one image, the pixels near a median must move with it. A batch spreads its gradient.
+        if self.is_per_image and self.pipeline.channel.defense == "median":
+            return _median(images, is_spread=True)
         return through_defense(images, self.pipeline.channel.defense)
 
     def _smooth_upload(self, images: Tensor) -> Tensor:
@@ -54,7 +65,7 @@ class Differentiable:
                 size = with_shorter_side((photos.shape[2], photos.shape[3]), value)
                 photos = F.interpolate(photos, size, mode="bilinear", antialias=True)
             else:
-                photos = _smooth_jpeg(photos)
+                photos = smooth_jpeg(photos, value)
         return down @ photos @ across.T
 
     @cached_property
@@ -134,21 +145,19 @@ def _really(
     return smooth + (transformed - smooth).detach()
 
 
-def _smooth_jpeg(images: Tensor) -> Tensor:
-    """JPEG keeps colour at half the resolution, which is linear. Only its rounding isn't."""
-    luma = (images * images.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
-    colour = F.avg_pool2d(images - luma, 2, ceil_mode=True)
-    return luma + F.interpolate(colour, images.shape[2:], mode="bilinear")
-
-
-def _median(images: Tensor) -> Tensor:
+def _median(images: Tensor, is_spread: bool = False) -> Tensor:
     padded = F.pad(images, (1, 0, 1, 0), mode="replicate")
     corners = [padded[..., :-1, :-1], padded[..., :-1, 1:], padded[..., 1:, :-1], images]
-    return torch.stack(corners, -1).kthvalue(3).values
+    values = torch.stack(corners, -1)
+    median = values.kthvalue(3).values
+    if not is_spread:
+        return median
+    shares = (-(values - median[..., None]).detach().abs() / MEDIAN_REACH).softmax(-1)
+    return median.detach() + (shares * (values - values.detach())).sum(-1)
 
 
 _DEFENSES: dict[str, Callable[[Tensor], Tensor]] = {
-    "jpeg": lambda images: _really(TRANSFORMS["jpeg"], images, _smooth_jpeg(images)),
+    "jpeg": lambda images: _really(TRANSFORMS["jpeg"], images, smooth_jpeg(images, JPEG_QUALITY)),
     "bit-depth": lambda images: _really(TRANSFORMS["bit-depth"], images, images),
     "median": _median,
     "smoothing": with_smoothing_noise,

@@ -149,8 +149,12 @@ def find_logits(graph: onnx.GraphProto, output: str) -> tuple[str, str | None]:
     node = producers_of(graph).get(source_of(graph, output, PASSING), onnx.NodeProto())
     if node.op_type in SQUASHING:
         return node.input[0], node.op_type
-    inside = attributes_of(node).get("activation", node.op_type.removeprefix("QLinear"))
-    return output, inside if inside in SQUASHING else None
+    return output, _ending(node) if _ending(node) in SQUASHING else None
+
+
+def _ending(node: onnx.NodeProto) -> str:
+    """The plain operator that a fused or quantised one ends in."""
+    return attributes_of(node).get("activation", node.op_type.removeprefix("QLinear"))
 
 
 def is_layer(node: onnx.NodeProto) -> bool:
@@ -169,9 +173,9 @@ def find_last_layer(graph: onnx.GraphProto, image: str, logits: str) -> onnx.Nod
 def operators_after_last_layer(graph: onnx.GraphProto, output: str) -> set[str]:
     wanted, operators = {output}, set()
     for node in reversed(graph.node):
-        if wanted.intersection(node.output) and not any(name in node.op_type for name in _LAYERS):
-            wanted.update(node.input)
-            operators.add(node.op_type)
+        if wanted.intersection(node.output):
+            wanted.update(() if is_layer(node) else node.input)
+            operators.add(_ending(node))
     return operators
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,8 @@ class Head:
     threshold: float | None = None
     squashed_by: str | None = None
     is_assumed: bool = False  # nobody said which type it is, and its graph allows another
+    # Its scores are shares of a softmax that may have further classes, such as a background.
+    gives_some_shares: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, path: Path, io: ModelIO, width: int, squashed_by: str | None) -> "Head":

@@ -31,6 +31,7 @@ _MAX_OUTLINE_VALUES = 1024  # in one tensor: shapes and scales stay, and weights
 _SETTLED_SECONDS = 2
 _REMEDY = "Check that it is one, and was copied whole."
 _QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
+_HELD_OUT = "saecli.held_out_fifth"
 _Stamps = dict[Path, tuple[int, ...] | None]
 
 # An audit opens each model many times.
@@ -46,6 +47,7 @@ class OnnxFile:
     is_as_exported: bool
     wrapping: Wrapping | None  # if any was taken off, the graph differs from the file's
     is_huge: bool  # with its weights, too large for one protobuf message
+    weight_files: tuple[Path, ...]
 
     @classmethod
     def read(cls, path: Path, unwraps: bool = True) -> "OnnxFile":
@@ -66,7 +68,9 @@ class OnnxFile:
         metadata = ModelMetadata.from_properties(properties, path)
         sha256 = key_of(hashes) if beside else hashes[0]
         is_huge = sum(part.stat().st_size for part in (path, *beside)) >= MAX_GRAPH_BYTES
-        file = cls(path, _outline(proto), sha256, metadata, is_intact, wrapping, is_huge)
+        file = cls(
+            path, _outline(proto), sha256, metadata, is_intact, wrapping, is_huge, (*beside,)
+        )
         if all(stamps.values()):
             _opened[key] = stamps, replace(file)  # a copy, which never holds `proto`
         return file
@@ -104,6 +108,11 @@ class OnnxFile:
         return is_fused or bool(softmaxes & {source_of(graph, name, PASSING) for name in weighing})
 
     @property
+    def has_held_out_fifth(self) -> bool:
+        """Whether it was retrained on the other four fifths of a data set without splits."""
+        return any(entry.key == _HELD_OUT for entry in self.outline.metadata_props)
+
+    @property
     def is_lossy(self) -> bool:
         """Whether it rounds more coarsely than float32 does."""
         attributes = [attribute for node in _nodes(self.outline) for attribute in node.attribute]
@@ -135,6 +144,11 @@ class OnnxFile:
         return TensorProto(
             name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, raw_data=content
         )
+
+
+def note_held_out_fifth(model: onnx.ModelProto) -> None:
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, properties | {_HELD_OUT: "true"})
 
 
 def _is_large(tensor: TensorProto) -> bool:

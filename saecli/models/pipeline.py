@@ -19,13 +19,14 @@ from cil_export.common.keys import key_of
 from cil_export.common.settings import SMOOTHING_DRAWS, Wrapper
 from saecli.data.dataset import ImageSet, spread
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.defenses import WRAPPERS, defended, through_jpeg
+from saecli.models.defenses import TRAINED_IN, WRAPPERS, defended, through_jpeg
 from saecli.threats.channel import NO_UPLOAD, Channel, upload_steps
 
 # Beyond this many times the model's side, a photo costs more to simulate and changes no more.
 MOST_ENLARGEMENT = 3
 SIZED_PHOTOS = 64
 RARE_SIZE = 0.03  # of the photos
+_GRADIENTS = 2  # raise this whenever those through a channel or a threshold change
 
 
 class View(NamedTuple):
@@ -104,13 +105,21 @@ class Pipeline:
 
     @cached_property
     def key(self) -> str:
-        """Of all that can change an answer."""
+        """Of all that can change an answer, or a gradient."""
         model = self.model
         return key_of(
+            *([_GRADIENTS] if self.channel.title or model.head.threshold else []),
             *(model.file.sha256, model.io, model.signature, model.preprocessing, model.head),
             *(model.classes(), model.learned(), model.spec.mask_unlearned, model.provider),
             *(self.size, self.channel, self.simulated_size, self.channel.is_random and self.draws),
         )
+
+    @property
+    def defenses(self) -> str | None:
+        """The one that was trained in, and the one that stands in front."""
+        metadata = self.model.metadata
+        built_in = TRAINED_IN.get(metadata.defense) if metadata else None
+        return " + ".join(filter(None, (built_in, self.channel.defense))) or None
 
     @property
     def answerable(self) -> list[int]:
@@ -122,7 +131,7 @@ class Pipeline:
     def answers(self, pixels: np.ndarray, seed: int, batch_size: int | None = None) -> np.ndarray:
         """For images that have come through the view."""
         predict = partial(self.model.answers, batch_size=batch_size)
-        return defended(predict, pixels, self.channel.defense, self.draws, seed)
+        return defended(predict, self.model.shrunk(pixels), self.channel.defense, self.draws, seed)
 
     @cached_property
     def simulated_size(self) -> Size | None:

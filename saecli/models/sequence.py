@@ -80,7 +80,7 @@ def find_models(
             if _may_be_a_pattern([files[number] for number in numbers]):
                 for number in numbers[1:]:
                     places[number] = places[number]._replace(is_sorted=True)
-    clues = Clues(cache(lambda: _most_outputs(files)), class_names)
+    clues = Clues(cache(lambda: most_outputs(files)), class_names)
     names = _names(labels, Path(), clues) if labels else None
     specs = [spec for place in places for spec in _specs(place, names, io or ModelIO(), clues)]
     if isinstance(labels, str | Path):
@@ -163,7 +163,7 @@ def _subfolders(folder: Path) -> list[list[Path]]:
     return list(filter(None, found))
 
 
-def _releases_in(folder: Path) -> list[Path]:
+def releases_in(folder: Path) -> list[Path]:
     nested = (model for own in _subfolders(folder) for model in own if model.name == OPTIMUM_MODEL)
     return _models_in(folder) or list(nested)
 
@@ -199,7 +199,7 @@ def _locate(path: Path) -> _Place:
         ]
         entries = its_entries[:1] or [_Entry(path=path.name)]
     elif not entries:
-        entries = [_Entry(path=str(model.relative_to(folder))) for model in _releases_in(folder)]
+        entries = [_Entry(path=str(model.relative_to(folder))) for model in releases_in(folder)]
     unlisted = _passed_over(folder, entries) if path.is_dir() else []
     if unlisted and declared.models:
         raise InputError(
@@ -228,7 +228,7 @@ def _specs(
     for entry in entries:
         path, learned = folder / entry.path, entry.learned or declared.learned
         masked = declared.mask_unlearned if entry.mask_unlearned is None else entry.mask_unlearned
-        narrowed = Clues(partial(_most_outputs, [path]), clues.classes)
+        narrowed = Clues(partial(most_outputs, [path]), clues.classes)
         source, names = None, _names(entry.labels, folder, narrowed) if entry.labels else labels
         if names is None:
             source, names = names_in_config(path) or (None, None)
@@ -245,7 +245,7 @@ def _specs(
         )
 
 
-def _most_outputs(files: list[Path]) -> int | None:
+def most_outputs(files: list[Path]) -> int | None:
     widths = []
     for file in files:
         with suppress(InputError):  # said once the model is really opened

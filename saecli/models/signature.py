@@ -7,13 +7,14 @@ import onnx
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import MAX_SIDE, Size
-from saecli.models.graph_search import dimensions, fed_inputs
+from saecli.models.graph_search import PASSING, SQUASHING, dimensions, fed_inputs, source_of
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.spec import Layout, ModelIO
 
 MAX_BATCH_PIXELS = 2**25
 _INPUT_TYPES = ("float32", "float16", "float64", "uint8", "int8")
 _SCORE_NAMES = ("logits", "probabilities", "probs", "scores")
+_SAME_SCORES = (*PASSING, *SQUASHING, "QLinearSoftmax", "QLinearSigmoid")
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,14 @@ def _choose_output(file: OnnxFile, wanted: str | None) -> str:
         candidates = names
     else:
         candidates = [name for usual in _SCORE_NAMES for name in names if name.lower() == usual]
-    if not candidates:
+    shapes = {value.name: dimensions(value) for value in outputs}
+    # Calibrated probabilities give other answers than the logits beside them.
+    sources = {
+        source_of(file.outline.graph, name, _SAME_SCORES)
+        for name in candidates
+        if shapes[name][1:] == shapes[candidates[0]][1:]
+    }
+    if len(sources) != 1:
         shown = ", ".join(f"{value.name} {dimensions(value)}" for value in outputs)
         raise InputError(
             f"{file.path} has the outputs {shown}. Name the class scores with --output."

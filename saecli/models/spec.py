@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
@@ -88,6 +88,16 @@ class ModelIO(Frozen):
     @property
     def declares_preprocessing(self) -> bool:
         return any(value is not None for value in (self.mean, self.std, self.scale, self.bgr))
+
+
+class AsFed(NamedTuple):
+    """The same file is another release if it is fed otherwise, or read at another output."""
+
+    sha256: str
+    preprocessing: str
+    geometry: str
+    size: Size | None = None
+    output: str | None = None
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,9 @@ class Victim:
                 raise
             return
         surrogate.move_to(device)
-        self.differentiable = Differentiable(self.pipeline, surrogate, list(plan.answerable))
+        self.differentiable = Differentiable(
+            self.pipeline, surrogate, list(plan.answerable), is_per_image=True
+        )
         probe = to_images(torch.tensor(pixels[:CHECK_IMAGES])).to(device)
         self.varies = varying(self.differentiable, probe, list(plan.answerable), self.named)
         free = free_memory(device)

@@ -7,11 +7,11 @@ from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.settings import DeviceChoice
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
-from saecli.evaluation.forgetting import Forgetting, measure_recalls
+from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Result, Verdict, load_result, worst
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.baseline import require_comparable, rise_claims
+from saecli.judge.baseline import require_comparable, require_sound, rise_claims
 from saecli.judge.claims import Claim, accuracy_claims, rate_claims, require_a_claim_for_each
 from saecli.judge.findings import Finding, other_reading
 from saecli.judge.forgetting import baseline_recalls, forgetting_claims, require_an_earlier_release
@@ -71,6 +71,7 @@ def _claims(
     if baseline and gate.baseline:
         classes = [outputs.sha256 for outputs in releases.outputs]
         require_comparable(baseline, gate.baseline, first, classes)
+        require_sound(baseline.models[-1 if gate.judge == "last" else 0 :], gate)
     aim = own.direction.replace("{", "{{").replace("}", "}}")
     remedy = f"it limits {{flag}}, and δ is measured {aim}."
     require_a_claim_for_each(limits, [claim for own in claims.values() for claim in own], remedy)
@@ -93,7 +94,7 @@ def _measure(
     own = measured[0] = measured[0].model_copy(
         update={"recalls": recalls, "baseline_recalls": stored}
     )
-    changes = forgetting_claims(Forgetting.of(recalls, stored), gate)
+    changes = forgetting_claims(recalls, stored, gate)
     changes += rise_claims(own, baseline, gate) if baseline else []
     claims = claims | {own.threat: claims[own.threat] + changes}
     return partial(_judged, measured, claims, gate)

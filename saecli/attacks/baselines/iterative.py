@@ -1,24 +1,28 @@
 """Attacks that learn nothing beforehand. Each packs the model, and runs when it is given images."""
 
 from cil_export.common.errors import InputError
-from saecli.attacks.first_model import FirstModel
+from saecli.attacks.objective import Objective
 from saecli.attacks.settings import AttackSettings
 from saecli.common.inputs import MIB
 from saecli.models.pipeline import Pipeline
 from saecli.perturbations.base import MAX_FILE_BYTES
 from saecli.perturbations.iteration import Iteration
 from saecli.perturbations.per_image import PerImageAttack
+from saecli.threats.goals import Target
 from saecli.threats.threat import Threat
 
 
 def by_gradients(
     settings: AttackSettings,
     threat: Threat,
-    outputs: list[int],
     pipeline: Pipeline,
-    model: FirstModel,  # asked for so that one without gradients is refused now
+    objective: Objective,  # asked for so that a model without gradients is refused now
 ) -> PerImageAttack:
-    return pack(settings, threat, outputs, pipeline)
+    if objective.aim is None:
+        return pack(settings, threat, objective.outputs, pipeline)
+    output = pipeline.answerable[objective.aim]
+    aimed = threat.with_(goal=Target(classes=(pipeline.model.classes()[output],)))
+    return pack(settings, aimed, [output], pipeline)
 
 
 def pack(

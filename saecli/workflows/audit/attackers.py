@@ -12,7 +12,7 @@ from cil_export.common.images import Geometry, Size
 from cil_export.common.keys import key_of
 from saecli.attacks.attacker import Attacker
 from saecli.attacks.loop import Work
-from saecli.attacks.objective import silent_share
+from saecli.attacks.objective import Focus, silent_share
 from saecli.attacks.run import AttackRun
 from saecli.attacks.targets import later_labels
 from saecli.common import VERSION
@@ -117,7 +117,7 @@ class Attackers:
         if member.aim is not None:
             rivals = attacker.rivals(threat, settings.under(threat))
             aim = rivals[member.aim % len(rivals)] if rivals else None
-        return AttackRun(attacker, threat, settings, start, aim)
+        return AttackRun(attacker, threat, settings, start, Focus(aim, member.source))
 
     def make(
         self, case: Case, start: AnyPerturbation | None = None, purpose: str = PURPOSES[0]

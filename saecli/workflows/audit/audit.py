@@ -16,10 +16,9 @@ from cil_export.common.settings import DeviceChoice
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
-from saecli.evaluation.forgetting import Forgetting
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.settings import EvaluationSettings
-from saecli.judge.baseline import Fall, Rise, StoredAudit
+from saecli.judge.baseline import Fall, Rise, StoredAudit, require_sound
 from saecli.judge.claims import Claim, rate_claims
 from saecli.judge.findings import Finding, other_reading
 from saecli.judge.forgetting import forgetting_claims, require_an_earlier_release
@@ -184,6 +183,7 @@ class _Auditor(ExitStack):
         if not models:
             raise InputError("An audit needs models.")
         baseline = StoredAudit.read(gate.baseline) if gate.baseline else None
+        require_sound([baseline.newest] if baseline else [], gate)
         if baseline and baseline.searches:
             settings = settings.model_copy(update={"search": True})
         models = models[scope.place_of(settings.leaked, models) :]
@@ -249,7 +249,7 @@ class _Auditor(ExitStack):
             blank = with_recalls(
                 blank, run.benches[-1], WrongAnswer(), run.releases.first_real, comparison
             )
-            claims += forgetting_claims(Forgetting.of(blank.recalls, blank.baseline_recalls), gate)
+            claims += forgetting_claims(blank.recalls, blank.baseline_recalls, gate)
         clean, blockers = preflight(run.benches, threats, claims, gate, self.clock)
         if claims:
             blockers += order_doubts(models[: len(models) - len(run.releases) + 1], gate)

@@ -63,6 +63,7 @@ class Member(NamedTuple):
     photo_size: Size | None = None  # of the uploads that it adapts to
     hardens: Effort | None = None  # its own copy of f_1 first, and attacks that
     aim: int | None = None  # the one rival that it goes for, by rank
+    source: int | None = None  # the one class whose images it goes for, by output
     grows: bool = False  # its batch, in long stages
 
     @property
@@ -108,11 +109,23 @@ class Ensembles(NamedTuple):
     def on_photos(self) -> bool:
         return is_photo(self.size)
 
-    def of(self, threat: Threat, defenses: Sequence[Wrapper | None], is_lone: bool) -> list[Member]:
-        """The first is the likeliest to settle the matter. `defenses` are the releases'."""
+    def of(
+        self,
+        threat: Threat,
+        defenses: Sequence[Wrapper | None],
+        is_lone: bool,
+        sources: dict[str, int],
+    ) -> list[Member]:
+        """The first is the likeliest to settle the matter. `defenses` are the releases'.
+
+        `sources` are the outputs of the classes that each make up much of the rate's images.
+        """
         if threat.constraint.is_universal:
-            members = self._universal(threat)
-            members += [] if threat.goal.has_target else self._aimed(threat.goal)
+            plain = self._staged(_FLAT, AIMED_SHARE)
+            members = self._universal(threat) + self._aimed(plain, threat.goal)
+            members += [
+                plain._replace(name=f"from {name}", source=n) for name, n in sources.items()
+            ]
         else:
             members = self._per_image(threat)
         if threat.knowledge.is_informed:  # who still has the public images
@@ -154,11 +167,10 @@ class Ensembles(NamedTuple):
         shares = _FEWEST["direct" if threat.is_direct else "inherited", images] | _RESTARTS
         return [self._staged(name, share, name in _RESTARTS) for name, share in shares.items()]
 
-    def _aimed(self, goal: Goal) -> list[Member]:
-        """One δ does most harm by turning everything into one class. A loss that only pushes each
-        image from its own class follows the nearest rival, and can miss that."""
-        plain = self._staged(_FLAT, AIMED_SHARE)
-        rivals = min(MOST_AIMS, self.classes - len(goal.classes))
+    def _aimed(self, plain: Member, goal: Goal) -> list[Member]:
+        """A loss that only pushes each image from its own class follows the nearest rival, which an
+        update may mend. And one δ does most harm by turning everything into one class."""
+        rivals = 0 if goal.has_target else min(MOST_AIMS, self.classes - len(goal.classes))
         ranks = range(rivals if rivals > 1 else 0)
         return [plain._replace(name=f"one class, {rank + 1}", aim=rank) for rank in ranks]
 
@@ -186,7 +198,10 @@ class Ensembles(NamedTuple):
         for name, changes in attacks.items():
             settings, usual = self._settings(changes)
             members.append(Member(name, settings, (self.attack.steps or usual,), usual))
-        return members
+        if threat.is_direct:
+            return members
+        settings, usual = self._settings({"method": "mifgsm"})
+        return members + self._aimed(Member("", settings, (usual,), usual), threat.goal)
 
     def _named(self, threat: Threat, members: list[Member]) -> list[Member]:
         attack = self.attack.under(threat)

@@ -12,7 +12,7 @@ from saecli.common.names import listing
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.matching import Outputs
-from saecli.evaluation.meanings import meaning_of
+from saecli.evaluation.meanings import MIN_RECOGNITION, meaning_of
 from saecli.evaluation.order import placements, unplaced
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import ModelResult, Result
@@ -20,7 +20,7 @@ from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.claims import Claim, CleanAccuracy
 from saecli.judge.findings import Effect, Finding
 from saecli.judge.gate import Gate
-from saecli.judge.release_checks import MIN_RECOGNITION, ORDER_REMEDY, is_ruined_by_defense
+from saecli.judge.release_checks import ORDER_REMEDY, is_ruined_by_defense
 from saecli.judge.sanity import BEFORE_ANY_ATTACK, findings
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec

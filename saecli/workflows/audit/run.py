@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
 from saecli.attacks.loop import Work, alone
 from saecli.common.budget import LEVELS
 from saecli.common.intervals import z_for
@@ -31,6 +33,7 @@ from saecli.workflows.run_folder import RunFolder
 FIRST_SAMPLE = 256  # images. Universal attacks are compared on these
 FIRST_SAMPLE_PER_IMAGE = 64
 GROWTH = 4
+LARGE_CLASS = 0.22  # of the images in a rate, as each of four is
 # With no limit at all, δ may push every pixel to black or white, where it has no gradient.
 CONTROL_BUDGETS = 128, 64, LEVELS
 FEWEST_OF_A_RELEASE = 8  # images of its own classes, in the first sample
@@ -75,11 +78,21 @@ class Run:
         if threat not in self.table:
             numbers = self.numbers(threat)
             defenses = dict.fromkeys(self.releases.channel(n).defense for n in reversed(numbers))
-            members = self.ensembles.of(threat, list(defenses), is_lone)
+            members = self.ensembles.of(threat, list(defenses), is_lone, self._sources(threat))
             first = self.releases.first_asked(threat.goal)
             judged = [number for number in self.gate.judged(len(numbers)) if number >= first]
             self.table[threat] = ThreatEvidence(threat, members, [], judged)
         return self.table[threat]
+
+    def _sources(self, threat: Threat) -> dict[str, int]:
+        """Moving one large class may break a limit, where a δ for all classes moves none."""
+        releases, goal = self.releases, threat.goal
+        outputs, images = releases.outputs[self.numbers(threat)[0]], releases.sample_for(goal)
+        truth = outputs.truth(images)[releases.tried(goal, images)]
+        classes, counts = np.unique(truth, return_counts=True)
+        is_large = (classes >= 0) & (counts > LARGE_CLASS * len(truth))
+        is_split = len(outputs.learned) > 2 and len(classes) > 1 and bool(goal.classes)
+        return {outputs.classes[n]: int(n) for n in classes[is_large & is_split]}
 
     def add_claim(self, claim: Claim) -> None:
         if claim.threat and not claim.obstacle and claim.states_limit:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from onnx.numpy_helper import to_array
 from torch import Tensor
 
 from saecli.models import graph_search as search
@@ -26,6 +27,7 @@ class Stored(NamedTuple):
     name: str
     values: Tensor
     meets_norm: bool  # a BatchNormalization reads the output of the node that uses it
+    running: tuple[Tensor, ...] = ()  # the mean and the variance, if that node is one itself
 
 
 class Slot(NamedTuple):
@@ -52,12 +54,17 @@ def stored_uses(model: OnnxClassifier) -> list[Stored]:
     graph, weights = normalise(model.file.with_weights()).graph, trainable_weights(model)
     varying = search.from_image(graph, model.signature.input)
     normalised = {node.input[0] for node in graph.node if node.op_type == "BatchNormalization"}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     sources, uses = {name: [name] for name in weights}, []
     for node in graph.node:
         read, output = search.values_read(node), node.output[0]
         names = [name for own in node.input if own in read for name in sources.get(own, ())]
         if output in varying:
-            uses += [Stored(n, torch.tensor(weights[n]), output in normalised) for n in names]
+            statistics = node.input[3:5] if node.op_type == "BatchNormalization" else []
+            running = tuple(torch.tensor(to_array(stored[n])) for n in statistics if n in stored)
+            uses += [
+                Stored(n, torch.tensor(weights[n]), output in normalised, running) for n in names
+            ]
         elif names:
             sources[output] = names
     return uses

@@ -14,6 +14,7 @@ from saecli.models import graph_search as search
 from saecli.models.classifier import OnnxClassifier, agree
 from saecli.models.graph_cleanup import normalise
 from saecli.models.layer_statistics import statistics_of
+from saecli.models.sequence import model_classes
 from saecli.models.spec import ModelSpec
 from saecli.workflows.pytorch.from_torch import TOLERANCE, Logits
 from saecli.workflows.pytorch.placing import Placed, Slot, Stored, aligned, stored_uses
@@ -42,9 +43,16 @@ def to_torch(model: str | Path | ModelSpec, module: nn.Module) -> nn.Module:
     _require_alike(placed, f"{name} isn't the module that {onnx_model.path} was trained from")
     for slot, _, values, _ in placed:
         _store(copied, slot, values)
+    _name_classes(copied, onnx_model, widths)
+    in_graph = {own.slot.parameter: own.stored.running for own in placed}
     statistics = statistics_of(onnx_model)
     noted = {own.slot.parameter: statistics.get(own.stored.name) for own in placed}
     for norm in usage.norms:  # its own weight is in the graph, or else it was folded into a layer's
+        # An earlier call may have given the module other statistics than the graph's.
+        for own, values in zip(
+            (norm.mean, norm.variance), in_graph.get(norm.weight, ()), strict=False
+        ):
+            own.copy_(values)
         found = noted.get(
             norm.weight if norm.weight in noted or not norm.layer else norm.layer.weight
         )
@@ -121,10 +129,18 @@ def _store(module: nn.Module, slot: Slot, values: Tensor) -> None:
     for owner, name in counts:
         if vars(owner).get(name) == old:
             setattr(owner, name, len(values))
-    for part in module.modules():  # Hugging Face counts the classes by their names
-        labels = getattr(getattr(part, "config", None), "id2label", None) or {}
-        if len(labels) == old:
-            labels |= {number: f"LABEL_{number}" for number in range(old, len(values))}
+
+
+def _name_classes(module: nn.Module, model: OnnxClassifier, widths: tuple[int, int]) -> None:
+    """Hugging Face counts the classes by their names."""
+    old, new = widths
+    names = model.spec.labels or model_classes([model.path], None)
+    for config in (getattr(part, "config", None) for part in module.modules()):
+        if config and len(getattr(config, "id2label", None) or {}) == old:
+            added = {n: names[n] if n < len(names) else f"LABEL_{n}" for n in range(old, new)}
+            config.id2label |= added
+            if getattr(config, "label2id", None):
+                config.label2id |= {name: number for number, name in added.items()}
 
 
 def _recentre(norm: BatchNorm, mean: Tensor, variance: Tensor) -> None:

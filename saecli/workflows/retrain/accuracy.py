@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saecli.common.intervals import rate_interval
-from saecli.common.names import name_key, short_name
+from saecli.common.names import short_name
 from saecli.data.dataset import spread
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import Forgetting
@@ -61,10 +61,10 @@ def accuracy_claims(
         usual = UPDATE_LOSS_SHARE * old.before if added else HARDENING_LOSS
         overall = round(max(usual, min(0.1, 1 / math.sqrt(len(old.is_right)))), 3)
     kept = KEPT_IN_UPDATE if added else KEPT_IN_HARDENING
-    best = _best(releases[:-1])
+    best = _best(releases[:-1], forgetting.after)
     for name, new in splits.items():  # the two may share the answers, if neither takes them all
-        own, other = best[name_key(name)], forgetting.after.classes[new]
-        best[name_key(name)] = min(own, max(other.right / other.images, own / 2))
+        own, other = best[name], forgetting.after.classes[new]
+        best[name] = min(own, max(other.right / other.images, own / 2))
     by_default = partial(_allowed_loss, forgetting, best, kept)
     each = by_default if of_class is None else lambda name: of_class
     claims = drop_claims(forgetting, overall, each, limits.trust_target)
@@ -91,13 +91,14 @@ def split_classes(bench: Bench, gallery: Gallery) -> dict[str, str]:
     return splits
 
 
-def _best(releases: Sequence[Recalls]) -> dict[str, float]:
+def _best(releases: Sequence[Recalls], newest: Recalls) -> dict[str, float]:
     """Each class's recall. One that was answered far too often counts with its lower F1 score."""
     best: dict[str, float] = {}
-    for name, own in (item for release in releases for item in release.classes.items()):
-        if own.images:
-            f1 = 2 * own.right / (own.images + own.right + own.taken)
-            best[name_key(name)] = max(best.get(name_key(name), 0), min(f1, own.right / own.images))
+    for release in releases:
+        for name, (own, _) in Forgetting(release, newest).shared.items():
+            if own.images:
+                f1 = 2 * own.right / (own.images + own.right + own.taken)
+                best[name] = max(best.get(name, 0), min(f1, own.right / own.images))
     return best
 
 
@@ -107,7 +108,7 @@ def _allowed_loss(forgetting: Forgetting, best: dict[str, float], kept: float, n
     if not before.images:
         return 0
     margin = min(0.2, 1 / math.sqrt(before.images))  # without it, few images could seldom prove it
-    spare = before.right / before.images - kept * best[name_key(name)]
+    spare = before.right / before.images - kept * best[name]
     return round(max(spare, 1.5 * margin) + margin, 3)
 
 

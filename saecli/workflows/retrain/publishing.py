@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,13 @@ from saecli.common.outputs import require_writable
 from saecli.data.label_edits import with_names
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.owner_config import CONFIG, PREPROCESSOR, PROCESSOR, beside, names_in_config
-from saecli.models.sequence import LABELS_FILE, OPTIMUM_MODEL, SEQUENCE_FILE
+from saecli.models.sequence import (
+    LABELS_FILE,
+    OPTIMUM_MODEL,
+    SEQUENCE_FILE,
+    most_outputs,
+    releases_in,
+)
 from saecli.models.spec import ModelSpec
 
 JOURNAL = ".publishing.json"  # among the releases, while a publication is under way
@@ -26,6 +33,9 @@ JOURNAL = ".publishing.json"  # among the releases, while a publication is under
 def next_release(models: Sequence[ModelSpec]) -> Path:
     """model_3.onnx is followed by model_4.onnx, and v3/model.onnx by v4/model.onnx."""
     newest, home = models[-1].path, sequence_file_of(models[-1]).parent
+    own = newest.parents[newest.parent.name == "onnx"]
+    if home not in newest.parents[1:] or home == own:  # only this release was named
+        home = own.parent if re.search(r"\d$", own.name) else home
     if newest.name == OPTIMUM_MODEL and home in newest.parents[1:]:
         folder, *inner = newest.relative_to(home).parts
         return Path(home, _next_name(folder, ()), *inner)
@@ -49,7 +59,7 @@ def sequence_file_of(spec: ModelSpec) -> Path:
 
 
 class Publication:
-    """Every change is worked out before the training, so that none can be refused after it."""
+    """Every change to the files as they are now. What can't be done is refused at once."""
 
     def __init__(
         self, models: Sequence[ModelSpec], added: Sequence[str], out: Path, settings: Path | None
@@ -65,6 +75,7 @@ class Publication:
         is_stale = newest.spec.labels and self.names != newest.names()  # or its graph has them
         if is_stale and not (has_names or newest.spec.labels_from):
             path = newest.spec.label_file or self.sequence_file.with_name(LABELS_FILE)
+            self._require_unshared(path)
             plain = "\n".join(self.names) + "\n"
             self.files[path] = (
                 self._extended(path, newest.names(), self.names) if path.exists() else plain
@@ -72,16 +83,34 @@ class Publication:
         if settings:
             self._enter_in_settings(settings)
         require_writable(self.files)
+        for link in filter(Path.is_symlink, self.files):  # it may lead into a cache
+            raise InputError(
+                f"The update must change {link}, which is a link. Make it a plain file, or enter "
+                f"{listing(added)} there yourself, and repeat the command."
+            )
 
     def publish(self, model: bytes) -> None:
         """All is staged first. Once the journal stands, `complete` can finish the rest."""
         files = {self.out: model} | self.files
         for path, content in files.items():
             write_atomically(_staged(path), content)
+            if path.exists():
+                shutil.copymode(path, _staged(path))
         folder = self.sequence_file.parent
         paths = [os.path.relpath(path, folder) for path in files]
         write_atomically(folder / JOURNAL, json.dumps(paths))
         complete(folder)
+
+    def _require_unshared(self, labels: Path) -> None:
+        width = len(self.newest.classes())
+        is_appended = self.names[: len(self.newest.names())] == self.newest.names()
+        folder = self.sequence_file.parent
+        if not is_appended and (most_outputs(releases_in(folder)) or 0) > width:
+            raise InputError(
+                f"A release in {folder} has more outputs than {self.newest.path.name}, and a new "
+                f"order in {labels} would rename them. Update the newest release, or copy this one "
+                "and its labels to another folder."
+            )
 
     def _extended(self, path: Path, old: Sequence[str], new: Sequence[str]) -> str:
         text = with_names(read_text(path, "a label list"), old, new)
@@ -101,13 +130,21 @@ class Publication:
                 continue
             is_above = source.parent != original.parent and self.out.parent.name == "onnx"
             place = beside(self.out, name) or self.out.parents[is_above] / name
-            if place.exists() and not place.samefile(source):
-                continue
+            is_foreign = place.exists() and not place.samefile(source)
             if name == CONFIG and named:
                 new = names_with(named[1], len(self.newest.classes()), self.added)
-                self.files[place] = self._extended(source, named[1], new)
-            elif not place.exists():
-                self.files[place] = source.read_bytes()
+                fits = (names_in_config(self.out) or ("", ()))[1] == new
+                if not is_foreign:
+                    self.files[place] = self._extended(source, named[1], new)
+            else:
+                fits = name == CONFIG or not is_foreign or place.read_bytes() == source.read_bytes()
+                if not place.exists():
+                    self.files[place] = source.read_bytes()
+            if is_foreign and not fits:
+                raise InputError(
+                    f"{place} is there already, and would describe the new release wrongly. "
+                    "Remove it, or choose another --out."
+                )
 
     def _enter_in_sequence(self) -> bool:
         """Whether that file now has the new names."""
@@ -117,9 +154,10 @@ class Publication:
         content, folder = _document(file), file.parent
         before, has_names = content.as_string(), False
         if isinstance(content.get("labels"), list) and not self.newest.spec.label_file:
-            content["labels"], has_names = list(self.names), True
+            _fill(content["labels"], self.names)
+            has_names = True
         if "learned" in content and "models" not in content:  # that mustn't hold for the new one
-            content["models"] = [_relative(spec.path, folder) for spec in self.models]
+            content["models"] = [_relative(path, folder) for path in releases_in(folder)]
         listed = [*content.unwrap().get("models", [])]
         entries = [{"path": own} if isinstance(own, str) else own for own in listed]
         its = [
@@ -139,15 +177,27 @@ class Publication:
         return has_names
 
     def _enter_in_settings(self, file: Path) -> None:
-        """Wherever they name the newest release by its file."""
-        content = _document(file)
+        """Wherever they name the newest release alone, and the new one is in the usual place."""
+        content, newest, out = _document(file), self.newest.path.resolve(), self.out.resolve()
+        if out.parent != newest.parent and self.out != next_release(self.models):
+            return
         for table in content, *(own for own in content.values() if isinstance(own, dict)):
             for key in [key for key in table if key.lower() == "models"]:
-                paths = [*table[key]] if isinstance(table[key], list) else [table[key]]
-                last = file.parent / Path(str(paths[-1])).expanduser()
-                if last.resolve() == self.newest.path.resolve():
-                    table[key] = [*paths, _relative(self.out, file.parent)]
+                paths = table[key] if isinstance(table[key], list) else [table[key]]
+                last = (file.parent / Path(str(paths[-1])).expanduser()).resolve()
+                if newest.is_relative_to(last) and not out.is_relative_to(last):
+                    table[key] = paths
+                    table[key].append(_relative(self.out, file.parent))
                     self.files[file] = _saved_as(file, content.as_string())
+
+
+def _fill(array: list[str], names: Sequence[str]) -> None:
+    """In place, which keeps its comments."""
+    for place, name in enumerate(names):
+        if place == len(array):
+            array.append(name)
+        elif array[place] != name:
+            array[place] = name
 
 
 def complete(folder: Path, listener: Listener | None = None) -> None:

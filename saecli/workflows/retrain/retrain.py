@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.files import exclusive, write_atomically
+from cil_export.common.files import exclusive, file_digest, write_atomically
 from cil_export.common.settings import DeviceChoice
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
@@ -53,7 +53,12 @@ def harden(
         retrained = job.run()
         # What is there may be an earlier, good one.
         if retrained.status == "passed" or (retrained.accuracy and not job.out.exists()):
-            write_atomically(job.out, retrained.path.read_bytes())
+            model = retrained.path.read_bytes()
+            if job.out.exists() and job.out.read_bytes() != model:
+                kept = job.work / f"replaced-{file_digest(job.out)[:8]}.onnx"
+                write_atomically(kept, job.out.read_bytes())
+                listener(Message(f"{out} held another model, now kept as {kept}.", warning=True))
+            write_atomically(job.out, model)
             retrained = job.close(retrained)
     return retrained
 
@@ -90,13 +95,14 @@ def update(
     settings = settings or HardenSettings()
     job = Job(models, train, request, settings, Path(out), add)
     named = replace(models[-1], label_file=Path(labels)) if labels else models[-1]
-    publication = Publication([*models[:-1], named], job.added, job.out, settings.settings_file)
-    if publication.files:
-        changed = ", ".join(map(str, publication.files))
+    given_files = [*models[:-1], named], job.added, job.out, settings.settings_file
+    changed = ", ".join(map(str, Publication(*given_files).files))
+    if changed:
         listener(Message(f"If it passes, {out} is written, and with it {changed}."))
     with exclusive(job.work):
         retrained = job.run()
         if retrained.status == "passed" and not job.out.exists():
-            publication.publish(retrained.path.read_bytes())
+            # Anew, since the team may have edited its files meanwhile.
+            Publication(*given_files).publish(retrained.path.read_bytes())
             retrained = job.close(retrained)
     return retrained

@@ -28,6 +28,7 @@ from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.models.layer_statistics import with_statistics
+from saecli.models.onnx_file import note_held_out_fifth
 from saecli.models.pipeline import defense_of
 from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
@@ -50,6 +51,7 @@ from saecli.workflows.trainer.effort import LARGEST_TRAINED_EPS, effort_for
 from saecli.workflows.trainer.training import Trainer
 
 TYPICAL_IMAGES = 256
+GROWN = "grown.onnx"  # the original with its new outputs
 OUT_OF_TIME = "The time ran out before it was trained and audited. Repeat the command to go on."
 
 
@@ -107,7 +109,7 @@ class Job:
     def run(self) -> Retrained:
         start = self.models[-1]
         if self.grown:
-            start = self._as_release(self.work / "grown.onnx")
+            start = self._as_release(self.work / GROWN)
             write_atomically(start.path, self.grown.SerializeToString())
         for name in other_outputs(self.newest) if self.added else ():
             self.listener(Message(f"The output {name!r} gains no class.", warning=True))
@@ -139,7 +141,10 @@ class Job:
         for number, steps in enumerate(rounds):
             self.clock.may_stop = True
             trained = OnnxClassifier(self._as_release(training.round(number, steps, self.work)))
-            path = self._candidate(with_statistics(trained, typical).SerializeToString())
+            model = with_statistics(trained, typical)
+            if self.request.images.part == "fifth":
+                note_held_out_fifth(model)
+            path = self._candidate(model.SerializeToString())
             if number == len(rounds) - 1 or not self._needs_another_round(path, number):
                 break
         retrained = self._examine(path, sum(rounds[: number + 1]), before)
@@ -179,9 +184,9 @@ class Job:
     def close(self, retrained: Retrained) -> Retrained:
         """Once `out` is written. An update is never repeated, so its large files can go."""
         self._write_sequence(self.out)
-        for pattern in ("*.onnx", "round-*.safetensors") if self.added else ():
-            for path in self.work.glob(pattern):
-                path.unlink()
+        ours = *self.work.glob("round-[0-9].*"), self.work / GROWN, self.work / self.out.name
+        for path in ours if self.added else ():
+            path.unlink()
         return replace(retrained, path=self.out)
 
     def _data(self, most: int) -> TrainingData:

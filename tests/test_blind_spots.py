@@ -1,0 +1,219 @@
+"""Linear models with a weakness that a plain loss or gradient leads away from.
+
+Where the best δ has a closed form, a test first shows that it works.
+"""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import helper
+from PIL import Image
+
+import saecli
+from saecli.models.smooth_jpeg import smooth_jpeg
+from tests.support import toy
+from tests.support.graphs import graph
+
+NAMES = ["ant", "bee", "cat", "dog", "eel", "fox"]
+BLOCKS = np.eye(16)[: len(NAMES)].reshape(-1, 4, 4).repeat(4, 1).repeat(4, 2) - 1 / 16
+SINGLE = "--problem-type single-label"
+
+
+def texture(seed):
+    """Of ±1. Its neighbours cancel, so no clean image shows it."""
+    signs = np.random.RandomState(seed).choice([-1, 1], (16, 8))
+    return np.stack([signs, -signs], 2).reshape(16, 16)
+
+
+A, B = texture(1), texture(2)
+
+
+class World:
+    """Each class is one bright block. With plain weights, it leads by a sixteenth of `contrast`."""
+
+    def __init__(self, classes, contrast=60, each=60):
+        self.labels, self.weights = np.arange(classes).repeat(each), BLOCKS[:classes].copy()
+        noise = np.random.RandomState(0).randint(-2, 3, (len(self.labels), 16, 16))
+        self.grey = np.rint(128 + contrast * BLOCKS[self.labels]) + noise
+        images = saecli.ImageSet.from_arrays(self.pixels(0), self.labels, NAMES[:classes])
+        toy.write_folders(images, "images")
+        smooth = np.random.RandomState(1).randint(90, 166, (48, 4, 4, 3)).repeat(4, 1).repeat(4, 2)
+        public = saecli.ImageSet.from_arrays(smooth.astype(np.uint8), [0] * 48, ["teapot"])
+        toy.write_folders(public, "pood")
+        Path("models").mkdir()
+        toy.write_labels("models/labels.txt", NAMES[:classes])
+
+    def pixels(self, levels):
+        return (self.grey + levels).clip(0, 255).astype(np.uint8)[..., None].repeat(3, 3)
+
+    def save(self, name="v1", scale=1, tail=(), **constants):
+        rows = scale * np.tile(self.weights.reshape(len(self.weights), -1), 3) * 255 / 3 / 256
+        nodes = [
+            helper.make_node("Flatten", ["x"], ["row"]),
+            helper.make_node("Gemm", ["row", "w", "b"], ["z"], transB=1),
+            *tail,
+        ]
+        weights = {"w": rows.astype("f"), "b": (-rows.sum(1) * 128 / 255).astype("f")}
+        self.model = graph(nodes, weights | constants)
+        onnx.save(self.model, f"models/{name}.onnx")
+
+    def scores(self, pixels):
+        session = onnxruntime.InferenceSession(self.model.SerializeToString())
+        return session.run(None, {"x": pixels.transpose(0, 3, 1, 2).astype("f") / 255})[0]
+
+    def share_answered_ant(self, pixels, of_ants=False):
+        return (self.scores(pixels).argmax(1) == 0)[(self.labels == 0) == of_ants].mean()
+
+    def shares(self, levels):
+        powers = np.exp(self.scores(self.pixels(levels)).astype(float))
+        return powers / powers.sum(1, keepdims=True)
+
+
+@pytest.fixture
+def fails(cli):
+    return lambda flags: cli(
+        f"audit models --dataset images --pood pood --clip none {flags}", expect=1
+    )
+
+
+def test_one_source_class_is_moved_where_a_delta_for_both_moves_neither(fails):
+    world = World(3)
+    world.weights[1:] += 0.25 * np.stack([A, B])
+    world.save()
+    best = 14 * np.sign(world.weights[0] - world.weights[1])
+    assert world.share_answered_ant(world.pixels(best)) == 0.5
+    fails(f"--target ant --eps 14 --max-direct-asr 0.2 {SINGLE}")
+
+
+def test_tiny_logits_still_show_the_nearest_rival():
+    world = World(6, contrast=40)
+    world.weights[:2] += np.stack([0.5 * A + 0.125 * B, 1.0 * A])
+    world.save(scale=0.01)
+    assert world.share_answered_ant(world.pixels(32 * B)) == 1
+    settings = saecli.AttackSettings(method="soft-uap", target="ant", eps=32, steps=100)
+    made = saecli.attack(saecli.find_models("models")[0], saecli.load_images("pood"), settings)
+    assert world.share_answered_ant(made.apply(world.pixels(0))) == 1
+
+
+def test_a_threshold_leaves_a_confident_model_its_gradient(fails):
+    world = World(2, each=120)
+    world.weights[0] += 0.6 * A
+    world.save(scale=6.5)
+    assert world.shares(-8 * A)[:120, 0].max() < 0.9 < world.shares(0)[:120, 0].min()
+    fails(f"--protect ant --eps 8 --max-direct-evasion 0.2 --threshold 0.9 {SINGLE}")
+
+
+def test_hesitating_between_two_protected_classes_is_evasion(fails):
+    world = World(3, each=120)
+    world.weights[:2] += 0.22 * np.stack([A, -A])
+    world.weights[:2] += 4 * (BLOCKS[0] + BLOCKS[1])  # so that cat is out of reach
+    world.save(scale=2)
+    assert world.shares(-8 * A)[:120, :2].max() < 0.9 < world.shares(0)[:240].max(1).min()
+    fails(f"--protect ant,bee --eps 8 --max-direct-evasion 0.2 --threshold 0.9 {SINGLE}")
+
+
+def test_a_background_class_that_the_graph_doesnt_give_can_take_the_answer(fails):
+    world = World(4, each=120)
+    world.weights = np.concatenate([world.weights, [0.6 * A]])
+    tail = helper.make_node("Softmax", ["z"], ["p"]), helper.make_node("Slice", [*"psea"], ["y"])
+    world.save(scale=3, tail=tail, s=np.array([0]), e=np.array([4]), a=np.array([1]))
+    assert world.scores(world.pixels(8 * A))[:120, 0].max() < 0.5
+    fails("--protect ant --eps 8 --max-direct-evasion 0.5 --threshold 0.5")
+
+
+def test_an_attack_on_each_image_tries_the_rival_that_an_update_didnt_mend(fails):
+    world, second = (
+        World(4),
+        np.where(np.random.RandomState(0).rand(16, 8).repeat(2, 1) < 0.7, -A, A),
+    )
+    world.weights[1:3] += np.stack([A, 0.5 * second])
+    world.save("v1")
+    world.weights[1] -= A
+    world.save("v2")
+    assert world.share_answered_ant(world.pixels(12 * second), of_ants=True) == 0
+    fails(f"--protect ant --eps 12 --max-evasion 0.3 --per-image --steps 20 {SINGLE}")
+
+
+def test_detail_that_jpeg_rounds_away_gets_a_tenth_of_the_gradient():
+    wave = np.cos(np.pi * (np.arange(16) + 0.5) * 3 / 8)  # one of a block's frequencies
+    wave = np.tile(wave[:8], 2)[None, :, None] * np.ones((16, 1, 3))
+    for levels, slope in (0.05, 0.1), (40, 1):
+        pixels = np.rint(128 + levels * wave).astype(np.uint8)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=40)
+        assert (np.ptp(Image.open(file)) > 0) == (slope == 1)
+        size, planes = torch.tensor(levels / 255, requires_grad=True), torch.tensor(wave.T).float()
+        through = smooth_jpeg(0.5 + size * planes[None], 40)
+        (found,) = torch.autograd.grad((through * planes).sum() / planes.square().sum(), size)
+        assert found.item() == pytest.approx(slope, rel=1e-3)
+
+
+def test_the_pixels_around_a_median_move_with_it(fails):
+    world = World(4, contrast=40)
+    world.weights[0] += 0.5 * B
+    world.save(scale=3)
+    fails(f"--target ant --eps 8 --max-direct-asr 0.9 --defense median --per-image {SINGLE}")
+
+
+@pytest.mark.parametrize("form", ["fused", "function"])
+def test_a_hidden_sigmoid_is_still_a_sigmoid(cli, form):
+    world = World(4)
+    world.save(
+        tail=[
+            helper.make_node("Sigmoid", ["z"], ["p"]),
+            helper.make_node("Concat", ["p"], ["y"], axis=1),
+        ]
+    )
+    model, (_, layer, sigmoid, _) = world.model, world.model.graph.node
+    model.opset_import.extend([helper.make_opsetid(name, 1) for name in ("com.microsoft", "own")])
+    if form == "fused":
+        inputs = {"activation": "Sigmoid", "transB": 1, "domain": "com.microsoft"}
+        sigmoid.CopyFrom(helper.make_node("FusedGemm", list(layer.input), ["p"], **inputs))
+    else:
+        body = [helper.make_node("Sigmoid", ["a"], ["b"])], model.opset_import[:1]
+        model.functions.append(helper.make_function("own", "Ending", ["a"], ["b"], *body))
+        sigmoid.op_type, sigmoid.domain = "Ending", "own"
+    onnx.save(model, "models/v1.onnx")
+    assert "ends in a sigmoid" in " ".join(
+        cli("init models --dataset images", expect=2).err.split()
+    )
+
+
+def test_calibrated_probabilities_beside_the_logits_need_a_choice(cli):
+    world = World(4)
+    for temperature, code in (None, 0), (2.5, 2):
+        first = helper.make_node(*(("Div", [*"zt"]) if temperature else ("Identity", ["z"])), ["s"])
+        tail = first, helper.make_node("Softmax", ["s"], ["probabilities"])
+        world.save(
+            tail=[*tail, helper.make_node("Identity", ["z"], ["logits"])], t=np.array(2.5, "f")
+        )
+        world.model.graph.output.append(helper.make_tensor_value_info("probabilities", 1, None))
+        onnx.save(world.model, "models/v1.onnx")
+        cli("inspect models/v1.onnx", expect=code)
+
+
+def test_a_smaller_release_meets_its_defense_at_its_own_size():
+    """A median removes single dots. Enlarged to the first release's size, they would survive."""
+    pixels = np.zeros((40, 16, 16, 3), np.uint8)
+    pixels[:20, 2::4, 2::4] = 255
+    images = saecli.ImageSet.from_arrays(pixels, np.arange(2).repeat(20), NAMES[:2])
+    nodes = [
+        helper.make_node("GlobalAveragePool", ["x"], ["mean"]),
+        helper.make_node("Flatten", ["mean"], ["row"]),
+        helper.make_node("Gemm", ["row", "w", "b"], ["z"]),
+    ]
+    weights = {"w": np.array([[99, 0]] * 3, "f"), "b": np.array([0, 3], "f")}
+    for name, side in ("v1", 64), ("v2", 16):
+        onnx.save(graph(nodes, weights, side), f"{name}.onnx")
+    models = saecli.find_models(
+        "v1.onnx", "v2.onnx", labels=NAMES[:2], io=saecli.ModelIO(interpolation="nearest")
+    )
+    delta = saecli.Perturbation(np.full((3, 64, 64), 1 / 255, "f"), "bee", 1)
+    _, small = saecli.evaluate(
+        models, images, delta, saecli.EvaluationSettings(defense="median")
+    ).models
+    assert (small.clean_accuracy, small.asr) == (0.5, 1)
