@@ -378,3 +378,47 @@ def test_a_runs_own_result_isnt_replaced_while_it_is_the_baseline(cli):
     command = EVALUATE.replace(" models", "")
     cli(command)
     assert "overwritten" in cli(f"{command} --baseline sae-run/results/delta.json", expect=2).err
+
+
+def test_accuracy_on_classes_that_came_after_the_baseline_still_counts(cli):
+    Path("models/v2.onnx").unlink()
+    cli(f"{EVALUATE} --json old.json")
+    release("v2", range(90), range(85), range(80), range(90))
+    release("v3", range(90), range(85), range(80), range(30))
+    claims, _ = judged(cli, f"{EVALUATE} --max-accuracy-drop 0.05 --baseline old.json", 1)
+    assert claims["The loss in accuracy since v2.onnx"]["figure"] == 60 / 400
+
+
+def test_evaluate_takes_every_class_of_a_list(cli):
+    cli(f"{EVALUATE} --protect apple,milk --json out.json")
+    assert json.loads(Path("out.json").read_text())["target"] == "apple + milk"
+    assert "one target" in cli(f"{EVALUATE} --target apple,milk", expect=2).err
+
+
+def targets_of(cli, flags):
+    audit = AUDIT.replace("--target apple", "--time-limit 1s --json out.json")
+    cli(f"{audit} {flags}", expect=None)
+    content = json.loads(Path("out.json").read_text())
+    return sorted(content["covered"] + content["uncovered"])
+
+
+def test_a_limit_on_clean_images_takes_no_class_from_all_targets(cli):
+    assert targets_of(cli, "--target all --min-clean-accuracy 0.1") == sorted(NAMES[:4])
+
+
+@pytest.mark.parametrize("old", ["apple", "apple, green"])
+def test_a_new_class_isnt_taken_for_an_old_one_with_the_same_first_word(cli, old):
+    names = [old, *NAMES[1:3], "apple, red"]
+    Path("images/apple").rename(f"images/{old}")
+    Path("images/satsuma").rename("images/apple, red")
+    sequence(*(f'{{path = "v{n}.onnx", labels = {names[: n + 2]}}}' for n in (1, 2)))
+    assert targets_of(cli, "--max-direct-asr 0.9") == sorted(names)
+
+
+def test_a_release_is_judged_on_a_class_that_a_later_one_retires(cli):
+    sequence('"v2.onnx"', '"v1.onnx"')
+    cli(f"{EVALUATE} --images seen --json out.json")
+    assert [own["images"] for own in json.loads(Path("out.json").read_text())["models"]] == [
+        300,
+        200,
+    ]

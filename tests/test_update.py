@@ -219,6 +219,33 @@ def test_a_later_audit_scores_only_the_fifth_that_was_held_out(cli):
     assert scored("images") == 100
 
 
+def test_images_that_are_all_for_testing_are_never_trained_on(cli):
+    shutil.rmtree("images/train")
+    assert "has only test images" in cli(UPDATE, expect=2).err
+
+
+def test_a_linked_folder_of_releases_still_gets_every_file_written(cli):
+    Path("far/away").mkdir(parents=True)
+    Path("models").rename("far/away/models")
+    Path("models").symlink_to("far/away/models")
+    Path("saecli.toml").write_text('models = "models/model_1.onnx"')
+    cli("update --dataset images --steps 200")
+    assert '"models/model_2.onnx"' in Path("saecli.toml").read_text()
+    assert not [*Path().rglob("*.staged")]
+
+
+def test_typed_models_dont_bypass_the_sequence_file_that_is_audited(cli):
+    Path("ours.toml").write_text('models = ["models/model_1.onnx"]')
+    Path("saecli.toml").write_text('models = "ours.toml"')
+    assert "wouldn't get the new one" in cli(UPDATE, expect=2).err
+
+
+def test_a_folder_with_settings_of_its_own_keeps_its_next_release():
+    optimum_folder()
+    Path("models/v1/sequence.toml").write_text("threshold = 0.9")
+    assert next_release(saecli.find_models("models/v1")).parent == Path("models/v1")
+
+
 def test_harden_keeps_the_model_that_it_replaces(cli):
     Path("hardened").mkdir()
     Path("hardened/model_1.onnx").write_bytes(b"an earlier result")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cil_export.common.errors import InputError
-from saecli.common.names import name_key, synonyms
+from saecli.common.names import name_key, short_name, synonyms
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.spec import ModelSpec
 from saecli.threats.goals import GOALS, Goal, Target
@@ -20,7 +20,7 @@ def expand_targets(
     """
     names, spellings = [], set(map(_spelling, learned))
     for text in typed:
-        if _spelling(text) in spellings:
+        if _spelling(text) in spellings or short_name(text) != text:  # as WordNet has it
             names.append(text)
         elif name_key(text) == ALL:
             names += everything or learned

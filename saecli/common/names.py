@@ -96,6 +96,8 @@ class NameIndex:
         for table, key in zip(self._tables, (own_id, *_name_keys(name)), strict=True):
             places = table.get(key, []) if key else []
             places = [p for p in places if not own_id or self.ids[p] in (None, own_id)]
+            if table is self._tables[-1]:  # "apple, rust" is no "apple, scab"
+                places = [p for p in places if _may_be_one(name, self.names[p])]
             if places:
                 return places
         return []
@@ -112,6 +114,11 @@ class NameIndex:
                 "Use distinct names or WordNet ids."
             )
         return places[0] if places else None
+
+
+def _may_be_one(name: str, other: str) -> bool:
+    words, others = ({*map(name_key, synonyms(own))} for own in (name, other))
+    return words <= others or others <= words
 
 
 def _name_keys(name: str) -> tuple[str, str]:

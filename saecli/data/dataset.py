@@ -34,8 +34,8 @@ class ImageSet:
     geometry: Geometry = field(default_factory=Geometry)  # how `read` fits them to a size
     warnings: tuple[str, ...] = ()  # doubts about how they were read, for any result to show
     unread: str = ""  # a file that seems to be one of them, but has no known format or split
-    # Of a source without test images: all of it, or the fifth that is held out in their place.
-    part: Literal["unsplit", "fifth"] | None = None
+    # Of a source with one split: all of it, unless that is a test split; or its held-out fifth.
+    part: Literal["unsplit", "fifth", "fifth of the tests"] | None = None
 
     @classmethod
     def of(

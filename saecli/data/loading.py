@@ -42,23 +42,22 @@ def load_images(
     images, only = _load(source, split, bool(hold_out), listener, model_classes)
     if only is None:
         return images
+    is_test = only in ("test", "val")
     if hold_out:
         if split == "test":
             listener(Message(f"{source} has one split, so about a fifth of it is the test set."))
         is_held = _held(images, hold_out)
         if is_held.all() or not is_held.any():
             raise InputError(f"{source} has too few images to hold some out. Add a test folder.")
-        return (
-            replace(images.select(is_held), part="fifth")
-            if split == "test"
-            else images.select(~is_held)
-        )
+        if split == "train":
+            return images.select(~is_held)
+        return replace(images.select(is_held), part="fifth of the tests" if is_test else "fifth")
     if split == "test" and only == "train":
         text = f"{source} has no test images with labels, so its training images are used."
         listener(Message(text, warning=True))
     elif split == "test" and only == "" and images.class_names:
         listener(Message(f"{source} has no splits, so any training images in it are used too."))
-    return replace(images, part="unsplit") if only in ("", "train") else images
+    return images if is_test else replace(images, part="unsplit")
 
 
 def fifth_of(images: ImageSet) -> ImageSet:

@@ -59,6 +59,10 @@ class Outputs:
     def outputs_of(self, names: Sequence[str]) -> list[int]:
         return [output for output in map(self.output_of, names) if output >= 0]
 
+    def outputs_for(self, classes: tuple[str, ...]) -> np.ndarray:
+        """For each of another release's classes, or −1."""
+        return _matched(classes, self.classes)
+
     def has_learned(self, name: str) -> bool:
         return self.output_of(name) in self.learned
 

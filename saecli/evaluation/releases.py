@@ -76,7 +76,7 @@ class Releases:
                 listener(Message(_ONLY_A_FIFTH.format(models[number].path.name, images.origin)))
         self.names = release_names(tuple(str(spec.path) for spec in models))
         self.placements = placements(models, self.outputs)
-        self.newest = self.outputs[-1]  # its classes choose the images
+        self._every = self.outputs  # their classes choose the images, also after `until`
         self.images, self.warnings = _usable_images(images, self.outputs, settings)
         self.left_out = left_out(self.outputs, self.images, len(images) - len(self.images))
         self.practice_rows = np.empty(0, int)  # test images that serve an attacker as examples
@@ -138,22 +138,27 @@ class Releases:
         return goal.respelled(lambda names: map(self._known_class, names))
 
     def _known_class(self, name: str) -> str:
-        for outputs in self.outputs:
-            if outputs.has_learned(name):
-                return outputs.classes[outputs.output_of(name)]
+        """The newest release that has it says which class it is, and the oldest spells it."""
+        knowing = [outputs for outputs in self.outputs if outputs.has_learned(name)]
+        for outputs in knowing:
+            output = outputs.outputs_for(knowing[-1].classes)[knowing[-1].output_of(name)]
+            if output >= 0:
+                return outputs.classes[output]
         names = self.outputs[-1].names
         raise InputError(f"None of the models has learned {names[find_class(name, names)]!r}.")
 
     def counted(self, goal: Goal, images: ImageSet, number: int) -> np.ndarray:
         """The images that are in that release's rate."""
-        return self._counted(goal, images, self.outputs[number])
+        return self._counted(goal, images, self.outputs[number].truth(images) >= 0)
 
     def tried(self, goal: Goal, images: ImageSet) -> np.ndarray:
         """The images that are attacked."""
-        return self._counted(goal, images, self.newest)
+        return self._counted(goal, images, self._learned_by_any(images))
 
-    def _counted(self, goal: Goal, images: ImageSet, outputs: Outputs) -> np.ndarray:
-        are_learned = outputs.truth(images) >= 0
+    def _learned_by_any(self, images: ImageSet) -> np.ndarray:
+        return np.any([outputs.truth(images) >= 0 for outputs in self._every], 0)
+
+    def _counted(self, goal: Goal, images: ImageSet, are_learned: np.ndarray) -> np.ndarray:
         counted = goal.counted(Labels(partial(is_of, images), are_learned))
         return counted & are_learned if self.settings.images == "seen" else counted
 
@@ -165,13 +170,10 @@ class Releases:
 
     def _draw_for(self, goal: Goal) -> ImageSet:
         matters = self.tried(goal, self.images) | is_of(self.images, goal.classes)
-        is_learned = np.any([outputs.truth(self.images) >= 0 for outputs in self.outputs], 0)
+        if self.settings.images == "seen":
+            matters &= self._learned_by_any(self.images)
         if goal.examples:
             matters &= ~np.isin(self.images.rows, self.practice_rows)
-        elif matters.any():  # clean accuracy is taken on these too, also of a retired class
-            matters |= is_learned
-        if self.settings.images == "seen":
-            matters &= is_learned
         if not matters.any():
             wanted = listing(goal.examples or goal.classes) or "the newest release's classes"
             raise InputError(f"{self.images.origin} has no test image of {wanted}.")

@@ -259,7 +259,7 @@ class StoredAudit:
     path: Path
     results: dict[object, Result] = field(default_factory=dict)
     searches: list[dict[str, Any]] = field(default_factory=list)
-    had_limits: bool = False
+    had_limits: bool = False  # on an attack's rate
     recalls: list[Recalls] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
 
@@ -273,8 +273,9 @@ class StoredAudit:
                 stored.add(Result.model_validate(result))
             stored.searches = [each for each in content.get("searches", []) if each["is_whole"]]
             stored.recalls = [*map(Recalls.model_validate, content.get("recalls", []))]
-            stored.had_limits = content["status"] is not None
             stored.settings = dict(content.get("settings", {}))
+            gate = stored.settings.get("gate")
+            stored.had_limits = bool(Gate(**gate).rate_limits if gate else content["status"])
         if not stored.results:
             raise InputError(f"The baseline {path} holds no attack's figure. Store a new one.")
         return stored

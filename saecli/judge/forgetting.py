@@ -50,9 +50,10 @@ def forgetting_claims(
     limit = gate.max_recall_drop
     of_class = None if limit is None else lambda name: limit
     claims = drop_claims(whole, gate.max_accuracy_drop, of_class, gate.trust_target)
-    if latest and of_class and whole.shared:
-        newer = [name for name in latest.shared if name not in whole.shared]
-        claims += _class_claims(latest, newer, of_class, gate.trust_target)
+    newer = [name for name in latest.shared if name not in whole.shared] if latest else []
+    if latest and newer and whole.shared:
+        claims += drop_claims(latest, gate.max_accuracy_drop, None, gate.trust_target)
+        claims += _class_claims(latest, newer, of_class, gate.trust_target) if of_class else []
     return claims
 
 

@@ -165,6 +165,11 @@ class _Growth(NamedTuple):
                 attribute.strings.extend(name.encode() for name in self.names)
             if len(attribute.ints) == self.classes:
                 first = max(attribute.ints) + 1
+                if first - min(attribute.ints) != self.classes:
+                    raise InputError(
+                        f"The model's {node.op_type} gives each class an id of your own, and "
+                        "saecli can't know the new classes' ids. Export the model without that step."
+                    )
                 attribute.ints.extend(range(first, first + len(self.names)))
 
     def label_text(self, text: str, origin: object) -> str:

@@ -88,6 +88,10 @@ def find_models(
     return specs
 
 
+def listed_in(sequence: Path) -> list[Path]:
+    return [sequence.parent / entry.path for entry in _read(sequence).models]
+
+
 def write_sequence(path: Path, models: Sequence[ModelSpec]) -> None:
     """A sequence file that declares all that `models` do."""
     entries = []

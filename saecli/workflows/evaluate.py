@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.settings import DeviceChoice
+from saecli.attacks.targets import with_classes_expanded
+from saecli.common.names import listing
 from saecli.data.dataset import ImageSet
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import measure_recalls
@@ -61,7 +64,10 @@ def _claims(
     """By threat. δ's own comes first, and any other is there because a limit implies its goal."""
     require_an_earlier_release(gate, len(releases))
     limits, names, claims = gate.rate_limits, releases.names, {}
-    own = releases.known_goal(perturbation.threat.goal)
+    learned = [name for outputs in releases.outputs for name in outputs.learned_names]
+    own = releases.known_goal(with_classes_expanded(perturbation.threat.goal, learned))
+    if own.has_target and own.classes[1:]:
+        raise InputError(f"One δ has one target, not {listing(own.classes)}. Give one --target.")
     for goal in dict.fromkeys([own, *goals_implied_by(limits)]):
         threat = perturbation.threat.with_(goal=goal, channel=releases.channel(-1))
         settings = goal.limit, *goal.mean_limits, goal.direct_limit

@@ -73,10 +73,10 @@ def _say_unrecognised(bench: Bench, claims: list[Claim], gate: Gate, listener: L
     if gate.trust_target or not goals:
         return
     releases, gallery, names = bench.releases, bench.gallery(next(iter(goals))), []
-    number, truth = len(releases) - 1, releases.newest.truth(gallery.images)
+    number, truth = len(releases) - 1, releases.outputs[-1].truth(gallery.images)
     answers = bench.answers(releases.pipeline(number), gallery)
     for goal in goals:
-        wanted = releases.newest.outputs_of(goal.classes)
+        wanted = releases.outputs[-1].outputs_of(goal.classes)
         recall, is_own, _ = meaning_of(releases, number, wanted, truth, answers)
         if wanted and (recall or 0) < MIN_RECOGNITION and not is_own:
             names.append(goal.name)

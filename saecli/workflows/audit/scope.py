@@ -45,7 +45,7 @@ def threats_for(
 ) -> list[Threat]:
     """A goal is attacked by each attacker whose release has it."""
     threats = []
-    for goal in _goals(releases, attack, settings, gate.limits, comparison):
+    for goal in _goals(releases, attack, settings, gate.rate_limits, comparison):
         for constraint in constraints_for(attack, settings):
             threat = Threat(goal=goal, constraint=constraint, channel=releases.channel(-1))
             for release, number in _ATTACKERS:

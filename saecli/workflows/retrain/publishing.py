@@ -22,6 +22,7 @@ from saecli.models.sequence import (
     LABELS_FILE,
     OPTIMUM_MODEL,
     SEQUENCE_FILE,
+    listed_in,
     most_outputs,
     releases_in,
 )
@@ -34,8 +35,9 @@ def next_release(models: Sequence[ModelSpec]) -> Path:
     """model_3.onnx is followed by model_4.onnx, and v3/model.onnx by v4/model.onnx."""
     newest, home = models[-1].path, sequence_file_of(models[-1]).parent
     own = newest.parents[newest.parent.name == "onnx"]
-    if home not in newest.parents[1:] or home == own:  # only this release was named
-        home = own.parent if re.search(r"\d$", own.name) else home
+    has_own_files = any((home / name).exists() for name in (SEQUENCE_FILE, LABELS_FILE))
+    if home in (own, newest.parent) and re.search(r"\d$", own.name) and not has_own_files:
+        home = own.parent  # only this release's folder was named
     if newest.name == OPTIMUM_MODEL and home in newest.parents[1:]:
         folder, *inner = newest.relative_to(home).parts
         return Path(home, _next_name(folder, ()), *inner)
@@ -97,7 +99,7 @@ class Publication:
             if path.exists():
                 shutil.copymode(path, _staged(path))
         folder = self.sequence_file.parent
-        paths = [os.path.relpath(path, folder) for path in files]
+        paths = [_relative(path, folder) for path in files]
         write_atomically(folder / JOURNAL, json.dumps(paths))
         complete(folder)
 
@@ -164,7 +166,7 @@ class Publication:
             own for own in entries if (folder / own["path"]).resolve() == self.newest.path.resolve()
         ]
         if its:
-            entry = {key: own for key, own in its[0].items() if key != "learned"}
+            entry = {key: own for key, own in its[-1].items() if key != "learned"}
             entry["path"] = _relative(self.out, folder)
             if "learned" in content:
                 entry["learned"] = len(self.newest.classes()) + len(self.added)
@@ -185,10 +187,19 @@ class Publication:
             for key in [key for key in table if key.lower() == "models"]:
                 paths = table[key] if isinstance(table[key], list) else [table[key]]
                 last = (file.parent / Path(str(paths[-1])).expanduser()).resolve()
+                if last.suffix.lower() == ".toml" and last != self.sequence_file.resolve():
+                    self._require_unlisted(last, file)
                 if newest.is_relative_to(last) and not out.is_relative_to(last):
                     table[key] = paths
                     table[key].append(_relative(self.out, file.parent))
                     self.files[file] = _saved_as(file, content.as_string())
+
+    def _require_unlisted(self, sequence: Path, settings: Path) -> None:
+        if self.newest.path.resolve() in map(Path.resolve, listed_in(sequence)[-1:]):
+            raise InputError(
+                f"{settings} audits the releases of {sequence.name}, which wouldn't get the new "
+                "one. Name that file in place of the models, or name none."
+            )
 
 
 def _fill(array: list[str], names: Sequence[str]) -> None:
@@ -227,7 +238,11 @@ def _staged(path: Path) -> Path:
 
 
 def _relative(path: Path, folder: Path) -> str:
-    return Path(os.path.relpath(path, folder)).as_posix()
+    """Out of a linked folder, ".." leads elsewhere than it seems to."""
+    relative = os.path.relpath(path, folder)
+    if (folder / relative).resolve() != path.resolve():
+        relative = os.path.relpath(path.resolve(), folder.resolve())
+    return Path(relative).as_posix()
 
 
 def _document(file: Path) -> Any:

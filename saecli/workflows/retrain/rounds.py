@@ -78,6 +78,11 @@ class Job:
         if not models or out.suffix.lower() != ".onnx":
             raise InputError(f"Give the models, and an --out that ends in .onnx, not {out}.")
         require_writable([out], [spec.path for spec in models])
+        if request.images.part == "fifth of the tests":
+            raise InputError(
+                f"{train.origin} has only test images, and later audits would score those that "
+                "were trained on. Add a train folder beside them."
+            )
         for doubt in order_doubts(models, request.gate):
             raise InputError(doubt.as_check().detail)
         own = settings.model_dump(include=set(WITHOUT_FORGETTING), exclude_none=True)
@@ -186,7 +191,7 @@ class Job:
         self._write_sequence(self.out)
         ours = *self.work.glob("round-[0-9].*"), self.work / GROWN, self.work / self.out.name
         for path in ours if self.added else ():
-            path.unlink()
+            path.unlink(missing_ok=True)
         return replace(retrained, path=self.out)
 
     def _data(self, most: int) -> TrainingData:
