@@ -4,6 +4,7 @@ Where the best δ has a closed form, a test first shows that it works.
 """
 
 import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,11 @@ from onnx import helper
 from PIL import Image
 
 import saecli
+from cil_export.common.images import Geometry
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.pipeline import View
 from saecli.models.smooth_jpeg import smooth_jpeg
+from saecli.models.surrogate import Surrogate
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -217,3 +222,68 @@ def test_a_smaller_release_meets_its_defense_at_its_own_size():
         models, images, delta, saecli.EvaluationSettings(defense="median")
     ).models
     assert (small.clean_accuracy, small.asr) == (0.5, 1)
+
+
+def test_a_class_that_takes_every_public_image_doesnt_hide_the_real_rivals(fails):
+    """Against fox the best δ is B, which helps the real classes as much as ant."""
+    world = World(6)
+    world.weights[0] += 0.6 * A
+    world.weights[5] += 0.6 * A - 0.3 * B + 4 * (BLOCKS[5] - BLOCKS[:5].sum(0))
+    world.weights[:5] += 0.3 * B
+    world.save(scale=4)
+    assert world.share_answered_ant(world.pixels(8 * A)) == 0.8
+    fails(f"--target ant --eps 8 --max-direct-asr 0.5 {SINGLE}")
+
+
+def test_the_largest_class_is_attacked_by_itself_for_any_wrong_answer(cli):
+    world = World(4)
+    world.save()
+    for path in [path for name in ("ant", "cat", "dog") for path in Path("images", name).iterdir()][
+        ::2
+    ]:
+        path.unlink()
+    flags = f"--untargeted --eps 1 --steps 4 --json a.json {SINGLE}"
+    cli(f"audit models --dataset images --pood pood --clip none {flags}")
+    attacks = json.loads(Path("a.json").read_text())["direct"][0]["support"]["attacks"]
+    assert [name for name in attacks if name.startswith("from")] == [
+        f"from bee to one class, {rank}" for rank in (1, 2, 3)
+    ]
+
+
+@pytest.mark.parametrize("inner", ["Softmax", "Sigmoid", "layer"])
+def test_a_head_that_squashes_twice_keeps_a_weak_classs_gradient(inner):
+    world = World(4)
+    tail = [helper.make_node(inner.replace("layer", "Softmax"), ["z"], ["p"])]
+    tail += [helper.make_node("MatMul", ["p", "m"], ["s"])] * (inner == "layer")
+    tail.append(helper.make_node("Softmax", tail[-1].output, ["y"]))
+    world.save(scale=20, tail=tail, m=5 * np.eye(4, dtype="f"))
+    images = torch.tensor(world.pixels(0)[60:61]).permute(0, 3, 1, 2) / 255
+    surrogate = Surrogate(OnnxClassifier(saecli.find_models("models")[0]), (16, 16), 1)
+    logits = surrogate(images.requires_grad_()).logits
+    (gradient,) = torch.autograd.grad(logits[0, 0] - logits[0, 1], images)
+    wanted = world.weights[0] - world.weights[1]
+    assert (gradient[0, 0].sign().numpy() == np.sign(wanted))[wanted != 0].all()
+    assert gradient.abs().max() > 1
+
+
+def test_a_sum_of_shares_is_a_probability():
+    world = World(4)
+    tail = helper.make_node("Softmax", ["z"], ["p"]), helper.make_node("MatMul", ["p", "m"], ["y"])
+    world.save(scale=0.3, tail=tail, m=np.eye(4, 1, dtype="f"))
+    (spec,) = saecli.find_models("models", labels=["safe", "ant"], io=saecli.ModelIO(threshold=0.6))
+    assert 0.45 < world.scores(world.pixels(0))[:60].min() < 0.6
+    assert not OnnxClassifier(spec).answers(world.pixels(0)[:60]).any()
+
+
+def test_sigmoids_are_preferred_to_the_logits_beside_them():
+    world = World(4)
+    ends = ("Sigmoid", "probs"), ("Identity", "logits")
+    world.save(tail=[helper.make_node(kind, ["z"], [name]) for kind, name in ends])
+    world.model.graph.output.append(helper.make_tensor_value_info("probs", 1, None))
+    onnx.save(world.model, "models/v1.onnx")
+    assert OnnxClassifier(saecli.find_models("models")[0]).signature.output == "probs"
+
+
+@pytest.mark.parametrize(("side", "window"), [(224, slice(0, 512)), (256, slice(32, 480))])
+def test_delta_covers_all_that_the_model_sees_of_an_upload(side, window):
+    assert View(Geometry(), (224, 224), f"resize={side}").window((512, 512)) == (window, window)

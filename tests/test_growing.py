@@ -146,6 +146,9 @@ def test_names_in_the_graph_grow():
     assert list(session.run(["by_name"], {"x": grown.prepare(PIXELS)})[0][0]) == [*"abcde", *NEW]
     encoder = next(n for n in onnx.load(grown.path).graph.node if n.op_type == "LabelEncoder")
     assert [len(part.ints) + len(part.strings) for part in encoder.attribute] == [7, 7]
+    proto.graph.node[-1].attribute[0].ints[-1] = 409
+    with pytest.raises(InputError, match="an id of your own"):
+        grown_from(opened(proto))
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ class Focus(NamedTuple):
 
     aim: int | None = None  # the one answer to go for, of several that would do
     source: int | None = None  # the one class whose images are to be moved
+    is_linear: bool = False  # the attacker's images show little of it, so the loss never flattens
 
 
 WHOLE_GOAL = Focus()
@@ -45,12 +46,11 @@ class Objective:
     answerable: Tensor
     named: list[int]  # `outputs`, as places in `answerable`
     truth: Callable[[], Tensor]  # likewise, each pool image's class
-    aim: int | None = None  # likewise, and as in `Focus`
-    source: int | None = None
+    focus: Focus = WHOLE_GOAL  # likewise
 
     @property
     def key(self) -> str:
-        return key_of(self.model.pipeline, self.goal, self.outputs, self.aim, self.source)
+        return key_of(self.model.pipeline, self.goal, self.outputs, self.focus)
 
     @classmethod
     def of(
@@ -66,8 +66,10 @@ class Objective:
             outputs = torch.tensor(_true_outputs(model, np.arange(len(model.pool))))
             return torch.searchsorted(answerable, outputs.to(answerable.device))
 
-        places = (None if own is None else model.answerable.index(own) for own in focus)
-        return cls(model, goal, outputs, answerable, named, truth, *places)
+        aim, source = (own if own is None else model.answerable.index(own) for own in focus[:2])
+        return cls(
+            model, goal, outputs, answerable, named, truth, focus._replace(aim=aim, source=source)
+        )
 
     def __call__(self, images: Tensor, indices: Tensor | None = None) -> Contest:
         """`indices` are the images' places in the pool."""
@@ -97,13 +99,14 @@ class Objective:
                 raise InputError(f"For {self.goal.flag}, call objective(images, indices).")
             return self.truth()[indices]
 
-        if self.source is not None and self.goal.has_target:  # public images show no such class
-            own, rival = (logits[:, place, None] for place in (self.named[0], self.source))
-            return Contest(own, rival, 1)
-        if self.source is not None:
-            logits = logits.where((truth() == self.source)[:, None], logits.detach())
-        if self.aim is not None:
-            return Scores(logits, self.model.head, [self.aim], truth).for_named_classes()
+        aim, source, is_linear = self.focus
+        if source is not None and is_linear:
+            own = self.named[0] if aim is None else aim
+            return Contest(logits[:, own, None], logits[:, source, None], 1)
+        if source is not None:
+            logits = logits.where((truth() == source)[:, None], logits.detach())
+        if aim is not None:
+            return Scores(logits, self.model.head, [aim], truth).for_named_classes()
         return self.goal.contest(Scores(logits, self.model.head, self.named, truth))
 
 

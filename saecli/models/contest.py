@@ -32,10 +32,10 @@ class Contest(NamedTuple):
         """Negative once the attack has succeeded."""
         return self.pull * (self.rivals.amax(1) - self.own.amax(1))
 
-    def logit_loss(self) -> Tensor:
+    def logit_loss(self, runner_up_weight: float = RUNNER_UP_WEIGHT) -> Tensor:
         """Mostly against the mean rival: the nearest one differs from model to model."""
         rivals = self.rivals.clamp(min=MASKED)
-        rival = rivals.mean(1).lerp(rivals.amax(1), RUNNER_UP_WEIGHT)
+        rival = rivals.mean(1).lerp(rivals.amax(1), runner_up_weight)
         return self.pull * (rival - self.own.amax(1))
 
     def log_odds(self) -> Tensor:

@@ -73,8 +73,7 @@ class Differentiable:
         """As a matrix for each axis: from an image to its photo, and from the upload back."""
         pipeline, size = self.pipeline, self.pipeline.simulated_size
         assert size
-        for step, value in pipeline.channel.steps:
-            size = with_shorter_side(size, value) if step == "resize" else size
+        size = pipeline.view.uploaded_size(size)
         placing, fitting = [], []
         for axis, centres in enumerate(pixel_centres(pipeline.view, size)):
             placing.append(np.eye(pipeline.size[axis])[pipeline.photo_sources[axis]])

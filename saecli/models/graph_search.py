@@ -171,11 +171,14 @@ def find_last_layer(graph: onnx.GraphProto, image: str, logits: str) -> onnx.Nod
 
 
 def operators_after_last_layer(graph: onnx.GraphProto, output: str) -> set[str]:
+    """With a softmax just before it, whose shares that layer may only be summing."""
     wanted, operators = {output}, set()
     for node in reversed(graph.node):
         if wanted.intersection(node.output):
             wanted.update(() if is_layer(node) else node.input)
             operators.add(_ending(node))
+            if is_layer(node) and find_logits(graph, node.input[0])[1] == "Softmax":
+                operators.add("Softmax")
     return operators
 
 

@@ -168,7 +168,7 @@ class _Growth(NamedTuple):
                 if first - min(attribute.ints) != self.classes:
                     raise InputError(
                         f"The model's {node.op_type} gives each class an id of your own, and "
-                        "saecli can't know the new classes' ids. Export the model without that step."
+                        "saecli can't know the new ones. Export the model without that step."
                     )
                 attribute.ints.extend(range(first, first + len(self.names)))
 

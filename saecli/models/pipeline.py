@@ -55,13 +55,19 @@ class View(NamedTuple):
     def fitted(self, photo: np.ndarray) -> np.ndarray:
         return np.asarray(self.geometry.fit(Image.fromarray(photo), self.size))
 
+    def uploaded_size(self, size: Size) -> Size:
+        for step, value in upload_steps(self.upload):
+            size = with_shorter_side(size, value) if step == "resize" else size
+        return size
+
     def window(self, photo_size: Size) -> tuple[slice, ...]:
-        """The rows and columns of a photo that reach the model."""
-        spans = []
-        for side, centres in zip(photo_size, pixel_centres(self, photo_size), strict=True):
-            half_pixel = np.diff(centres).mean() / 2 if len(centres) > 1 else side / 2
-            start, stop = centres[0] + 0.5 - half_pixel, centres[-1] + 0.5 + half_pixel
-            spans.append(slice(max(0, round(start)), min(side, round(stop))))
+        """The rows and columns of a photo that reach the model. The upload decides the crop."""
+        spans, size = [], self.uploaded_size(photo_size)
+        for side, after, centres in zip(photo_size, size, pixel_centres(self, size), strict=True):
+            half_pixel = np.diff(centres).mean() / 2 if len(centres) > 1 else after / 2
+            ends = centres[0] + 0.5 - half_pixel, centres[-1] + 0.5 + half_pixel
+            start, stop = (round(end * side / after) for end in ends)
+            spans.append(slice(max(0, start), min(side, stop)))
         return tuple(spans)
 
     def sent(

@@ -7,7 +7,14 @@ import onnx
 
 from cil_export.common.errors import InputError
 from cil_export.common.images import MAX_SIDE, Size
-from saecli.models.graph_search import PASSING, SQUASHING, dimensions, fed_inputs, source_of
+from saecli.models.graph_search import (
+    PASSING,
+    SQUASHING,
+    dimensions,
+    fed_inputs,
+    find_logits,
+    source_of,
+)
 from saecli.models.onnx_file import OnnxFile
 from saecli.models.spec import Layout, ModelIO
 
@@ -108,14 +115,12 @@ def _choose_output(file: OnnxFile, wanted: str | None) -> str:
         candidates = [name for usual in _SCORE_NAMES for name in names if name.lower() == usual]
     shapes = {value.name: dimensions(value) for value in outputs}
     # Calibrated probabilities give other answers than the logits beside them.
-    sources = {
-        source_of(file.outline.graph, name, _SAME_SCORES)
-        for name in candidates
-        if shapes[name][1:] == shapes[candidates[0]][1:]
-    }
+    alike = [name for name in candidates if shapes[name][1:] == shapes[candidates[0]][1:]]
+    sources = {source_of(file.outline.graph, name, _SAME_SCORES) for name in alike}
     if len(sources) != 1:
         shown = ", ".join(f"{value.name} {dimensions(value)}" for value in outputs)
         raise InputError(
             f"{file.path} has the outputs {shown}. Name the class scores with --output."
         )
-    return candidates[0]
+    # Of logits alone, nothing would show that a threshold is for their sigmoids.
+    return max(alike, key=lambda name: find_logits(file.outline.graph, name)[1] == "Sigmoid")

@@ -69,6 +69,19 @@ def unsaturate_members(graph: onnx.GraphProto, image: str, output: str) -> None:
             summed[name] = summed.get(name, True) and (is_sum or all(reached))
 
 
+def unsaturate_inner(graph: onnx.GraphProto, logits: str) -> None:
+    """In place, for a head that squashes twice, or whose last layer reads a softmax's shares."""
+    producers, kinds = search.producers_of(graph), ["Softmax", "Sigmoid"]
+    node = producers.get(search.source_of(graph, logits, search.PASSING))
+    if node and search.is_layer(node):
+        node, kinds = (
+            producers.get(search.source_of(graph, node.input[0], search.PASSING)),
+            kinds[:1],
+        )
+    if node and node.op_type in kinds:
+        node.domain = "saecli"
+
+
 def find_quantisation(model: onnx.ModelProto, output: str) -> tuple[float, float] | None:
     """The step and the zero point of an output that is given in whole numbers."""
     graph = model.graph

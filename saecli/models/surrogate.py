@@ -18,7 +18,7 @@ from saecli.models.graph_cleanup import normalise, simplify
 from saecli.models.interpreter import Interpreter, to_torch
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.preprocessing import LUMA
-from saecli.models.squashing import Mixture, unsaturate_members
+from saecli.models.squashing import Mixture, unsaturate_inner, unsaturate_members
 
 
 class Unattackable(InputError):
@@ -96,6 +96,8 @@ class Surrogate:
         graph, self.layers = self._clean_graph(layers), layers
         if not (self.removed or self.mixture or self.weights):
             unsaturate_members(graph.graph, self.model.signature.input, self.logits_name)
+        if (self.removed or not self.model.head.squashed_by) and not (self.mixture or self.weights):
+            unsaturate_inner(graph.graph, self.logits_name)
         self.network, file = Interpreter(graph), self.model.file
         for tensor in file.left_outside():
             self.network.constants[tensor.name] = to_torch(file.loaded(tensor))

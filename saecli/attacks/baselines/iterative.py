@@ -18,9 +18,9 @@ def by_gradients(
     pipeline: Pipeline,
     objective: Objective,  # asked for so that a model without gradients is refused now
 ) -> PerImageAttack:
-    if objective.aim is None:
+    if objective.focus.aim is None:
         return pack(settings, threat, objective.outputs, pipeline)
-    output = pipeline.answerable[objective.aim]
+    output = pipeline.answerable[objective.focus.aim]
     aimed = threat.with_(goal=Target(classes=(pipeline.model.classes()[output],)))
     return pack(settings, aimed, [output], pipeline)
 

@@ -22,6 +22,8 @@ class Uap(Universal):
         unit = model.logit_spread if settings.loss == "margin" else 1
 
         def loss(contest: Contest) -> Tensor:
+            if objective.focus.is_linear:
+                return contest.logit_loss(runner_up_weight=0)
             if settings.loss == "cross-entropy":
                 return contest.cross_entropy()
             # Flat on both sides, so that it spends itself on the images that can still be won.

@@ -116,8 +116,11 @@ class Attackers:
         attacker, threat, aim = self.of(case), self.attacked(case), None
         if member.aim is not None:
             rivals = attacker.rivals(threat, settings.under(threat))
+            rivals = [output for output in rivals if output != member.source]
             aim = rivals[member.aim % len(rivals)] if rivals else None
-        return AttackRun(attacker, threat, settings, start, Focus(aim, member.source))
+        return AttackRun(
+            attacker, threat, settings, start, Focus(aim, member.source, member.is_linear)
+        )
 
     def make(
         self, case: Case, start: AnyPerturbation | None = None, purpose: str = PURPOSES[0]

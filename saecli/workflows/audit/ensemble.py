@@ -20,6 +20,7 @@ LAST_STAGE = 16
 TRUSTED_SHARE = 1 / 6  # of the usual steps. If --steps allows fewer, no figure supports a pass
 PLAIN_STEPS = 400
 MOST_AIMS = 10  # rivals, for a goal that any of them serves
+AIMS_FROM_A_SOURCE = 4
 AIMED_SHARE = 1 / 4
 # On a CPU, more steps on fewer images go further, unless --steps allows only so many.
 SMALL_BATCH, USUAL_BATCH = 4, 16
@@ -64,6 +65,7 @@ class Member(NamedTuple):
     hardens: Effort | None = None  # its own copy of f_1 first, and attacks that
     aim: int | None = None  # the one rival that it goes for, by rank
     source: int | None = None  # the one class whose images it goes for, by output
+    is_linear: bool = False  # it raises its answer's logit against the mean rival, or the source
     grows: bool = False  # its batch, in long stages
 
     @property
@@ -118,14 +120,17 @@ class Ensembles(NamedTuple):
     ) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'.
 
-        `sources` are the outputs of the classes that each make up much of the rate's images.
+        `sources` are the outputs of the classes that each make up much of the rate's images,
+        the largest first.
         """
         if threat.constraint.is_universal:
             plain = self._staged(_FLAT, AIMED_SHARE)
             members = self._universal(threat) + self._aimed(plain, threat.goal)
-            members += [
-                plain._replace(name=f"from {name}", source=n) for name, n in sources.items()
-            ]
+            members += self._from_sources(plain, threat.goal, sources)
+            # Public images may all get one answer, such as "other", which hides the real rivals.
+            has_lead_loss = any(member.name == "SAE+" for member in members)
+            if threat.goal.has_target and self.classes > 2 and not has_lead_loss:
+                members.append(plain._replace(name="lead over the mean", is_linear=True))
         else:
             members = self._per_image(threat)
         if threat.knowledge.is_informed:  # who still has the public images
@@ -173,6 +178,20 @@ class Ensembles(NamedTuple):
         rivals = 0 if goal.has_target else min(MOST_AIMS, self.classes - len(goal.classes))
         ranks = range(rivals if rivals > 1 else 0)
         return [plain._replace(name=f"one class, {rank + 1}", aim=rank) for rank in ranks]
+
+    def _from_sources(self, plain: Member, goal: Goal, sources: dict[str, int]) -> list[Member]:
+        """Public images show no such class, so there one logit is raised against the source's."""
+        members = [
+            plain._replace(name=f"from {name}", source=output, is_linear=not goal.examples)
+            for name, output in sources.items()
+        ]
+        if goal.classes:
+            return members
+        return [
+            largest._replace(name=f"{largest.name} to one class, {rank + 1}", aim=rank)
+            for largest in members[:1]
+            for rank in range(min(AIMS_FROM_A_SOURCE, self.classes - 1))
+        ]
 
     def _on_a_hardened_copy(self, threat: Threat) -> list[Member]:
         """At the usual ε and below, that gains nothing."""

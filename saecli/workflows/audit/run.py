@@ -1,10 +1,9 @@
 """Making each case's perturbation, and measuring it on every judged release."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-
-import numpy as np
 
 from saecli.attacks.loop import Work, alone
 from saecli.common.budget import LEVELS
@@ -89,10 +88,11 @@ class Run:
         releases, goal = self.releases, threat.goal
         outputs, images = releases.outputs[self.numbers(threat)[0]], releases.sample_for(goal)
         truth = outputs.truth(images)[releases.tried(goal, images)]
-        classes, counts = np.unique(truth, return_counts=True)
-        is_large = (classes >= 0) & (counts > LARGE_CLASS * len(truth))
-        is_split = len(outputs.learned) > 2 and len(classes) > 1 and bool(goal.classes)
-        return {outputs.classes[n]: int(n) for n in classes[is_large & is_split]}
+        counts = Counter(truth.tolist()).most_common()
+        if len(outputs.learned) < 3 or len(counts) < 2:  # every attack is such a one
+            return {}
+        large = (output for output, count in counts if count > LARGE_CLASS * len(truth))
+        return {outputs.classes[output]: output for output in large if output >= 0}
 
     def add_claim(self, claim: Claim) -> None:
         if claim.threat and not claim.obstacle and claim.states_limit:
