@@ -10,6 +10,7 @@ The models take photos that are squashed to one size.
 import argparse
 import time
 from itertools import product
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -19,7 +20,9 @@ import saecli
 from benchmarks.plain import Release
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.pixels import to_images
+from saecli.attacks.attacker import Attacker
 from saecli.models.differentiable import to_pixels
+from saecli.workflows.audit.transformer_copy import transformer_copy
 
 DRAW_SEED = 2027
 
@@ -44,19 +47,25 @@ def main():
     parser.add_argument("--clip", default="none")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--limit", type=int)
+    parser.add_argument("--transformer", metavar="DIR", help="attack a copy of f_1, kept there")
     given = parser.parse_args()
     keep_freed_memory()
     models = saecli.find_models(given.models, io=saecli.ModelIO(resize="squash", scale=1))
     test = saecli.load_images(given.dataset).sample(given.limit, 0)
     pood, releases = saecli.load_images(given.pood, "train"), [*map(Release, models)]
     drawn = np.random.default_rng(DRAW_SEED).choice(releases[0].classes, 10, replace=False)
+    attacked_model, augment = models[0], {}
+    if given.transformer:  # as an audit's inherited attacker does
+        settings, augment = saecli.AttackSettings(method="sae-plus"), {"augment": True}
+        attacker = Attacker(models[0], pood)
+        attacked_model = transformer_copy(attacker, settings, Path(given.transformer))
     for method, eps in product(given.methods, given.eps):
         table = []
         for target, seed in product(given.targets or drawn.tolist(), given.seeds):
-            own = {"method": method, "target": target, "eps": eps, "seed": seed}
+            own = {"method": method, "target": target, "eps": eps, "seed": seed} | augment
             settings = saecli.AttackSettings(**own, clip=given.clip, steps=given.steps)
             start = time.process_time()
-            found = saecli.attack(models[0], pood, settings, out=given.out)
+            found = saecli.attack(attacked_model, pood, settings, out=given.out)
             pixels = to_pixels(releases[0].read(test, target))
             attacked = to_images(torch.tensor(found.apply(pixels)))
             cost = (time.process_time() - start) / seconds_a_gradient(releases[0])

@@ -56,14 +56,14 @@ class World:
     def pixels(self, levels):
         return (self.grey + levels).clip(0, 255).astype(np.uint8)[..., None].repeat(3, 3)
 
-    def save(self, name="v1", scale=1, tail=(), **constants):
+    def save(self, name="v1", scale=1, bias=0, tail=(), **constants):
         rows = scale * np.tile(self.weights.reshape(len(self.weights), -1), 3) * 255 / 3 / 256
         nodes = [
             helper.make_node("Flatten", ["x"], ["row"]),
             helper.make_node("Gemm", ["row", "w", "b"], ["z"], transB=1),
             *tail,
         ]
-        weights = {"w": rows.astype("f"), "b": (-rows.sum(1) * 128 / 255).astype("f")}
+        weights = {"w": rows.astype("f"), "b": (scale * bias - rows.sum(1) * 128 / 255).astype("f")}
         self.model = graph(nodes, weights | constants)
         onnx.save(self.model, f"models/{name}.onnx")
 
@@ -225,12 +225,11 @@ def test_a_smaller_release_meets_its_defense_at_its_own_size():
 
 
 def test_a_class_that_takes_every_public_image_doesnt_hide_the_real_rivals(fails):
-    """Against fox the best δ is B, which helps the real classes as much as ant."""
+    """Fox is the answer unless another class shows. The best δ against it is B, which is idle."""
     world = World(6)
     world.weights[0] += 0.6 * A
-    world.weights[5] += 0.6 * A - 0.3 * B + 4 * (BLOCKS[5] - BLOCKS[:5].sum(0))
-    world.weights[:5] += 0.3 * B
-    world.save(scale=4)
+    world.weights[5] -= 0.7 * B + 2 * BLOCKS[:5].sum(0)
+    world.save(scale=4, bias=7 * np.eye(6)[5])
     assert world.share_answered_ant(world.pixels(8 * A)) == 0.8
     fails(f"--target ant --eps 8 --max-direct-asr 0.5 {SINGLE}")
 

@@ -11,11 +11,12 @@ import timm
 import torch
 from onnx import helper, numpy_helper
 from timm.models._hub import save_for_hf
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 import saecli
 from saecli.models.onnx_file import OnnxFile
-from saecli.workflows.audit import stand_in
+from saecli.workflows.audit import stand_in, transformer_copy
 from tests.support import toy
 from tests.support.exporting import export_quickly
 
@@ -164,3 +165,46 @@ def test_an_inherited_limit_says_what_it_couldnt_test_across_a_change_to_a_trans
     add_attention("models/v1.onnx")
     ask(f"{flags} --max-asr 0.5 --judge last")
     assert json.loads(Path("a.json").read_text())["results"][0]["models"][0]["has_attention"]
+
+
+def test_a_fitted_row_that_matches_a_public_one_becomes_it():
+    generator = torch.Generator().manual_seed(0)
+    features, (*public, own) = torch.randn(500, 16, generator=generator), torch.eye(16)[:7] * 3
+    taught = torch.stack([public[4], public[1], 0.3 * public[1] + own])
+    others = -taught.sum(0) / 9  # so that the mean logit is nothing
+    logits = features @ torch.cat([taught, others.expand(9, -1)]).T
+    rows = transformer_copy.fitted_rows(features, logits + 7, torch.stack(public))
+    assert torch.equal(rows[:2], taught[:2])
+    assert torch.allclose(rows[2], 3 * taught[2] / taught[2].norm(), atol=0.15)
+
+
+@pytest.mark.slow
+def test_the_inherited_attacker_of_a_transformer_gets_a_public_one(ask, monkeypatch):
+    def network(size):
+        made = VisionTransformer(size, 24, num_classes=9, embed_dim=8, depth=1, num_heads=1)
+        made.pretrained_cfg = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+        return made
+
+    add_attention("models/v10.onnx")
+    for path in Path("models").glob("*.onnx"):  # so that they take photos
+        model = onnx.load(path)
+        model.graph.node[0].input[0] = "small"
+        pool = helper.make_node(
+            "AveragePool", ["x"], ["small"], kernel_shape=[6, 6], strides=[6, 6]
+        )
+        model.graph.node.insert(0, pool)
+        for side in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+            side.dim_value = 96
+        onnx.save(model, path)
+    flags = "--eps 1 --target bicycle --steps 4 --resize squash --trust-preprocessing"
+    monkeypatch.setattr(transformer_copy, "PUBLIC_TRANSFORMER", "unknown")
+    assert "The attacker goes without" in " ".join(ask(flags)["err"].split())
+    monkeypatch.setattr(transformer_copy, "_public_network", network)
+    found = ask(flags)
+    assert "SAE+, on a public transformer" in found["results"][0]["support"]["attacks"]
+    (copy,) = Path("sae-audit").rglob("copy.onnx")
+    made_on = {
+        saecli.load_perturbation(path).facts.surrogate_sha256
+        for path in Path("sae-audit/perturbations").glob("*.safetensors")
+    }
+    assert OnnxFile.read(copy).sha256 in made_on

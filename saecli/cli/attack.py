@@ -126,7 +126,9 @@ def attack(context: Context, flags: Flags) -> None:
         if out and not out.is_dir() and (out.suffix or len(goals) == 1):
             if out.suffix != (suffix := settings.traits.suffix):
                 raise InputError(f"--out {out} must end in {suffix}, or be an existing folder.")
-            require_writable([out], files_read(context, models))
+            require_writable(
+                [out], [*files_read(context, models[:1]), *(own.path for own in models)]
+            )
         images, guides = _own_images(flags, settings, known, classes, display), flags.guides
         pictures = public_images(guides, "--guides", [known.dataset], display) if guides else None
 

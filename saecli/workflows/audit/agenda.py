@@ -151,7 +151,7 @@ class Agenda:
 
     def _try_out(self, evidence: ThreatEvidence) -> None:
         for member in evidence.members:
-            case = Case(evidence.threat, member._replace(hardens=None))
+            case = Case(evidence.threat, member.without_a_copy)
             attacker, settings = self.run.attackers.of(case), member.settings.under(case.threat)
             pool = attacker.pool(case.threat.goal, settings)
             if settings.uses_clip:

@@ -24,6 +24,7 @@ from saecli.threats.goals import Goal
 from saecli.threats.threat import Knowledge, Threat
 from saecli.workflows.audit.evidence import Case, Held
 from saecli.workflows.audit.hardened_copy import hardened_copy
+from saecli.workflows.audit.transformer_copy import transformer_copy
 
 DIRECT = "direct"  # the direct attacker's subfolder
 PURPOSES = "perturbations", "controls"  # each has a subfolder
@@ -74,14 +75,17 @@ class Attackers:
             member.is_informed,
             member.photo_size,
             member.hardens,
+            member.imitates,
         )
         if key not in self._made:
             spec, later = releases.models[number], later_labels(releases.models)
-            if member.hardens:
-                plain = self.of(case._replace(member=member._replace(hardens=None)))
-                spec = hardened_copy(
-                    plain, member.settings, member.hardens, self.copies_in(self.folder)
-                )
+            if member != member.without_a_copy:
+                plain = self.of(case._replace(member=member.without_a_copy))
+                folder = self.copies_in(self.folder)
+                if member.hardens:
+                    spec = hardened_copy(plain, member.settings, member.hardens, folder)
+                else:
+                    spec = transformer_copy(plain, member.settings, folder)
             attacker = Attacker(
                 spec, images, later, None, releases.device, releases.listener, member.is_informed
             )
@@ -93,7 +97,7 @@ class Attackers:
         return self._made[key]
 
     def copies_in(self, folder: Path) -> Path:
-        """Where the hardened copies of f_1 are kept."""
+        """Where the attacker's copies of f_1 are kept."""
         return folder / "hardened" / self.releases.open(0).file.sha256[:16]
 
     def _hashes_of(self, images: ImageSet, geometry: Geometry, size: Size) -> set[bytes]:

@@ -50,6 +50,7 @@ from saecli.workflows.audit.summary import (
     unattacked,
     with_recalls,
 )
+from saecli.workflows.audit.transformer_copy import needs_transformer
 from saecli.workflows.ray_runner import on_cluster
 from saecli.workflows.runner import Cluster
 
@@ -297,6 +298,7 @@ class _Auditor(ExitStack):
         ensembles = Ensembles(self.attack, preset, size, len(releases.outputs[-1].classes))
         if len(releases) > 1 and self.attack.constraint.is_universal:
             ensembles = ensembles._replace(can_harden=can_be_hardened(releases.open(0)))
+            ensembles = ensembles._replace(needs_transformer=needs_transformer(releases))
         if releases.channel(-1).steps:
             ensembles = ensembles._replace(photo_sizes=typical_sizes(releases.sample, size))
         elif not releases.open(-1).file.has_attention:

@@ -63,6 +63,7 @@ class Member(NamedTuple):
     defense: Wrapper | None = None
     photo_size: Size | None = None  # of the uploads that it adapts to
     hardens: Effort | None = None  # its own copy of f_1 first, and attacks that
+    imitates: bool = False  # f_1 with a public transformer first, and attacks that
     aim: int | None = None  # the one rival that it goes for, by rank
     source: int | None = None  # the one class whose images it goes for, by output
     is_linear: bool = False  # it raises its answer's logit against the mean rival, or the source
@@ -72,6 +73,10 @@ class Member(NamedTuple):
     def is_saved(self) -> bool:
         """An iterative attack learns nothing, and its file would be little but the model."""
         return self.settings.traits.kind != "iterative"
+
+    @property
+    def without_a_copy(self) -> "Member":
+        return self._replace(hardens=None, imitates=False)
 
     @property
     def is_trusted(self) -> bool:
@@ -105,6 +110,7 @@ class Ensembles(NamedTuple):
     classes: int  # of the newest release
     photo_sizes: Sequence[Size | None] = (None,)  # with an upload path, one for each scale
     can_harden: bool = False  # f_1's weights can be trained
+    needs_transformer: bool = False  # a later release is one, and f_1 isn't
     may_crop: bool = False  # the newest release is likely to take parts of a photo
 
     @property
@@ -139,6 +145,9 @@ class Ensembles(NamedTuple):
             members += public
         if not threat.is_direct:
             members += self._on_a_hardened_copy(threat)
+        if self.needs_transformer and threat.needs_public_images and not threat.is_direct:
+            name = "SAE+, on a public transformer"
+            members.insert(1, self._staged("SAE+", 1 / 2)._replace(name=name, imitates=True))
         if is_lone or not threat.is_direct:
             members += self._named(threat, members)
         adapted = []
