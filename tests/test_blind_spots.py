@@ -249,13 +249,14 @@ def test_the_largest_class_is_attacked_by_itself_for_any_wrong_answer(cli):
     ]
 
 
-@pytest.mark.parametrize("inner", ["Softmax", "Sigmoid", "layer"])
+@pytest.mark.parametrize("inner", ["Softmax", "Sigmoid", "layer", "temperature"])
 def test_a_head_that_squashes_twice_keeps_a_weak_classs_gradient(inner):
     world = World(4)
-    tail = [helper.make_node(inner.replace("layer", "Softmax"), ["z"], ["p"])]
+    tail = [helper.make_node("Sigmoid" if inner == "Sigmoid" else "Softmax", ["z"], ["p"])]
+    tail += [helper.make_node("Mul", ["t", "p"], ["s"])] * (inner == "temperature")
     tail += [helper.make_node("MatMul", ["p", "m"], ["s"])] * (inner == "layer")
     tail.append(helper.make_node("Softmax", tail[-1].output, ["y"]))
-    world.save(scale=20, tail=tail, m=5 * np.eye(4, dtype="f"))
+    world.save(scale=20, tail=tail, m=5 * np.eye(4, dtype="f"), t=np.array(5, "f"))
     images = torch.tensor(world.pixels(0)[60:61]).permute(0, 3, 1, 2) / 255
     surrogate = Surrogate(OnnxClassifier(saecli.find_models("models")[0]), (16, 16), 1)
     logits = surrogate(images.requires_grad_()).logits

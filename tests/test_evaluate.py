@@ -146,3 +146,7 @@ def test_a_damaged_cache_changes_nothing(measure):
         entry.write_bytes(entry.read_bytes()[:-40])
     assert measure() == before
     assert load_result("result.json").sasr == before["sasr"]
+
+
+def test_a_second_target_is_refused_and_not_dropped(measure):
+    assert "one target" in measure("--target apple --target bicycle", expect=2)

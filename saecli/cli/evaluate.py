@@ -83,7 +83,7 @@ def evaluate(context: Context, flags: Flags) -> None:
         perturbations = [
             load_perturbation(
                 file,
-                target=flags.target,
+                target=flags.one_target(),
                 protect=flags.protect or (),
                 untargeted=flags.untargeted or asks_only_accuracy,
                 eps=flags.eps,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument
 
+from cil_export.common.errors import InputError
 from cil_export.common.settings import SMOOTHING_DRAWS, Interpolation, Resize
 from saecli.attacks.settings import DEFAULT_POOD
 from saecli.cli import options
@@ -218,12 +219,18 @@ class ModelFlags:
 @dataclass(kw_only=True)
 class ForeignDelta:
     target: Annotated[
-        str | None, option("δ's target class, if its file doesn't say.", metavar="NAME")
+        list[str] | None, option("δ's target class, if its file doesn't say.", metavar="NAME")
     ] = None
     eps: Annotated[
         str | None, option("δ's budget, if its file doesn't say: 32 or 32/255.", metavar="N")
     ] = None
     delta_range: options.DeltaRange = "0,1"
+
+    def one_target(self) -> str | None:
+        """audit takes the flag repeatedly, so keeping only the last would surprise."""
+        if len(set(self.target or ())) > 1:
+            raise InputError("A stored δ has one target. Give --target once, or use saecli audit.")
+        return self.target[0] if self.target else None
 
 
 @dataclass(kw_only=True)

@@ -10,6 +10,7 @@ from saecli.models import graph_search as search
 Mixture = dict[str, float]  # by the logits of each softmax, its weight in their sum
 
 _KEEPING_ORDER = (*search.PASSING, "Clip", "ReduceSum")
+_SCALING = ("Mul", "Div", "Add", "Sub")
 _JOINING = ("Add", "Sum", "Mean", "Concat")
 _SUMMING = ("Add", "Sum", "Mean", "ReduceSum", "ReduceMean")
 
@@ -69,16 +70,20 @@ def unsaturate_members(graph: onnx.GraphProto, image: str, output: str) -> None:
             summed[name] = summed.get(name, True) and (is_sum or all(reached))
 
 
-def unsaturate_inner(graph: onnx.GraphProto, logits: str) -> None:
+def unsaturate_inner(graph: onnx.GraphProto, image: str, logits: str) -> None:
     """In place, for a head that squashes twice, or whose last layer reads a softmax's shares."""
-    producers, kinds = search.producers_of(graph), ["Softmax", "Sigmoid"]
-    node = producers.get(search.source_of(graph, logits, search.PASSING))
-    if node and search.is_layer(node):
-        node, kinds = (
-            producers.get(search.source_of(graph, node.input[0], search.PASSING)),
-            kinds[:1],
-        )
-    if node and node.op_type in kinds:
+    producers, varying = search.producers_of(graph), search.from_image(graph, image)
+    kinds = {"Softmax", "Sigmoid"}
+
+    def behind_scaling(name: str) -> onnx.NodeProto:
+        node = producers.get(search.source_of(graph, name, search.PASSING), onnx.NodeProto())
+        inputs = [own for own in node.input if own in varying]
+        return behind_scaling(inputs[0]) if node.op_type in _SCALING and len(inputs) == 1 else node
+
+    node = behind_scaling(logits)
+    if search.is_layer(node):
+        node, kinds = behind_scaling(node.input[0]), {"Softmax"}
+    if node.op_type in kinds:
         node.domain = "saecli"
 
 

@@ -94,10 +94,11 @@ class Surrogate:
 
     def _build(self, layers: Sequence[str] = ()) -> None:
         graph, self.layers = self._clean_graph(layers), layers
+        image = self.model.signature.input
         if not (self.removed or self.mixture or self.weights):
-            unsaturate_members(graph.graph, self.model.signature.input, self.logits_name)
+            unsaturate_members(graph.graph, image, self.logits_name)
         if (self.removed or not self.model.head.squashed_by) and not (self.mixture or self.weights):
-            unsaturate_inner(graph.graph, self.logits_name)
+            unsaturate_inner(graph.graph, image, self.logits_name)
         self.network, file = Interpreter(graph), self.model.file
         for tensor in file.left_outside():
             self.network.constants[tensor.name] = to_torch(file.loaded(tensor))

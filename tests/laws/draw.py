@@ -70,6 +70,7 @@ CLASHES = [
     ("limits", ["none"], "check", ["idle-upload"]),
     ("cache", ["cold"], "check", ["cold-cache"]),
     ("time", ["1s"], "check", ["cold-cache", "idle-upload", "other-graph", "api"]),
+    ("rival", ["catch-all"], "goal", ["untargeted", "evasion"]),  # in the exact worlds
 ]
 _CLASHING = {
     frozenset([(one, first), (other, second)])

@@ -22,7 +22,11 @@ OPTIONS = {
     "constraint": ["per-image", "universal"],
     "classes": ["4", "13", "40"],
     "precision": ["float32", "float16"],
-    "squashing": ["none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped"],
+    "squashing": [
+        *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped"),
+        *("tiny", "twice"),
+    ],
+    "rival": ["none", "catch-all"],
     "photos": ["own", "mixed"],
     "names": ["same", "misspelt"],
     "history": ["none", "baseline", "changed-test-set", "known-weakness"],
@@ -32,6 +36,7 @@ World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.v
 IMAGES, CONTRASTS, EASY_CONTRAST = 120, (40, 100), 124
 HANDICAP, FRAGILITY = 15, 12  # of the last class: in levels, and as its weight on the texture
 SHARPNESS = 2  # logits for each level, so that a softmax underflows
+CATCH_ALL = 25  # levels: the lead of the class that gets every image which shows no other
 CLEARLY = 0.2  # beyond the width of an interval
 
 
@@ -45,6 +50,9 @@ class Linear:
         # Zero on average in each block, so no clean image shows it.
         self.texture = np.kron(signs, [[1, -1], [-1, 1]])[..., None].repeat(3, 2)
         self.bias = -HANDICAP * (np.arange(self.count) == self.count - 1)
+        self.decoy = np.kron(signs.T, [[1, -1], [-1, 1]])[..., None].repeat(3, 2)
+        self.has_catch_all = world.rival == "catch-all"
+        self.offsets = CATCH_ALL * self.has_catch_all * (np.arange(self.count) == self.count - 2)
         self.names = [f"sort{'abcdefg'[n // 7]}{'hijklmn'[n % 7] * 3}" for n in range(self.count)]
         labels = np.arange(IMAGES) % self.count
         if world.goal == "evasion":
@@ -59,11 +67,13 @@ class Linear:
     def weights(self, fragility):
         weights = self.templates.astype(float)
         weights[-1] += fragility * self.texture
+        if self.has_catch_all:  # so the best δ against it has little of the texture
+            weights[-2] -= 2 * fragility * self.decoy
         return weights / weights[0].size
 
     def answers(self, pixels, fragility):
         scores = np.einsum("nhwc,khwc->nk", pixels - GREY, self.weights(fragility))
-        return (scores + self.bias).argmax(1)
+        return (scores + self.bias + self.offsets).argmax(1)
 
     def rate(self, tries, fragility):
         """Of the goal, if an image is hit by any of those changes."""
@@ -80,7 +90,7 @@ class Linear:
         best = self.rate([EPS * np.sign(own - weights[self.labels]) for own in weights], fragility)
         is_exact = self.world.constraint == "per-image"
         low = best if is_exact else self.rate([EPS * self.texture], fragility)
-        return low, 1 if self.world.photos == "mixed" else best
+        return low, 1 if self.world.photos == "mixed" or self.has_catch_all else best
 
     def photos(self, pixels):
         """Only the first is as small as the model's input."""
@@ -126,7 +136,7 @@ class Linear:
             return node("Gemm", centred, 255 * rows, bias, transB=1)
 
         centred = node("Sub", node("Flatten", node("Cast", "images", to=kind)), GREY / 255)
-        scores = layer(self.weights(0 if is_dormant else fragility), self.bias)
+        scores = layer(self.weights(0 if is_dormant else fragility), self.bias + self.offsets)
         if is_dormant:
             unit = node("Relu", layer(self.texture[None] / self.texture.size, [-EPS / 2]))
             scores = node("Gemm", unit, 4 * fragility * (self.bias[None] != 0), scores)
@@ -147,6 +157,10 @@ def _squash(way, node, logits):
     elif way == "ensemble":
         members = node("Softmax", logits), node("Softmax", node("Mul", logits, 1.25))
         node("Mul", node("Add", *members), 0.5)
+    elif way == "tiny":
+        node("Mul", logits, 0.002)
+    elif way == "twice":
+        node("Softmax", node("Mul", node("Softmax", logits), 5))
     elif way == "clipped":  # no logits can be read from behind this
         node("Relu", node("Sub", logits, 20 * SHARPNESS))
     elif way != "none":
@@ -183,7 +197,8 @@ def breaches(world):
     others = np.arange(32) % min(4, linear.count - 1)
     linear.write_images("informed", linear.drawn(others, *CONTRASTS), others)
     Path("public").mkdir()
-    for number, photo in enumerate(linear.photos(linear.drawn(others, *CONTRASTS))):
+    contrasts = (0, 5) if linear.has_catch_all else CONTRASTS
+    for number, photo in enumerate(linear.photos(linear.drawn(others, *contrasts))):
         photo.save(f"public/{number}.png")
     HISTORIES[world.history](linear, record, _settings(linear))
     return record.outcome(1), record

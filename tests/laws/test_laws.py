@@ -88,6 +88,7 @@ EXACT_SAMPLE = [
     "goal=evasion constraint=universal classes=13 squashing=ensemble",
     "goal=target squashing=clipped-log photos=mixed",
     "classes=13 squashing=clipped",
+    "goal=target constraint=universal squashing=twice",
     "squashing=by-hand names=misspelt",
     "history=changed-test-set",
     "goal=target history=known-weakness",
