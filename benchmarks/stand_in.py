@@ -26,7 +26,9 @@ PHOTOS, PLAIN_STEPS, PLAIN_BATCH, SHIFT = 10, 250, 12, 4
 
 def plain_stand_in(backbone, images, labels, classes):
     """The frozen backbone, with a linear head that is fitted to those images."""
-    body = timm.create_model(backbone.removeprefix("timm:"), pretrained=True, num_classes=0)
+    name = backbone.removeprefix("timm:")
+    size = {"img_size": images.shape[2:]} if timm.get_pretrained_cfg(name).fixed_input_size else {}
+    body = timm.create_model(name, pretrained=True, num_classes=0, **size)
     body.eval().requires_grad_(False)
     mean, std = (torch.tensor(body.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     features = body((images - mean) / std)

@@ -35,7 +35,10 @@ def apply(context: Context, flags: Flags) -> None:
         raise InputError("Name the images once: as an argument, or with --dataset.")
     # The target plays no part in adding δ to an image.
     perturbation = load_perturbation(
-        flags.delta, target=flags.one_target() or "any", eps=flags.eps, pixel_range=flags.delta_range
+        flags.delta,
+        target=flags.one_target() or "any",
+        eps=flags.eps,
+        pixel_range=flags.delta_range,
     )
     with Display() as display:
         chosen = load_images(source, listener=display).sample(flags.limit, flags.seed)
