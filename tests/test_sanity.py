@@ -11,7 +11,7 @@ from onnx import helper
 
 from saecli import Gate, ImageSet, evaluate, find_models, load_perturbation
 from saecli.attacks.convergence import has_levelled
-from saecli.judge.sanity import SANITY_CHECKS, manual_table
+from saecli.judge.sanity import SANITY_CHECKS, manual_list
 from tests.support import toy
 from tests.support.graphs import graph, normal
 
@@ -24,8 +24,8 @@ def reasons(result):
     )
 
 
-def test_the_manual_holds_the_table_and_each_flag_exists():
-    assert manual_table() in (Path(__file__).parents[1] / "docs/ci.md").read_text()
+def test_the_manual_lists_every_check_and_each_flag_exists():
+    assert manual_list() in (Path(__file__).parents[1] / "docs/ci.md").read_text()
     assert {check.accepted_by for check in SANITY_CHECKS} - {""} <= set(Gate.model_fields)
 
 

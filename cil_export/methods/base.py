@@ -39,7 +39,7 @@ class TaskData:
 class Method(nn.Module):
     """Its state dictionary holds all that training changes, so resuming needs no hooks."""
 
-    keeps_memory: ClassVar[bool] = True
+    keeps_memory: ClassVar[bool] = True  # of old images
     cosine: ClassVar[bool] = False
     needs_stages: ClassVar[bool] = False  # it reaches inside the backbone, so that must be ours
     has_student: ClassVar[bool] = False
@@ -110,6 +110,7 @@ class Method(nn.Module):
         return F.cross_entropy(self.network(images).logits, labels)
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Of every task but the first, which has `first_loss`."""
         return self.first_loss(images, labels)
 
     def finish_update(self) -> None:

@@ -36,7 +36,7 @@ class Scope(NamedTuple):
         return ", ".join(map(self.result.name_of, models))
 
 
-Find = Callable[[Scope], str | None]  # its docstring is its row in the manual
+Find = Callable[[Scope], str | None]  # its docstring is its line in the manual
 
 
 class SanityCheck(NamedTuple):
