@@ -24,7 +24,7 @@ def reasons(result):
     )
 
 
-def test_the_manual_lists_every_check_and_each_flag_exists():
+def test_the_manual_lists_what_blocks_a_pass_and_each_flag_exists():
     assert manual_list() in (Path(__file__).parents[1] / "docs/ci.md").read_text()
     assert {check.accepted_by for check in SANITY_CHECKS} - {""} <= set(Gate.model_fields)
 

@@ -31,9 +31,10 @@ def overrides(gate: Gate) -> list[str]:
 
 
 def manual_list() -> str:
-    """The checks by their effect, and by the flag that accepts them."""
+    """By effect, and by the flag that accepts them. A mere warning explains itself."""
     groups: dict[str, list[str]] = {}
-    for check in sorted(SANITY_CHECKS, key=lambda own: list(Effect).index(own.effect)):
+    blocking = [check for check in SANITY_CHECKS if check.effect != Effect.WARNS]
+    for check in sorted(blocking, key=lambda own: list(Effect).index(own.effect)):
         unless = f", unless you give `{flag_of(check.accepted_by)}`" if check.accepted_by else ""
         groups.setdefault(check.effect.value + unless, []).append(f"- {check.find.__doc__}")
     return "\n\n".join("\n".join([f"**{title}**", "", *rows]) for title, rows in groups.items())
