@@ -18,6 +18,7 @@ import torch.nn.functional as F
 import saecli
 from benchmarks.plain import Release
 from cil_export.common.allocator import keep_freed_memory
+from cil_export.networks.backbones import published_config
 from saecli.data.dataset import ranks
 
 TUNED_ON, DRAW_SEED, TARGETS = ("banana", "potato", "lemon"), 2027, 5
@@ -26,11 +27,11 @@ PHOTOS, PLAIN_STEPS, PLAIN_BATCH, SHIFT = 10, 250, 12, 4
 
 def plain_stand_in(backbone, images, labels, classes):
     """The frozen backbone, with a linear head that is fitted to those images."""
-    name = backbone.removeprefix("timm:")
-    size = {"img_size": images.shape[2:]} if timm.get_pretrained_cfg(name).fixed_input_size else {}
-    body = timm.create_model(name, pretrained=True, num_classes=0, **size)
+    config = published_config(backbone)
+    size = {"img_size": images.shape[2:]} if config.get("fixed_input_size") else {}
+    body = timm.create_model(backbone.removeprefix("timm:"), pretrained=True, num_classes=0, **size)
     body.eval().requires_grad_(False)
-    mean, std = (torch.tensor(body.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    mean, std = (torch.tensor(config[key]).view(3, 1, 1) for key in ("mean", "std"))
     features = body((images - mean) / std)
     head = torch.nn.Linear(features.shape[1], classes)
     optimiser = torch.optim.Adam(head.parameters(), 0.01, weight_decay=1e-3)

@@ -37,7 +37,7 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
             return sum((terms(name, share, False) for name in inputs), Counter())
         if len(inputs) > 1 or (kind in ("Div", "Sub") and inputs[0] != node.input[0]):
             raise LookupError
-        if kind in ("Mul", "Div", "Add", "Sub", "Max"):
+        if kind in (*_SCALING, "Max"):
             value = _number(model, next(name for name in node.input if name not in varying))
             if kind in ("Mul", "Div") and value <= 0:
                 raise LookupError
