@@ -243,3 +243,21 @@ def test_an_audit_that_attacked_nothing_is_no_baseline(ask, cli):
     ask(f"{QUICK} --max-direct-asr 0.5", expect=3)
     Path("a.json").rename("old.json")
     assert "holds no attack's figure" in cli(f"{AUDIT} {QUICK} --baseline old.json", expect=2).err
+
+
+@pytest.mark.parametrize(
+    "name", ["images/labels.csv", "images/road/0000.png", "models/config.json"]
+)
+def test_no_report_replaces_a_file_among_the_images_or_beside_a_model(cli, name):
+    if not Path(name).exists():
+        Path(name).write_text("{}")
+    before = Path(name).read_bytes()
+    assert name in cli(f"{AUDIT} {QUICK} --junit {name}", expect=2).err
+    assert Path(name).read_bytes() == before
+
+
+def test_a_report_among_the_images_can_be_written_again(cli):
+    command = "evaluate models --dataset images --delta delta.safetensors --json images/result.json"
+    cli(command)
+    cli(f"{command} --limit 30")
+    assert saecli.load_result("images/result.json").images <= 30

@@ -1,26 +1,21 @@
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Context
+from typer import Context
 
 from cil_export.common.errors import InputError
 from saecli.cli import groups, options
 from saecli.cli.console import Display, show
-from saecli.cli.options import is_typed, option
+from saecli.cli.options import argument, is_typed, option
 from saecli.report.terminal import line
 
 
-@dataclass(kw_only=True)
 class Flags(groups.ForeignDelta):
-    delta: Annotated[Path, option("The perturbation.", metavar="FILE")]
-    out: Annotated[Path, option("A new or empty folder.", metavar="DIR")]
-    source: Annotated[
-        str | None, Argument(help="An image, or anything that --dataset takes.", metavar="IMAGES")
-    ] = None
-    dataset: options.Dataset = None
-    limit: options.Limit = None
-    seed: Annotated[int, option("For the sample.", min=0, max=2**32 - 1)] = 0
+    delta: Path = option("The perturbation.", ..., metavar="FILE")
+    out: Path = option("A new or empty folder.", ..., metavar="DIR")
+    source: str | None = argument("An image, or anything that --dataset takes.", metavar="IMAGES")
+    dataset: str | None = options.DATASET
+    limit: int | None = options.LIMIT
+    seed: int = option("For the sample.", 0, min=0, max=2**32 - 1)
 
 
 def apply(context: Context, flags: Flags) -> None:
@@ -36,7 +31,7 @@ def apply(context: Context, flags: Flags) -> None:
     # The target plays no part in adding δ to an image.
     perturbation = load_perturbation(
         flags.delta,
-        target=flags.one_target() or "any",
+        target=groups.one_target(flags) or "any",
         eps=flags.eps,
         pixel_range=flags.delta_range,
     )

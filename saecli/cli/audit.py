@@ -1,7 +1,6 @@
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from typer import Context, Exit
 
@@ -12,57 +11,43 @@ from saecli.cli import groups
 from saecli.cli.auditing import SEARCH, AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
 from saecli.cli.console import Display
-from saecli.cli.locations import files_read, locate, remembered, require_dataset, training_images
-from saecli.cli.options import ATTACKS, WORK, is_typed, option, settings_from
-from saecli.cli.results import EXIT_CODES, publish
-from saecli.common.outputs import require_writable
+from saecli.cli.inputs import Inputs
+from saecli.cli.options import ATTACKS, WORK, is_typed, option
+from saecli.cli.results import EXIT_CODES, publish, report_paths
 from saecli.report.blocks import Command
 from saecli.workflows.audit.settings import DEFAULT_FOLDER
-from saecli.workflows.run_folder import images_to_test
 from saecli.workflows.trainer.effort import LARGEST_TRAINED_EPS, USUAL_EPS
 
 if TYPE_CHECKING:
     from saecli.workflows.audit.outcome import Audit
 
 
-@dataclass(kw_only=True)
 class Flags(groups.Auditing):
-    steps: Annotated[
-        int | None,
-        option("At most, for each attack. By default, until it levels off.", panel=ATTACKS),
-    ] = None
-    out: Annotated[Path, option("For each δ and result.", metavar="DIR", panel=WORK)] = (
-        DEFAULT_FOLDER
+    steps: int | None = option(
+        "At most, for each attack. By default, until it levels off.", panel=ATTACKS
     )
+    out: Path = option("For each δ and result.", DEFAULT_FOLDER, metavar="DIR", panel=WORK)
 
 
 def audit(context: Context, flags: Flags) -> None:
     """Attack a sequence of releases under a threat, and gate on the worst case."""
-    out = flags.out
-    from saecli.models.sequence import find_models, model_classes
-    from saecli.models.spec import ModelIO
-
     keep_freed_memory()
-    paths_by_kind, audits = {"html": out / "report.html"} | flags.reports(), dict[str, "Audit"]()
+    reports = {"html": flags.out / "report.html"} | report_paths(flags)
+    audits: dict[str, Audit] = {}
     with Display() as display:
-        paths, folder = locate(flags.models or [], flags.run, display)
-        known = remembered(folder)
-        request = AuditFlags.of(context, flags, known)
+        inputs = Inputs(context, flags.models, display)
+        request = AuditFlags(context, flags, inputs)
         gate, compares = request.gate, request.settings.compares
         if flags.fail_fast and not gate.judges:
             raise InputError("--fail-fast has no effect without a limit, such as --max-asr.")
         if compares and gate.baseline:
             raise InputError("--baseline compares with one audit, so give at most one --defense.")
-        source, io = require_dataset(flags.dataset, known), settings_from(ModelIO, context)
-        classes = partial(model_classes, paths, flags.labels)
-        images = images_to_test(source, known, display, classes)
-        specs = find_models(*paths, labels=flags.labels, io=io, class_names=images.class_names)
-        inputs = files_read(context, specs)
-        require_writable([*paths_by_kind.values(), out / "results" / "_"], inputs)
-        public, informed = request.attackers_images(flags, source, known, display)
+        images = inputs.test_images()
+        specs = inputs.models(images)
+        inputs.require_kept([*reports.values(), flags.out / "results" / "_"], specs)
+        public, informed = request.attackers_images()
         needs_examples = flags.backbone or (request.attack.examples and not flags.per_image)
-        needs_examples = needs_examples and not informed
-        train = training_images(source, known, display, classes) if needs_examples else None
+        train = inputs.training_images() if needs_examples and not informed else None
 
         from saecli.report.audit import audit_report
         from saecli.report.defenses import defenses_report
@@ -79,18 +64,18 @@ def audit(context: Context, flags: Flags) -> None:
                 evaluation=evaluation,
                 informed=informed,
                 train=train,
-                out=out,
-                note=known.note,
+                out=flags.out,
+                note=inputs.known.note,
                 device=flags.device,
                 listener=display,
             )
 
     command, status = settings_in_force(context), overall_status(audits)
     if compares:
-        publish(defenses_report(audits, command), paths_by_kind, partial(defenses_json, audits))
+        publish(defenses_report(audits, command), reports, partial(defenses_json, audits))
     else:
         report = audit_report(audits[name], command, _next_steps(context, audits[name]))
-        publish(report, paths_by_kind, audits[name].to_json)
+        publish(report, reports, audits[name].to_json)
     raise Exit(EXIT_CODES[status or "passed"])
 
 

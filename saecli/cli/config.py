@@ -1,17 +1,16 @@
 """Settings from saecli.toml. They become the flags' defaults, so a flag overrides them."""
 
 import difflib
-import inspect
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
 from typer import Context
 
 from cil_export.common.errors import InputError, reading
 from saecli.cli.console import show
-from saecli.cli.options import WORK, option, with_hidden_option
+from saecli.cli.options import WORK, option
 from saecli.common.inputs import read_text
 from saecli.encoders.specs import portable_clip
 from saecli.judge.gate import WITHOUT_FORGETTING
@@ -27,11 +26,9 @@ FOR_RETRAINING = "retraining"  # where those two are told of the file, and of [a
 AUDITS = "audit's limits"  # and of the audit's own limits on forgetting
 
 
-def reading_config(command: Callable[..., None]) -> Callable[..., None]:
-    """The command, with --config."""
-
-    parameters = inspect.signature(command).parameters
-    paths = {name for name, parameter in parameters.items() if _holds_paths(parameter.annotation)}
+def config_option(types: Mapping[str, Any]) -> Any:
+    """--config, for a command whose parameters have those types."""
+    paths = {name for name, annotation in types.items() if _holds_paths(annotation)}
 
     def take_defaults(context: Context, given: Path | None) -> Path | None:
         if given or DEFAULT_FILE.exists():
@@ -39,8 +36,7 @@ def reading_config(command: Callable[..., None]) -> Callable[..., None]:
         return given
 
     about = f"A file of settings. By default ./{DEFAULT_FILE}."
-    flag = option(about, metavar="FILE", panel=WORK, is_eager=True, callback=take_defaults)
-    return with_hidden_option(command, "config", Annotated[Path | None, flag], None)
+    return option(about, metavar="FILE", panel=WORK, is_eager=True, callback=take_defaults)
 
 
 def _holds_paths(annotation: Any) -> bool:

@@ -1,6 +1,8 @@
 from pathlib import Path
-from typing import Annotated
 
+from typer import Context
+
+from cil_export.common.settings import DeviceChoice
 from saecli.cli import options
 from saecli.cli.console import Display, show
 from saecli.cli.results import publish
@@ -8,22 +10,24 @@ from saecli.report.terminal import line
 from saecli.workflows.run_folder import DEMO_RUN, RunFolder
 
 
-def demo(
-    run: Annotated[Path, options.option("The folder to write.", metavar="DIR")] = DEMO_RUN,
-    device: options.Device = "auto",
-) -> None:
+class Flags:
+    run: Path = options.option("The folder to write.", DEMO_RUN, metavar="DIR")
+    device: DeviceChoice = options.DEVICE
+
+
+def demo(context: Context, flags: Flags) -> None:
     """Train, export, attack and evaluate in a built-in world of icons, with no download."""
     from saecli.demo.demo import run_demo
     from saecli.report.result import result_report, write_html
 
-    folder = RunFolder(run)
+    folder = RunFolder(flags.run)
     with Display() as display:
-        result = run_demo(folder, device, display)
+        result = run_demo(folder, flags.device, display)
     folder.keep(result)
-    write_html(result, run / "report.html")
+    write_html(result, flags.run / "report.html")
     publish(result_report(result))
-    flag = "" if run == DEMO_RUN else f" --run {run}"
+    flag = "" if flags.run == DEMO_RUN else f" --run {flags.run}"
     show(
-        line(f"Report: {run / 'report.html'}", "bold"),
+        line(f"Report: {flags.run / 'report.html'}", "bold"),
         line(f"Next: saecli attack --target tree --eps 32{flag}, then saecli evaluate{flag}"),
     )

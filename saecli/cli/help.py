@@ -1,26 +1,24 @@
 """--help shows the options that most people need, and --help-all the rest as well."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 from typer import Context, Exit
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from saecli.cli.options import option, with_hidden_option
+from saecli.cli.options import switch
 
 _ALL = "saecli.help_all"
 MOST_SHOWN = 20
 
 
-def with_help_all(command: Callable[..., None]) -> Callable[..., None]:
-    def show_all(context: Context, is_wanted: bool) -> None:
-        if is_wanted:
-            context.meta[_ALL] = True
-            context.get_help()
-            raise Exit
+def _show_all(context: Context, is_wanted: bool) -> None:
+    if is_wanted:
+        context.meta[_ALL] = True
+        context.get_help()
+        raise Exit
 
-    flag = option("Show every option.", "--help-all", is_eager=True, callback=show_all)
-    return with_hidden_option(command, "help_all", Annotated[bool, flag], False)
+
+HELP_ALL = switch("Show every option.", is_eager=True, callback=_show_all)
 
 
 class _ShortHelp:

@@ -1,12 +1,10 @@
 import json
 import os
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePath
 from string import Template
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from typer import Argument, Context
+from typer import Context
 
 from cil_export.common.errors import InputError
 from cil_export.common.files import write_atomically
@@ -14,40 +12,32 @@ from saecli.attacks.settings import DEFAULT_POOD
 from saecli.cli import groups, options, repository
 from saecli.cli.config import DEFAULT_FILE
 from saecli.cli.console import Display, show
-from saecli.cli.groups import Pood
-from saecli.cli.locations import public_images, require_dataset
-from saecli.cli.options import is_typed, option, settings_from
+from saecli.cli.inputs import Inputs
+from saecli.cli.options import argument, is_typed, option, settings_from
 from saecli.common.outputs import require_writable
 from saecli.report.terminal import line, table
 from saecli.workflows.audit.settings import DEFAULT_FOLDER
-from saecli.workflows.run_folder import Remembered
 
 TEMPLATES = Path(__file__).parent / "templates"
 WORKFLOW = Path(".github/workflows/robustness.yml")
 
 
-@dataclass(kw_only=True)
 class Flags(groups.Trusting, groups.ModelFlags):
-    models: Annotated[
-        list[Path],
-        Argument(help="A folder of ONNX releases; or the files, oldest first.", metavar="MODELS"),
-    ]
-    dataset: options.Dataset = None
-    labels: options.Labels = None
-    pood: Pood = None
-    ci: Annotated[Literal["github"] | None, option("Also write a workflow that runs the gate.")] = (
-        None
+    models: list[Path] = argument(
+        "A folder of ONNX releases; or the files, oldest first.", ..., metavar="MODELS"
     )
+    dataset: str | None = options.DATASET
+    labels: Path | None = options.LABELS
+    pood: str | None = options.POOD
+    ci: Literal["github"] | None = option("Also write a workflow that runs the gate.")
 
 
 def init(context: Context, flags: Flags) -> None:
     """Check your models and images, and write a saecli.toml with a first limit."""
     import tomlkit
 
-    from saecli.data.loading import load_images
     from saecli.judge.gate import Gate
-    from saecli.models.sequence import WORK_SUFFIX, find_models, model_classes
-    from saecli.models.spec import ModelIO
+    from saecli.models.sequence import WORK_SUFFIX
     from saecli.report.wording import percent
 
     written = [DEFAULT_FILE, WORKFLOW] if flags.ci else [DEFAULT_FILE]
@@ -57,31 +47,27 @@ def init(context: Context, flags: Flags) -> None:
                 f"{path} exists, and init overwrites nothing. Edit it, or move it away."
             )
     require_writable(written)
-    source = require_dataset(flags.dataset, Remembered())
     with Display() as display:
-        classes = partial(model_classes, flags.models, flags.labels)
-        images = load_images(source, listener=display, model_classes=classes)
-        io = settings_from(ModelIO, context)
-        specs = find_models(
-            *flags.models, labels=flags.labels, io=io, class_names=images.class_names
-        )
+        inputs = Inputs(context, flags.models, display)
+        images = inputs.test_images()
+        specs = inputs.models(images)
         if flags.pood:
-            public_images(flags.pood, "--pood", [source], display)
+            inputs.public_images(flags.pood, "--pood", inputs.dataset)
 
         from saecli.workflows.audit.preflight import check_setup
 
         releases, is_single_label = check_setup(
             specs, images, settings_from(Gate, context), display
         )
-    inputs = {
+    typed = {
         name.replace("_", "-"): _as_toml(value)
         for name, value in context.params.items()
         if is_typed(context, name) and name not in ("ci", "config")
     }
     if is_single_label:  # so that a later release's scores can't put it in doubt
-        inputs["problem-type"] = "single-label"
+        typed["problem-type"] = "single-label"
     template = Template((TEMPLATES / DEFAULT_FILE).read_text(encoding="utf-8"))
-    write_atomically(DEFAULT_FILE, template.substitute(inputs=tomlkit.dumps(inputs)))
+    write_atomically(DEFAULT_FILE, template.substitute(inputs=tomlkit.dumps(typed)))
     installed = repository.installed_from()
     if flags.ci:
         text = (TEMPLATES / WORKFLOW.name).read_text(encoding="utf-8")

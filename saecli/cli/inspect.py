@@ -1,14 +1,14 @@
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Context
+from typer import Context
 
 from cil_export.common.errors import InputError
 from saecli.cli import groups, options
 from saecli.cli.console import Display, show
-from saecli.cli.options import option, settings_from
+from saecli.cli.inputs import Inputs
+from saecli.cli.options import argument, option
+from saecli.perturbations.kinds import PixelRange
 from saecli.report.terminal import facts, line, table
 
 if TYPE_CHECKING:
@@ -17,21 +17,18 @@ if TYPE_CHECKING:
 _PERTURBATION_SUFFIXES = (".safetensors", ".npy", ".pth", ".pt")
 
 
-@dataclass(kw_only=True)
 class Flags(groups.ModelFlags):
-    path: Annotated[Path, Argument(help="An ONNX model, a folder of them, or a perturbation.")]
-    dataset: options.Dataset = None
-    labels: options.Labels = None
-    limit: Annotated[int, option("Images to try the conventions on, at most.", min=1)] = 500
-    delta_range: options.DeltaRange = "0,1"
+    path: Path = argument("An ONNX model, a folder of them, or a perturbation.", ...)
+    dataset: str | None = options.DATASET
+    labels: Path | None = options.LABELS
+    limit: int = option("Images to try the conventions on, at most.", 500, min=1)
+    delta_range: PixelRange = options.DELTA_RANGE
 
 
 def inspect(context: Context, flags: Flags) -> None:
     """Describe a model or a perturbation. With --dataset, find the model's preprocessing."""
-    from saecli.data.loading import load_images
     from saecli.evaluation.inspection import inspect_model
-    from saecli.models.sequence import CHECKPOINT_SUFFIXES, TO_EXPORT, find_models, model_classes
-    from saecli.models.spec import ModelIO
+    from saecli.models.sequence import CHECKPOINT_SUFFIXES, TO_EXPORT
     from saecli.perturbations.files import is_attack_graph, read_content
     from saecli.perturbations.universal import largest_change
     from saecli.report.wording import attack_facts
@@ -52,11 +49,9 @@ def inspect(context: Context, flags: Flags) -> None:
         show(facts(rows + (attack_facts(stored) or missing)))
         return
     with Display() as display:
-        classes, source = partial(model_classes, [path], flags.labels), flags.dataset
-        images = load_images(source, listener=display, model_classes=classes) if source else None
-        names, io = images.class_names if images else (), settings_from(ModelIO, context)
-        specs = find_models(path, labels=flags.labels, io=io, class_names=names)
-        for spec in specs:
+        inputs = Inputs(context, [path], display)
+        images = inputs.test_images() if flags.dataset else None
+        for spec in inputs.models(images):
             _show(inspect_model(spec, images, limit=flags.limit, listener=display))
 
 

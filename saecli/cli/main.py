@@ -22,10 +22,9 @@ from saecli.cli import (
     sweep,
     train_cil,
 )
-from saecli.cli.config import reading_config
 from saecli.cli.console import show
-from saecli.cli.help import Command, Group, with_help_all
-from saecli.cli.options import spreading_flags
+from saecli.cli.flags import as_command
+from saecli.cli.help import Command, Group
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.cli.streams import forgiving_streams
 from saecli.common import VERSION
@@ -54,10 +53,7 @@ for command in (
     report.report,
     apply.apply,
 ):
-    spread = spreading_flags(command)
-    app.command(cls=Command)(
-        with_help_all(spread if command is init.init else reading_config(spread))
-    )
+    app.command(cls=Command)(as_command(command, reads_config=command is not init.init))
 
 
 def _print_version(wanted: bool) -> None:

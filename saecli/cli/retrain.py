@@ -1,8 +1,7 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from typer import Context, Exit
 
@@ -13,10 +12,9 @@ from saecli.cli.auditing import AuditFlags
 from saecli.cli.command_line import OUTPUTS, settings_in_force, suggested
 from saecli.cli.config import AUDITS, FOR_RETRAINING
 from saecli.cli.console import Display
-from saecli.cli.locations import files_read, locate, remembered, require_dataset
+from saecli.cli.inputs import Inputs
 from saecli.cli.options import ATTACKS, is_typed, option, settings_from, several
-from saecli.cli.results import EXIT_CODES, publish
-from saecli.common.outputs import require_writable
+from saecli.cli.results import EXIT_CODES, publish, report_paths
 from saecli.judge.gate import WITHOUT_FORGETTING, Gate
 from saecli.report.blocks import Block, Command, Paragraph
 from saecli.workflows.retrain.settings import HardenSettings
@@ -26,27 +24,19 @@ if TYPE_CHECKING:
     from saecli.workflows.retrain.outcome import Retrained
 
 
-@dataclass(kw_only=True)
 class Flags(groups.Auditing):
-    out: Annotated[
-        Path | None,
-        option(
-            "The new model. By default, in hardened/ or, for an update, among the releases.",
-            metavar="FILE",
-        ),
-    ] = None
-    steps: Annotated[int | None, option("The most training steps.", panel=ATTACKS)] = None
-    attack_steps: Annotated[int | None, option("As an audit's --steps.", panel=ATTACKS, min=1)] = (
-        None
+    out: Path | None = option(
+        "The new model. By default, in hardened/ or, for an update, among the releases.",
+        metavar="FILE",
     )
+    steps: int | None = option("The most training steps.", panel=ATTACKS)
+    attack_steps: int | None = option("As an audit's --steps.", panel=ATTACKS, min=1)
 
 
-@dataclass(kw_only=True)
 class UpdateFlags(Flags):
-    add: Annotated[
-        list[str] | None,
-        several("A class to learn. By default, all that the model lacks.", "CLASS"),
-    ] = None
+    add: list[str] | None = several(
+        "A class to learn. By default, all that the model lacks.", "CLASS"
+    )
 
 
 def harden(context: Context, flags: Flags) -> None:
@@ -60,29 +50,23 @@ def update(context: Context, flags: UpdateFlags) -> None:
 
 
 def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
-    from saecli.data.loading import held_out, load_images
-    from saecli.models.sequence import find_models, model_classes
-    from saecli.models.spec import ModelIO
+    from saecli.data.loading import held_out
     from saecli.workflows.retrain.publishing import complete, next_release
 
     keep_freed_memory()
     with Display() as display:
-        paths, folder = locate(flags.models or [], flags.run, display)
+        inputs = Inputs(context, flags.models, display)
+        paths, known = inputs.paths, inputs.known
         complete(paths[-1] if paths[-1].is_dir() else paths[-1].parent, display)
-        known = remembered(folder)
-        asked = AuditFlags.of(context, flags, known, steps=flags.attack_steps)
+        asked = AuditFlags(context, flags, inputs, steps=flags.attack_steps)
         evaluation, *others = asked.evaluations.values()
         if others:
             raise InputError("A model is trained behind one --defense, not several.")
-        source, io = require_dataset(flags.dataset, known), settings_from(ModelIO, context)
-        classes = partial(model_classes, paths, flags.labels)
-        own = known.held_out or True
-        load = partial(load_images, source, hold_out=own, listener=display, model_classes=classes)
-        train, test = load("train"), load("test")
-        specs = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
+        train, test = inputs.split("train"), inputs.split("test")
+        specs = inputs.models(test)
         newest = specs[-1].path
         out = flags.out or (Path("hardened", newest.name) if add is None else next_release(specs))
-        require_writable([out], files_read(context, specs))
+        inputs.require_kept([out], specs)
         if add is None and any(path.resolve() == out.resolve().parent for path in paths):
             raise InputError(f"{out} would be taken for a release. Write it to another folder.")
 
@@ -90,10 +74,9 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
         from saecli.workflows.retrain import retrain
 
         work = RunFolder(retrain.work_folder(out))
-        reports = {"html": work.path / "report.html"} | flags.reports()
-        require_writable(reports.values(), [out, *files_read(context, specs)])
-        attacks = retrain.limits_a_threat(asked.gate)
-        public, informed = asked.attackers_images(flags, source, known, display, attacks)
+        reports = {"html": work.path / "report.html"} | report_paths(flags)
+        inputs.require_kept([*reports.values()], specs, out)
+        public, informed = asked.attackers_images(retrain.limits_a_threat(asked.gate))
         job = retrain.harden if add is None else partial(retrain.update, add=add)
         settings = settings_from(HardenSettings, context, **context.meta.get(FOR_RETRAINING, {}))
         gate = asked.gate
@@ -109,16 +92,16 @@ def _retrain(context: Context, flags: Flags, add: list[str] | None) -> None:
             listener=display,
         )
     # So that a later audit of a data set without splits scores none of the training images.
-    fifth = held_out(source, known.held_out)
+    fifth = held_out(inputs.dataset, known.held_out)
     work.remember(
         **known.model_dump() | {"dataset": None, "held_out": fifth.fingerprint if fifth else None}
     )
     if add is not None and retrained.path == out:  # as the next audit will find them
         is_alone = paths[-1].is_dir() and not (flags.out or out.is_relative_to(paths[-1]))
-        paths = [*paths, out] if is_alone or paths[-1].suffix.lower() == ".onnx" else paths
-        found = find_models(*paths, labels=flags.labels, io=io, class_names=test.class_names)
-        paths = paths if found[-1].path.resolve() == out.resolve() else []
-    steps = _next_steps(context, retrained, paths, source, work.path if fifth else None)
+        if is_alone or paths[-1].suffix.lower() == ".onnx":
+            inputs.paths.append(out)
+        paths = inputs.paths if inputs.models(test)[-1].path.resolve() == out.resolve() else []
+    steps = _next_steps(context, retrained, paths, inputs.dataset, work.path if fifth else None)
     publish(
         retrain_report(retrained, settings_in_force(context), steps), reports, retrained.to_json
     )

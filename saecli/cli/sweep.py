@@ -1,15 +1,15 @@
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
 
-from typer import Argument, Context, Exit
+from typer import Context, Exit
 
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError
+from cil_export.common.settings import DeviceChoice
 from saecli.cli import options
 from saecli.cli.console import Display, show
-from saecli.cli.options import option, settings_from
+from saecli.cli.options import argument, option, settings_from, switch
 from saecli.cli.results import BAD_INPUT, CRASH
 from saecli.report.terminal import line
 from saecli.workflows.runner import Cluster
@@ -18,30 +18,27 @@ from saecli.workflows.sweep.settings import DEFAULT_FOLDER
 _RAY = "On several machines"
 
 
-def sweep(
-    context: Context,
-    grid_file: Annotated[Path, Argument(help="A TOML file; see examples/.", metavar="GRID")],
-    out: Annotated[Path, option("For the work and the reports.", metavar="DIR")] = DEFAULT_FOLDER,
-    overrides: Annotated[
-        list[str] | None, option("Replace a setting of the grid.", "--set", metavar="KEY=VALUE")
-    ] = None,
-    dry_run: Annotated[bool, option("Only estimate the work.", "--dry-run")] = False,
-    device: options.Device = "auto",
-    ray: Annotated[
-        str | None, option("Run on this Ray cluster.", metavar="ADDRESS", panel=_RAY)
-    ] = None,
-    cpus: Annotated[int | None, option("For each job. By default 1.", panel=_RAY)] = None,
-    gpus: Annotated[
-        float | None, option("For each job. By default 1, if there are any.", panel=_RAY)
-    ] = None,
-) -> None:
+class Flags:
+    grid_file: Path = argument("A TOML file; see examples/.", ..., metavar="GRID")
+    out: Path = option("For the work and the reports.", DEFAULT_FOLDER, metavar="DIR")
+    overrides: list[str] | None = option(
+        "Replace a setting of the grid.", metavar="KEY=VALUE", names=["--set"]
+    )
+    dry_run: bool = switch("Only estimate the work.")
+    device: DeviceChoice = options.DEVICE
+    ray: str | None = option("Run on this Ray cluster.", metavar="ADDRESS", panel=_RAY)
+    cpus: int | None = option("For each job. By default 1.", panel=_RAY)
+    gpus: float | None = option("For each job. By default 1, if there are any.", panel=_RAY)
+
+
+def sweep(context: Context, flags: Flags) -> None:
     """Train, attack and evaluate a whole grid of runs. Repeat the command to go on."""
     from saecli.workflows.sweep.grid import load_grid
 
-    if ray is None and (cpus, gpus) != (None, None):
+    if flags.ray is None and (flags.cpus, flags.gpus) != (None, None):
         raise InputError("--cpus and --gpus have no effect without --ray.")
-    cluster = None if ray is None else settings_from(Cluster, context)
-    grid = load_grid(grid_file, overrides or [])
+    cluster = None if flags.ray is None else settings_from(Cluster, context)
+    grid = load_grid(flags.grid_file, flags.overrides or [])
 
     from saecli.report import terminal
     from saecli.report.dry_run import dry_run_report
@@ -52,16 +49,21 @@ def sweep(
     keep_freed_memory()
     with Display() as display:
         rows = sweep.sweep(
-            grid, out, dry_run=dry_run, cluster=cluster, device=device, listener=display
+            grid,
+            flags.out,
+            dry_run=flags.dry_run,
+            cluster=cluster,
+            device=flags.device,
+            listener=display,
         )
-        if dry_run:
+        if flags.dry_run:
             with TemporaryDirectory() as scratch:
-                estimate = Estimate(Path(scratch), device, display)
+                estimate = Estimate(Path(scratch), flags.device, display)
                 estimate.include(rows)
-    if dry_run:
+    if flags.dry_run:
         show(*terminal.written(dry_run_report(rows, estimate)))
         return
-    report, written = write_sweep(grid, rows, out, grid_file.stem)
+    report, written = write_sweep(grid, rows, flags.out, flags.grid_file.stem)
     show(*terminal.written(report))
     show(*(line(f"Wrote {path}.") for path in written), stderr=True)
     failures = [row.failure for row in rows if row.failure]

@@ -1,5 +1,4 @@
 from pathlib import Path
-from typing import Annotated
 
 from typer import Context
 
@@ -7,7 +6,7 @@ from cil_export.catalogue import METHODS
 from cil_export.common.allocator import keep_freed_memory
 from cil_export.common.errors import InputError
 from cil_export.common.options import parse_options
-from cil_export.common.settings import Defense
+from cil_export.common.settings import Defense, DeviceChoice, Preset
 from cil_export.settings import RESNETS, Head, TrainSettings
 from saecli.cli import options
 from saecli.cli.console import Display, show
@@ -19,56 +18,47 @@ _SPLIT = "The split into tasks"
 _NETWORK = "The network"
 
 
-def train_cil(
-    context: Context,
-    dataset: options.Dataset = None,
-    method: Annotated[str, option(f"{', '.join(METHODS)}.", metavar="NAME")] = "icarl",
-    method_options: Annotated[
-        list[str] | None, option("A plug-in method's setting.", "--option", metavar="NAME=VALUE")
-    ] = None,
-    preset: options.PresetOption = None,
-    epochs: Annotated[
-        int | None, option("Epochs in every stage, in place of the preset's.")
-    ] = None,
-    lr: Annotated[float | None, option("The peak learning rate, in place of the preset's.")] = None,
-    batch_size: Annotated[int | None, option("In place of the preset's.")] = None,
-    stop_after: Annotated[
-        int | None, option("Stop after this task; a later call goes on.", min=1)
-    ] = None,
-    seed: Annotated[int, option("For the weights and the batches.")] = 1,
-    run: options.Run = None,
-    device: options.Device = "auto",
-    tasks: Annotated[int | None, option("By default 10.", panel=_SPLIT)] = None,
-    initial_classes: Annotated[
-        int | None, option("Classes in the first task.", panel=_SPLIT)
-    ] = None,
-    increment: Annotated[int | None, option("Classes in each later task.", panel=_SPLIT)] = None,
-    order_seed: Annotated[int, option("Shuffles the classes.", panel=_SPLIT)] = 1993,
-    class_order: Annotated[
-        Path | None, option("The classes to learn, in order.", metavar="FILE", panel=_SPLIT)
-    ] = None,
-    memory_size: Annotated[int, option("Exemplars kept, over all classes.", panel=_SPLIT)] = 2000,
-    backbone: Annotated[
-        str | None,
-        option(
-            f"{', '.join(RESNETS)}, or a pretrained timm:NAME. By default by image size.",
-            metavar="NAME",
-            panel=_NETWORK,
-        ),
-    ] = None,
-    image_size: Annotated[int | None, option("By default 32 or 224.", panel=_NETWORK)] = None,
-    head: Annotated[
-        Head,
-        option(
-            "nme: nearest exemplar means. student: FOSTER's compressed network.", panel=_NETWORK
-        ),
-    ] = "linear",
-    defense: Annotated[Defense | None, option("Train with a defense.", panel=_NETWORK)] = None,
-) -> None:
+class Flags:
+    dataset: str | None = options.DATASET
+    method: str = option(f"{', '.join(METHODS)}.", "icarl", metavar="NAME")
+    method_options: list[str] | None = option(
+        "A plug-in method's setting.", metavar="NAME=VALUE", names=["--option"]
+    )
+    preset: Preset | None = options.PRESET
+    epochs: int | None = option("Epochs in every stage, in place of the preset's.")
+    lr: float | None = option("The peak learning rate, in place of the preset's.")
+    batch_size: int | None = option("In place of the preset's.")
+    stop_after: int | None = option("Stop after this task; a later call goes on.", min=1)
+    seed: int = option("For the weights and the batches.", 1)
+    run: Path | None = options.RUN
+    device: DeviceChoice = options.DEVICE
+    tasks: int | None = option("By default 10.", panel=_SPLIT)
+    initial_classes: int | None = option("Classes in the first task.", panel=_SPLIT)
+    increment: int | None = option("Classes in each later task.", panel=_SPLIT)
+    order_seed: int = option("Shuffles the classes.", 1993, panel=_SPLIT)
+    class_order: Path | None = option(
+        "The classes to learn, in order.", metavar="FILE", panel=_SPLIT
+    )
+    memory_size: int = option("Exemplars kept, over all classes.", 2000, panel=_SPLIT)
+    backbone: str | None = option(
+        f"{', '.join(RESNETS)}, or a pretrained timm:NAME. By default by image size.",
+        metavar="NAME",
+        panel=_NETWORK,
+    )
+    image_size: int | None = option("By default 32 or 224.", panel=_NETWORK)
+    head: Head = option(
+        "nme: nearest exemplar means. student: FOSTER's compressed network.",
+        "linear",
+        panel=_NETWORK,
+    )
+    defense: Defense | None = option("Train with a defense.", panel=_NETWORK)
+
+
+def train_cil(context: Context, flags: Flags) -> None:
     """Train a class-incremental sequence. Repeat the command to resume it."""
-    folder = RunFolder(run or DEFAULT_RUN)
+    folder = RunFolder(flags.run or DEFAULT_RUN)
     remembered = folder.remembered()
-    dataset = dataset or remembered.dataset
+    dataset = flags.dataset or remembered.dataset
     if not dataset:
         raise InputError("Say what to train on with --dataset, such as --dataset cifar100.")
     show(line(f"Loading torch and reading {dataset}. An estimate follows."), stderr=True)
@@ -79,17 +69,17 @@ def train_cil(
     settings = settings_from(
         TrainSettings,
         context,
-        preset=preset or remembered.preset,
-        options=parse_options(method_options or ()),
-        class_order=class_order and training.read_class_order(class_order),
+        preset=flags.preset or remembered.preset,
+        options=parse_options(flags.method_options or ()),
+        class_order=flags.class_order and training.read_class_order(flags.class_order),
     )
     with Display() as display:
         trained = training.train_cil(
             dataset,
             settings,
             run=folder.path,
-            stop_after=stop_after,
-            device=device,
+            stop_after=flags.stop_after,
+            device=flags.device,
             listener=display,
         )
     rows = [
@@ -100,4 +90,4 @@ def train_cil(
         table(("Task", "Classes", "Accuracy"), rows),
         line(f"Average incremental accuracy {percent(trained.average_accuracy)}", "bold"),
     )
-    show(line(f"Next: saecli export{f' --run {run}' if run else ''}"), stderr=True)
+    show(line(f"Next: saecli export{f' --run {flags.run}' if flags.run else ''}"), stderr=True)

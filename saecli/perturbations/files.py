@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -18,12 +18,12 @@ from saecli.data.arrays import read_array
 from saecli.models.graph_search import dimensions
 from saecli.models.onnx_file import OnnxFile
 from saecli.perturbations.base import CHECKSUM, FORMAT, MAX_FILE_BYTES, TEXT_FIELDS, AnyPerturbation
+from saecli.perturbations.kinds import PixelRange
 from saecli.perturbations.patch import Patch
 from saecli.perturbations.per_image import METADATA_PREFIX, SURROGATE_TENSOR, PerImageAttack
 from saecli.perturbations.universal import Perturbation, require_finite_image
 from saecli.threats.goals import Goal, goals_named
 
-PixelRange = Literal["0,1", "-1,1", "0,255"]
 _SPANS = {"0,1": 1, "-1,1": 2, "0,255": 255}
 
 

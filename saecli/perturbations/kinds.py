@@ -6,3 +6,4 @@ from typing import Literal
 Kind = Literal["additive", "patch", "blended", "generator", "iterative"]
 PER_IMAGE: tuple[Kind, ...] = ("generator", "iterative")
 Loss = Literal["cross-entropy", "margin"]
+PixelRange = Literal["0,1", "-1,1", "0,255"]  # that someone else's δ may be stored for

@@ -1,4 +1,4 @@
-"""Trains the packaged miniature CLIP: `python -m saecli.demo.train_clip FOLDER`."""
+"""Trains the demo's miniature CLIP: `python zoo/train_demo_clip.py saecli/demo/clip`."""
 
 import json
 import sys
