@@ -1,5 +1,6 @@
 """The long run: `python -m tests.laws` tests worlds that between them have every pair of values.
 
+The pairs of a world in which a law compared nothing are drawn again, among other values.
 A failure is printed with its world. `python -m tests.laws "goal=evasion head=joined"` repeats one.
 `--exact` takes the worlds that have an exact answer.
 """
@@ -11,11 +12,41 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import chdir
+from functools import partial
+from multiprocessing import Pool
 from pathlib import Path
 
 from tests.laws import draw
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+DRAWS = 4
+
+
+def family(is_exact):
+    """What tests a world, and what describes one."""
+    from tests.laws import exact, laws
+
+    return (exact.breaches, exact) if is_exact else (laws.breaches, draw)
+
+
+def tried(is_exact, keep, text):
+    """The world's outcome, and the pairs that held in it."""
+    from tests.laws.running import NOTHING_COMPARED
+
+    (breaches, drawn), started = family(is_exact), time.process_time()
+    world = draw.parsed(text, drawn.World)
+    with tempfile.TemporaryDirectory() as temporary, chdir(tempfile.mkdtemp(dir=keep or temporary)):
+        found, trial = breaches(world)
+        Path("runs.txt").write_text("\n".join(f"{run}\n{run.output}" for run in trial.runs))
+    is_idle = all(NOTHING_COMPARED in breach for breach in found)
+    outcome = "ok" if not found else "IDLE" if is_idle else "FAILED"
+    codes = " ".join(f"{run.command.split()[0]}:{run.code}" for run in trial.runs)
+    lines = f"{outcome} '{text}'", f"{time.process_time() - started:.0f} s, {codes}", *found
+    print("\n    ".join(lines), flush=True)
+    values = world._asdict()
+    if found:  # laws 1 and 4 may have held, though the further check compared nothing
+        values = {k: v for k, v in values.items() if k != "check" and is_idle and trial.compared[1]}
+    return outcome, draw.tested_by(values.items())
 
 
 def main():
@@ -23,37 +54,24 @@ def main():
     parser.add_argument("worlds", nargs="*")
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--seed", type=int, default=0, help="another one draws other worlds")
-    parser.add_argument("--start", type=int, default=0, help="the number of the first world")
-    parser.add_argument("--stop", type=int, help="that of the first one to leave out")
-    parser.add_argument("--keep", help="a folder to keep each world's files in")
-    arguments = parser.parse_args()
-    from tests.laws import exact, laws
-    from tests.laws.running import NOTHING_COMPARED
-
-    breaches, drawn = (exact.breaches, exact) if arguments.exact else (laws.breaches, draw)
-    worlds = [draw.parsed(text, drawn.World) for text in arguments.worlds]
-    worlds = worlds or draw.covering(arguments.seed, drawn.OPTIONS, drawn.World)
-    pairs, counts = set(), Counter()
-    for number, world in list(enumerate(worlds))[arguments.start : arguments.stop]:
-        started = time.process_time()
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = tempfile.mkdtemp(prefix=f"{number}-", dir=arguments.keep or temporary)
-            with chdir(folder):
-                found, trial = breaches(world)
-        is_idle = all(NOTHING_COMPARED in text for text in found)
-        outcome = "ok" if not found else "IDLE" if is_idle else "FAILED"
-        counts[outcome] += 1
-        if not found:
-            pairs |= draw.tested_by(world._asdict().items())
-        codes = " ".join(f"{run.command.split()[0]}:{run.code}" for run in trial.runs)
-        seconds = time.process_time() - started
-        print(f"{outcome} {number} '{draw.spelled(world)}'")
-        print(f"{seconds:.0f} s, {codes}", *found, sep="\n    ", flush=True)
-        if arguments.keep:
-            Path(folder, "runs.txt").write_text("\n".join(f"{r}\n{r.output}" for r in trial.runs))
-    print(f"{counts['FAILED']} worlds failed, and in {counts['IDLE']} a law compared nothing.")
-    print(f"Those that held had {len(pairs)} of {len(draw.all_pairs(drawn.OPTIONS))} pairs.")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--keep", type=os.path.abspath, help="a folder for each world's files")
+    given = parser.parse_args()
+    drawn, counts = family(given.exact)[1], Counter()
+    pairs = left = draw.all_pairs(drawn.OPTIONS)
+    with Pool(given.jobs, maxtasksperchild=10) as pool:
+        for number in range(1 if given.worlds else DRAWS):
+            worlds = draw.covering(given.seed + number, drawn.OPTIONS, drawn.World, left)
+            texts = given.worlds or map(draw.spelled, worlds)
+            for outcome, held in pool.imap_unordered(partial(tried, given.exact, given.keep), texts):
+                counts[outcome] += 1
+                left = left - held
+    print(f"{counts['ok']} worlds held, {counts['FAILED']} failed and {counts['IDLE']} were idle.")
+    if not given.worlds:
+        print(f"{len(pairs) - len(left):,} of {len(pairs):,} pairs held. These did not:")
+        print(*sorted(" ".join(map("=".join, sorted(pair))) for pair in left), sep="\n")
     return 1 if counts["FAILED"] else 0
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

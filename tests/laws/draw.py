@@ -49,7 +49,8 @@ CLASHES = [
     ("knowledge", ["informed"], "check", ["informed"]),
     ("place", ["newer-class"], "knowledge", ["inherited", "leaked", "informed"]),
     ("head", BINARY, "place", ["newer-class"]),
-    ("head", BINARY, "check", ["update"]),
+    ("head", [*BINARY, "unlearned", "joined"], "check", ["update"]),  # update refuses these heads
+    ("place", ["newer-class"], "check", ["update"]),  # no class is left to add
     ("head", ["undeclared"], "threshold", ["0.05", "0.7"]),
     ("geometry", ["growing"], "graph", ["foreign"]),
     ("geometry", ["growing"], "check", ["other-graph"]),
@@ -106,9 +107,13 @@ def all_pairs(options=OPTIONS):
     return {pair for pair in pairs_in(values) if len(dict(pair)) == 2} - _CLASHING
 
 
-def covering(seed=0, options=OPTIONS, kind=World):
-    """Greedy: each world is the one of a few tries that has the most pairs not yet seen."""
-    rng, unseen, worlds = random.Random(seed), all_pairs(options), []
+def covering(seed=0, options=OPTIONS, kind=World, pairs=None):
+    """Greedy: each world is the one of a few tries that has the most of the pairs not yet seen."""
+    rng, unseen, worlds = (
+        random.Random(seed),
+        set(all_pairs(options) if pairs is None else pairs),
+        [],
+    )
     while unseen:
         start = rng.choice(sorted(map(sorted, unseen)))
         tries = filter(None, (_completed(start, unseen, options, rng) for _ in range(200)))

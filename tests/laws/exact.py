@@ -14,6 +14,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+from saecli.workflows.audit.run import FIRST_SAMPLE_PER_IMAGE
 from tests.laws.oracle import EPS, GREY, SIDE
 from tests.laws.running import FAILED, PASSED, Record
 
@@ -224,8 +225,12 @@ def _figure_is_exact(linear, record, flags):
     if run.has_verdict:
         record.expect(1, run.code == PASSED, f"no attack gets beyond {high:.0%}, but {run}")
     slack = 0.02 if world.constraint == "per-image" else 0.1
-    for figure in run.figures.values():
-        holds = low - slack <= figure <= high + 0.02
+    for result in run.results:
+        (model,) = result["models"]
+        figure = least = most = result["support"]["highest_asr"][0]
+        if result["images"] <= FIRST_SAMPLE_PER_IMAGE:  # the truth is that of all the images
+            least, most = model["asr_interval"]
+        holds = low - slack <= most and least <= high + 0.02
         record.expect(1, holds, f"the rate is {low:.0%} to {high:.0%}, not {figure:.0%}: {run}")
 
 

@@ -62,6 +62,9 @@ def test_the_long_run_has_every_pair():
 SAMPLE = [
     *map(draw.spelled, draw.covering(options=draw.CHEAP)[:9]),
     "goal=untargeted releases=one check=api",
+    "goal=every-class knowledge=direct place=newer-class limits=none baseline=plain",
+    "goal=evasion defense=smoothing head=undeclared geometry=cropped weakness=dormant releases=one "
+    "budget=4,search sample=limit check=cold-cache",
     "goal=every-class knowledge=direct weakness=dormant place=newer-class",
     "knowledge=direct upload=jpeg=95 geometry=wide",
     "constraint=per-image knowledge=direct weakness=rounded limits=none baseline=plain",
