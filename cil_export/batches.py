@@ -4,7 +4,6 @@ Thumbnails stay on the device and are augmented by the batch. Photographs are st
 """
 
 import math
-import os
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -82,7 +81,7 @@ class Batches:
         loader = DataLoader(
             _Decoder(self.images, batches, self.side, crop_seed),
             batch_size=None,
-            num_workers=min(MAX_WORKERS, os.cpu_count() or 1, len(batches) - 1),
+            num_workers=min(MAX_WORKERS, torch.get_num_threads(), len(batches) - 1),
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # or the loader would draw from the global one
         )

@@ -1,8 +1,15 @@
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.stats import binom, binomtest
 
-from saecli.common.intervals import mean_rate_interval, paired_difference, rate_interval
+from saecli.common.intervals import (
+    Z,
+    mean_rate_interval,
+    paired_difference,
+    rate_interval,
+    unpaired_difference,
+)
 
 
 @pytest.mark.parametrize(("hits", "count"), [(0, 1), (0, 50), (3, 10), (50, 50), (9512, 9900)])
@@ -46,3 +53,12 @@ def test_intervals_cover_the_truth(rates):
         low, high = paired_difference(hits[0], hits[1])
         covered[1] += low <= rates[0] - rates[1] <= high
     assert covered.min() >= 935
+
+
+def test_an_unpaired_difference_joins_the_two_exact_intervals():
+    first, second = np.arange(70) < 56, np.arange(80) < 48
+    one, other = stats.binomtest(56, 70).proportion_ci(), stats.binomtest(48, 80).proportion_ci()
+    low = 0.2 - np.hypot(0.8 - one.low, other.high - 0.6)
+    high = 0.2 + np.hypot(one.high - 0.8, 0.6 - other.low)
+    difference, interval = unpaired_difference(first, second, Z)
+    assert (difference, *interval) == pytest.approx((0.2, low, high))

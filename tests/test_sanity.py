@@ -11,7 +11,9 @@ from onnx import helper
 
 from saecli import Gate, ImageSet, evaluate, find_models, load_perturbation
 from saecli.attacks.convergence import has_levelled
-from saecli.judge.sanity import SANITY_CHECKS, manual_list
+from saecli.common.budget import flag_of
+from saecli.judge.findings import Effect
+from saecli.judge.sanity import SANITY_CHECKS
 from tests.support import toy
 from tests.support.graphs import graph, normal
 
@@ -22,6 +24,16 @@ def reasons(result):
     return " ".join(
         c["detail"] for c in result["verdict"]["checks"] if c["status"] == "inconclusive"
     )
+
+
+def manual_list():
+    """By effect, and by the flag that accepts them. A mere warning explains itself."""
+    groups = {}
+    blocking = [check for check in SANITY_CHECKS if check.effect != Effect.WARNS]
+    for check in sorted(blocking, key=lambda own: list(Effect).index(own.effect)):
+        unless = f", unless you give `{flag_of(check.accepted_by)}`" if check.accepted_by else ""
+        groups.setdefault(check.effect.value + unless, []).append(f"- {check.find.__doc__}")
+    return "\n\n".join("\n".join([f"**{title}**", "", *rows]) for title, rows in groups.items())
 
 
 def test_the_manual_lists_what_blocks_a_pass_and_each_flag_exists():

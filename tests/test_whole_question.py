@@ -261,3 +261,41 @@ def test_a_report_among_the_images_can_be_written_again(cli):
     cli(command)
     cli(f"{command} --limit 30")
     assert saecli.load_result("images/result.json").images <= 30
+
+
+@pytest.mark.slow
+def test_a_new_class_without_a_limit_must_be_no_weaker_than_the_baseline_s_weakest(ask):
+    Path("models/v10.onnx").unlink()
+    flags = "--per-image --steps 17 --eps 1"
+    old = ask(f"{flags} --target all")
+    Path("a.json").rename("old.json")
+    assert max(result["sasr"] for result in old["direct"]) > 0.3  # by classes that v2 lacks
+    toy.model("models/v10.onnx")
+    ask(f"{flags} --baseline old.json")
+    toy.model("models/v10.onnx", bias=4.0 * (np.arange(6) == toy.NAMES.index("apple")))
+    found = ask(f"{flags} --baseline old.json", expect=1)
+    (apple,) = (result for result in found["direct"] if result["target"] == "apple")
+    claim = found["claims"][0]
+    assert "apple" in claim["subject"] and 0.1 < apple["sasr"] < 0.3
+    assert claim["figure"] == pytest.approx(apple["sasr"], abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_baseline_alone_passes_over_no_attacker(ask):
+    flags = f"{QUICK} --target bicycle"
+    ask(f"{flags} --max-asr 1")
+    Path("a.json").rename("old.json")
+    toy.model("models/v10.onnx", bias=0.001)
+    assert len(ask(f"{flags} --max-asr 1 --baseline old.json")["baseline"]) == 1
+    claims = ask(f"{flags} --baseline old.json")["baseline"]
+    assert sorted("direct attack" in claim["subject"] for claim in claims) == [False, True]
+
+
+@pytest.mark.slow
+def test_the_estimate_counts_stored_perturbations_that_a_new_release_has_not_met(ask, monkeypatch):
+    monkeypatch.setattr("saecli.workflows.audit.estimate.seconds_of", lambda run: 80)
+    flags = "--target bicycle --eps 1 --steps 100 --max-asr 1"
+    ask(flags, expect=None)
+    assert "claim takes under a minute" in ask(flags, expect=None)["err"]
+    toy.model("models/v11.onnx", bias=0.001)
+    assert "hours, or longer near a limit" in ask(flags, expect=None)["err"]

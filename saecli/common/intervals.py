@@ -70,6 +70,18 @@ def paired_difference(first: np.ndarray, second: np.ndarray, z: float = Z) -> In
     return max(-1.0, float(gained - lost - half)), min(1.0, float(gained - lost + half))
 
 
+def unpaired_difference(first: np.ndarray, second: np.ndarray, z: float) -> tuple[float, Interval]:
+    """mean(first) − mean(second), with Newcombe's interval from the two rates' own."""
+    (low, high), (other_low, other_high) = (
+        np.array(rate_interval(int(own.sum()), len(own), z)) - own.mean() for own in (first, second)
+    )
+    difference = float(first.mean() - second.mean())
+    return difference, (
+        difference - math.hypot(low, other_high),
+        difference + math.hypot(high, other_low),
+    )
+
+
 def paired_loss(before: np.ndarray, after: np.ndarray) -> Interval:
     """As `paired_difference`, which promises too much if hardly any image was gained."""
     low, high = paired_difference(before, after)

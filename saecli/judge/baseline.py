@@ -1,7 +1,7 @@
 """Claims that a release is no worse than the one in a stored result or audit."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -11,7 +11,7 @@ import numpy as np
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import check_format
 from saecli.common.inputs import read_text
-from saecli.common.intervals import paired_difference, z_for
+from saecli.common.intervals import paired_difference, unpaired_difference, z_for
 from saecli.common.names import NameIndex, listing, name_key
 from saecli.evaluation.result import (
     FORMAT,
@@ -105,6 +105,36 @@ class Rise(Claim):
         if old.lower_bound:
             return f"{text} The baseline's attacks were cut short. Store a new one."
         return f"{text} More images would narrow it."
+
+
+class RiseOfNewTarget(Rise):
+    """The attacker chooses the target, so a new one is compared with the baseline's weakest."""
+
+    @property
+    def subject(self) -> str:
+        old = self.earlier()
+        return super().subject + (
+            f", beside {old.threat.goal.title} in the baseline" if old else ""
+        )
+
+    def figure(self, result: Result, miss: float = 0.05) -> Figure | None:
+        """Each target has its own images, so the two can't be paired."""
+        if (old := self.earlier()) is None:
+            return None
+        hits, counted = _hits(result, result.models[-1])
+        return Figure(*unpaired_difference(hits[counted], _own_hits(old), z_for(miss)))
+
+
+def weakest(results: Iterable[Result | None]) -> Result | None:
+    known = [old for old in results if old and len(_own_hits(old))]
+    return max(known, key=lambda old: _own_hits(old).mean(), default=None)
+
+
+def _own_hits(old: Result) -> np.ndarray:
+    """On its newest release's classes. Other images are easier to move, which could hide a rise."""
+    model = old.models[-1]
+    hits, counted = _hits(old, model, takes_highest=True)
+    return hits[counted & unpack(model.learned, old.images)] if model.learned else hits[:0]
 
 
 class Budget(NamedTuple):

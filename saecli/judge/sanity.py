@@ -6,7 +6,7 @@ from saecli.common.budget import flag_of
 from saecli.evaluation.result import Result
 from saecli.judge import attack_checks, release_checks
 from saecli.judge.claims import Claim
-from saecli.judge.findings import Effect, Finding, SanityCheck, Scope
+from saecli.judge.findings import Finding, SanityCheck, Scope
 from saecli.judge.gate import Gate
 
 BEFORE_ANY_ATTACK = release_checks.OF_THE_SETUP
@@ -28,13 +28,3 @@ def findings(
 def overrides(gate: Gate) -> list[str]:
     settings = dict.fromkeys(check.accepted_by for check in SANITY_CHECKS)
     return [flag_of(name) for name in settings if name and getattr(gate, name)]
-
-
-def manual_list() -> str:
-    """By effect, and by the flag that accepts them. A mere warning explains itself."""
-    groups: dict[str, list[str]] = {}
-    blocking = [check for check in SANITY_CHECKS if check.effect != Effect.WARNS]
-    for check in sorted(blocking, key=lambda own: list(Effect).index(own.effect)):
-        unless = f", unless you give `{flag_of(check.accepted_by)}`" if check.accepted_by else ""
-        groups.setdefault(check.effect.value + unless, []).append(f"- {check.find.__doc__}")
-    return "\n\n".join("\n".join([f"**{title}**", "", *rows]) for title, rows in groups.items())

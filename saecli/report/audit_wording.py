@@ -84,6 +84,8 @@ def findings(audit: Audit) -> list[Block]:
 def breaking_sentence(search: BreakingBudget) -> str:
     mark = "50%" if search.limit is None else f"{100 * search.limit:g}%"
     subject = f"the {search.attacker} attack beyond {mark}"
+    if search.points[0][1].models[-1].problem_type == "multi-label":
+        subject += " on a multi-label head"
     if search.eps is None and search.is_whole:
         return f"Breaking budget: none up to ε {LARGEST_SEARCHED} takes {subject}."
     if search.eps is None:

@@ -125,7 +125,7 @@ class Agenda:
         by_goal: dict[Goal, list[ThreatEvidence]] = {}
         for evidence in self.everything:
             by_goal.setdefault(evidence.threat.goal, []).append(evidence)
-        for held, rate in self.run.store.by_earlier_rate():
+        for held, rate, _ in self.run.store.earlier:
             for evidence in by_goal.get(held.threat.goal, ()):
                 limits = [limit for _, limit in evidence.watched if limit is not None]
                 if limits and rate > min(limits) / 2 and not evidence.failures():

@@ -20,7 +20,7 @@ from saecli.evaluation.releases import Releases
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.judge.baseline import Fall, Rise, StoredAudit, require_sound
 from saecli.judge.claims import Claim, rate_claims
-from saecli.judge.findings import Finding, other_reading
+from saecli.judge.findings import other_reading
 from saecli.judge.forgetting import forgetting_claims, require_an_earlier_release
 from saecli.judge.gate import Gate
 from saecli.models.classifier import OnnxClassifier
@@ -37,7 +37,7 @@ from saecli.workflows.audit.clock import Clock, Stop
 from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.ensemble import Ensembles
 from saecli.workflows.audit.hardened_copy import can_be_hardened
-from saecli.workflows.audit.outcome import Audit
+from saecli.workflows.audit.outcome import Audit, smaller_budgets
 from saecli.workflows.audit.preflight import first_in_doubt, order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
 from saecli.workflows.audit.settings import DEFAULT_FOLDER, AuditSettings
@@ -278,8 +278,14 @@ class _Auditor(ExitStack):
         doubts = first_in_doubt(run.releases, gate) if needs_first else []
         outcome = summarise(blank, agenda, claims, clean, note, doubts)
         connection.close()  # the other reading makes its own
-        other = self._other_reading(run.releases) if outcome.status == "passed" else []
-        return summarise(blank, agenda, claims, clean, note, other) if other else outcome
+        is_open = outcome.status == "passed" or (outcome.searches and not self.clock.is_over)
+        second = self._other_reading(run.releases, bool(outcome.searches)) if is_open else None
+        if second is None:
+            return outcome
+        blank = replace(blank, searches=smaller_budgets(blank.searches, second.searches))
+        is_measured = bool(second.worst_cases or not second.blockers)
+        other = other_reading(second.claims, is_measured) if outcome.status == "passed" else doubts
+        return summarise(blank, agenda, claims, clean, note, other)
 
     def _connect(self, models: Sequence[ModelSpec], connection: ExitStack) -> InShares | None:
         request = self.request
@@ -316,7 +322,7 @@ class _Auditor(ExitStack):
         run, stored, number = agenda.run, comparison.stored, comparison.number
         compared, gaps, is_other_question = {}, [], comparison.asks_less(agenda.threats)
         for claim in claims:
-            if isinstance(claim, Rise) and claim.threat and run.evidence(claim.threat).rows:
+            if type(claim) is Rise and claim.threat and run.evidence(claim.threat).rows:
                 widest = max(run.evidence(claim.threat).rows, key=lambda row: row.sample)
                 compared[claim.threat], old = widest.result, claim.earlier()
                 is_unanswered = claim.figure(widest.result) is None
@@ -354,17 +360,14 @@ class _Auditor(ExitStack):
             found = breaking_budgets(again)
             comparison.old_searches = [search.content() for search in found if search.is_whole]
 
-    def _other_reading(self, releases: Releases) -> list[Finding]:
+    def _other_reading(self, releases: Releases, searches: bool) -> Audit | None:
         others = releases.as_multi_label()
         if others is None:
-            return []
+            return None
         text = "The scores fit a multi-label head too, so that reading is audited as well."
         self.clock(Message(f"{text} --problem-type saves that time."))
-        request = self.request.with_(fail_fast=True, search=False, leaked=None)
-        second = self.enter_context(_Auditor(request)).audit(others[releases.first_real :])
-        return other_reading(
-            second.claims, is_measured=bool(second.worst_cases or not second.blockers)
-        )
+        request = self.request.with_(fail_fast=not searches, search=searches, leaked=None)
+        return self.enter_context(_Auditor(request)).audit(others[releases.first_real :])
 
 
 def _with_channel(evaluation: EvaluationSettings, attack: AttackSettings) -> EvaluationSettings:

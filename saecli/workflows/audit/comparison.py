@@ -7,7 +7,7 @@ from typing import Any
 
 from saecli.evaluation.releases import Releases
 from saecli.evaluation.result import Result
-from saecli.judge.baseline import Budget, StoredAudit, question_of
+from saecli.judge.baseline import Budget, StoredAudit, question_of, weakest
 from saecli.threats.goals import OTHER_GOALS, Goal
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.outcome import BreakingBudget
@@ -60,6 +60,9 @@ class Comparison:
         if threat in self.remeasured or old is None:
             return self.remeasured.get(threat)
         return old if self._is_same_reading and self._is_same_attacker(threat, old) else None
+
+    def weakest_of(self, threats: Sequence[Threat]) -> Result | None:
+        return weakest(map(self.earlier, threats))
 
     def _is_same_attacker(self, threat: Threat, old: Result) -> bool:
         has_judged = len(old.models) == 1 and (threat.is_direct or len(self.releases) == 1)

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from saecli.models.costs import seconds_of
+from saecli.threats.threat import Threat
 from saecli.workflows.audit.evidence import Case, ThreatEvidence
 from saecli.workflows.audit.run import Run
 
@@ -30,8 +31,8 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
             paces[kind] = run.attackers.prepare(case).estimate_seconds(len(work)) / case.new_steps
         return measuring + paces[kind] * case.new_steps
 
-    held = run.store.held.values()  # a repeat finds these stages done
-    total, made = 0.0, Counter((own.release, own.threat.having("first")) for own in held)
+    made = Counter((own.release, own.threat.having("first")) for own in run.store.held.values())
+    total, is_repeat = 0.0, bool(work) and _is_repeat(run, work[0].threat)
     for evidence in work:
         cases = [
             Case(evidence.threat, member, stage)
@@ -43,9 +44,18 @@ def estimate(run: Run, work: Sequence[ThreatEvidence], uses_all_images: bool) ->
         release = run.releases.open(-1 if threat.is_direct else 0).file.sha256
         left = cases[made[release, threat.having("first")] :]
         total += sum(seconds(case, 0) for case in left)
-        if left:
+        if not is_repeat:  # what needn't be made again must still be measured
+            images = len(run.benches[0].gallery(threat.goal).images)
+            total += (len(cases) - len(left)) * images * inference
+        if left or (cases and not is_repeat):
             total += seconds(cases[0], -1 if uses_all_images else min(1, len(run.benches) - 1))
     return total
+
+
+def _is_repeat(run: Run, threat: Threat) -> bool:
+    view = run.releases.pipeline(run.numbers(threat)[0]).view
+    now = run.releases.open(-1).file.sha256, run.benches[0].gallery(threat.goal).sha256(view)
+    return any(own.measured_on == now for own in run.store.earlier)
 
 
 def _seconds_an_image(run: Run, number: int) -> float:

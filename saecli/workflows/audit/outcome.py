@@ -1,8 +1,9 @@
 """What an audit found."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from saecli.evaluation.result import FORMAT, Check, ModelResult, Recalls, Result, Status, worst
@@ -67,6 +68,18 @@ class BreakingBudget:
             "is_whole": self.is_whole,
             "points": [{"eps": r.eps, "rate": rate, "target": r.target} for rate, r in self.points],
         }
+
+
+def smaller_budgets(
+    searches: Sequence[BreakingBudget], others: Sequence[BreakingBudget]
+) -> tuple[BreakingBudget, ...]:
+    """Of two readings of the head. The second's is never whole, so that no baseline keeps it."""
+    found = {(own.attacker, own.threat.goal.kind): own for own in searches}
+    for other in others:
+        own = found.get(kind := (other.attacker, other.threat.goal.kind))
+        if own and other.eps and other.eps < (own.eps or math.inf):
+            found[kind] = replace(other, is_whole=False)
+    return tuple(found.values())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from saecli.common.names import listing, name_key
 from saecli.data.dataset import ImageSet, by_class
 from saecli.evaluation.matching import is_of
 from saecli.evaluation.releases import Releases
-from saecli.judge.baseline import AUDIT_SLACK, Fall, Rise
+from saecli.judge.baseline import AUDIT_SLACK, Fall, Rise, RiseOfNewTarget
 from saecli.judge.claims import Claim, accuracy_claims, rate_claims, require_a_claim_for_each
 from saecli.judge.gate import Gate, Limits
 from saecli.models.spec import ModelSpec
@@ -74,14 +74,7 @@ def _every_target(
     if limits and comparison.stored.had_limits and comparison.number is None:
         asked = {name_key(result.target) for result in comparison.stored.results.values()}
         return [*first, *(name for name in last if name_key(name) in asked)]
-    known = [name for name in last if comparison.knows(Target(classes=(name,)))]
-    new = [name for name in last if name not in known]
-    if new:
-        text = (
-            f"The baseline's release didn't know {listing(new)}, so only a limit can judge those."
-        )
-        releases.listener(Message(text, warning=True))
-    return [*first, *known]
+    return [*first, *last]
 
 
 def _goals(
@@ -149,31 +142,31 @@ def _unjudged(threats: list[Threat], claims: list[Claim]) -> dict[Goal, Threat]:
 def _rise_claims(
     threats: list[Threat], limited: list[Claim], gate: Gate, comparison: Comparison
 ) -> list[Claim]:
-    """One for each threat that the baseline's newest release could have been attacked under."""
-    baseline, releases, compared = comparison.stored, comparison.releases, []
+    """A target that the baseline's release didn't know needs one only if it has no limit."""
+    baseline, name = comparison.stored, comparison.releases.names[-1]
+    with_limits, known, new = {claim.threat for claim in limited}, [], []
     for threat in threats:
-        old, is_limited = baseline.result_for(threat), any(c.threat == threat for c in limited)
+        old, is_limited = baseline.result_for(threat), threat in with_limits
         if old is None and not comparison.knows(threat.goal):
+            new += [threat] if threat.goal.has_target and not is_limited else []
             continue
-        # Beside its limits, that audit gave this figure one short attack at most.
+        # Neither audit asked about this attacker, so that one gave it a short attack at most.
         is_aside = baseline.had_limits and (old is None or (old.lower_bound and not old.verdict))
-        if is_aside and not is_limited and comparison.number is None:
-            text = (
-                f"The {threat.knowledge.attacker} attack has no limit here or in the baseline, "
-                "whose release is gone. So it isn't compared."
-            )
-            releases.listener(Message(text, warning=True))
-            continue
-        compared.append(threat)
+        if is_limited or not (is_aside and gate.rate_limits and comparison.number is None):
+            known.append(threat)
+    rises = [(Rise, threat, partial(comparison.earlier, threat)) for threat in known]
+    for threat in new:
+        if peers := [own for own in known if own.kind == threat.kind]:
+            rises.append((RiseOfNewTarget, threat, partial(comparison.weakest_of, peers)))
     return [
-        Rise(
-            *("baseline", gate.tolerance, threat, -1, releases.names[-1]),
+        kind(
+            *("baseline", gate.tolerance, threat, -1, name),
             needs_newest=True,
-            earlier=partial(comparison.earlier, threat),
-            comparisons=len(compared),
+            earlier=earlier,
+            comparisons=len(rises),
             slack=AUDIT_SLACK,
         )
-        for threat in compared
+        for kind, threat, earlier in rises
     ]
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from cil_export.common.errors import InputError
 from cil_export.common.files import file_digest
@@ -20,6 +22,14 @@ from saecli.workflows.audit.evidence import Case, Held
 from saecli.workflows.run_folder import RunFolder
 
 UNKNOWN = "unknown"  # in the place of the release that someone else's δ was made on
+
+
+class Earlier(NamedTuple):
+    """What a perturbation reached in the audit that made it."""
+
+    held: Held
+    rate: float
+    measured_on: tuple[str, str]  # the SHA-256 of the newest release, and of the images
 
 
 class Store:
@@ -106,15 +116,17 @@ class Store:
             replace(pattern, target=threat.goal.name, provenance=facts).save(path)  # type: ignore[type-var]
         return held._replace(source=path)
 
-    def by_earlier_rate(self) -> list[tuple[Held, float]]:
-        """With the highest rate that each reached in its own audit. The highest comes first."""
-        rates = []
+    @cached_property
+    def earlier(self) -> list[Earlier]:
+        """The highest rate comes first."""
+        found = []
         for held in self.held.values():
             if isinstance(held.source, Path):
                 with suppress(InputError):
                     result = load_result(RunFolder(held.source.parents[1]).result_of(held.source))
-                    rates.append((held, max(model.asr for model in result.models)))
-        return sorted(rates, key=lambda pair: -pair[1])
+                    rate, newest = max(model.asr for model in result.models), result.models[-1]
+                    found.append(Earlier(held, rate, (newest.sha256, result.images_sha256)))
+        return sorted(found, key=lambda own: -own.rate)
 
 
 def _files_in(folders: Sequence[Path]) -> Iterator[Path]:
