@@ -19,9 +19,8 @@ import torch
 import saecli
 from benchmarks.plain import Release
 from cil_export.common.allocator import keep_freed_memory
-from cil_export.common.pixels import to_images
+from cil_export.common.pixels import to_images, to_pixels
 from saecli.attacks.attacker import Attacker
-from saecli.models.differentiable import to_pixels
 from saecli.workflows.audit.transformer_copy import transformer_copy
 
 DRAW_SEED = 2027

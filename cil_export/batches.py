@@ -57,14 +57,8 @@ class Batches:
         batches = _split(indices, 128 if self.thumbnails else 64)
         return map(to_images, self._pixels(batches, None))
 
-    def epoch(self, indices: np.ndarray, size: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every image once, shuffled and augmented, with its label."""
-        return ((images, labels) for images, labels, _ in self.indexed_epoch(indices, size, seed))
-
-    def indexed_epoch(
-        self, indices: np.ndarray, size: int, seed: int
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """As `epoch`, with each image's index too."""
+    def epoch(self, indices: np.ndarray, size: int, seed: int) -> Iterator[tuple[Tensor, ...]]:
+        """Every image once, shuffled and augmented, with its label and its index."""
         generator = torch.Generator().manual_seed(seed)
         batches = _split(indices[torch.randperm(len(indices), generator=generator).numpy()], size)
         loaded = self._pixels(batches, None if self.thumbnails else seed)

@@ -13,7 +13,7 @@ from cil_export.checkpoints import Checkpoints
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, Progress, ignore
 from cil_export.common.files import file_digest, write_atomically
-from cil_export.common.metadata import ModelMetadata, is_as_exported, stamp
+from cil_export.common.metadata import ModelMetadata, is_as_exported, properties_of, stamp
 from cil_export.common.tracing import trace
 from cil_export.networks.classifier import Classifier
 from cil_export.plan import Head, Plan
@@ -77,8 +77,7 @@ def stored_metadata(path: Path) -> ModelMetadata | None:
         return None
     if not is_as_exported(model):
         return None
-    properties = {entry.key: entry.value for entry in model.metadata_props}
-    metadata = ModelMetadata.from_properties(properties, path)
+    metadata = ModelMetadata.from_properties(properties_of(model), path)
     if metadata or not path.stat().st_size:
         return metadata
     raise InputError(f"{path} wasn't written by saecli, so it won't be replaced. Move it away.")

@@ -52,7 +52,7 @@ def train_stage(
     for epoch in range(state.epoch, schedule.epochs if steps else 0):
         seed = derive_seed(plan.seed, method.task, stage.name, epoch)
         torch.manual_seed(seed + 1)  # the defenses draw from the global generator
-        batches = data.indexed_epoch(state.indices, schedule.batch_size, seed)
+        batches = data.epoch(state.indices, schedule.batch_size, seed)
         for step, (images, labels, indices) in enumerate(batches):
             method.batch_indices = indices
             with mixed_precision(data.device, is_long=plan.preset == "paper"):

@@ -146,7 +146,7 @@ def test_the_bce_suits_the_model_unless_it_is_given(classes, problem_type, offse
 def test_a_large_pool_stays_on_a_gpu_that_has_room(monkeypatch, free, is_resident):
     images, cpu = toy.pood(), torch.device("cpu")  # 48 images of 768 bytes
     monkeypatch.setattr("saecli.attacks.pool.RESIDENT_BYTES", 1000)
-    monkeypatch.setattr("saecli.attacks.pool.COPIED_AT_ONCE", 20)
+    monkeypatch.setattr("saecli.data.dataset.PART_IMAGES", 20)
     streamed = Pool(images, (16, 16), cpu)
     monkeypatch.setattr("saecli.attacks.pool.free_memory", lambda device: free)
     pool = Pool(images, (16, 16), cpu)

@@ -42,7 +42,7 @@ def test_smoothing_is_a_majority_vote_under_noise_of_a_quarter():
 def test_pgd_raises_the_loss_within_its_budget_and_leaves_the_network_alone():
     checkpoints = train("run", stop_after=1)
     network, data = checkpoints.load_task(0).method.network, batches()
-    images, labels = next(data.epoch(data.of_classes(0, 2), 16, 0))
+    images, labels, _ = next(data.epoch(data.of_classes(0, 2), 16, 0))
     found = harden("adversarial", network.train(), images, labels)
     assert same(network, checkpoints.load_task(0).method.network)
     assert (found - images).abs().max().item() == pytest.approx(8 / 255)

@@ -58,7 +58,7 @@ def test_a_training_step_stays_on_the_device(name):
     indices = np.arange(72)
     for stage in method.stages(TaskData(data, indices[:0], indices)):
         optimizer = Optimizer(stage.parameters, schedule_for(plan, stage.name), {})
-        images, labels = next(data.epoch(indices, 8, 0))
+        images, labels, _ = next(data.epoch(indices, 8, 0))
         with StrictDevice():
             loss = stage.loss(harden("smoothing", stage.network, images, labels), labels)
             loss.backward(inputs=stage.parameters)

@@ -1,19 +1,22 @@
 """More classes for an ONNX model, with its old scores and its interface kept."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from cil_export.common.errors import InputError
 from cil_export.common.metadata import ModelMetadata
 from cil_export.export import to_onnx
 from cil_export.networks.classifier import BiasCorrection, NearestMeanHead, Output, ProxyHead
+from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import last_layer, with_more_classes
+from saecli.models.spec import ModelIO, ModelSpec
 from saecli.models.weights import trainable_weights
 from tests.support import toy
 from tests.support.graphs import graph, normal
@@ -199,3 +202,22 @@ def test_other_heads_are_refused_with_the_cause(ending, cause):
 )
 def test_other_peoples_models_grow(shared, name):
     grown_from(opened(onnx.load(shared / f"models/{name}.onnx")))
+
+
+@pytest.mark.parametrize("ids", [[1, 2, 3, 4, 5, 6], [10, 20, 30, 40, 50, 60]])
+def test_a_table_of_class_ids_grows_or_is_refused_before_any_training(ids):
+    toy.model("plain.onnx")
+    proto = onnx.load("plain.onnx")
+    graph, scores = proto.graph, proto.graph.output[0].name
+    graph.initializer.append(numpy_helper.from_array(np.array(ids), "ids"))
+    graph.node.append(helper.make_node("ArgMax", [scores], ["best"], axis=1))
+    graph.node.append(helper.make_node("Gather", ["ids", "best"], ["id"]))
+    graph.output.append(helper.make_empty_tensor_value_info("id"))
+    onnx.save(proto, "ids.onnx")
+    model = OnnxClassifier(ModelSpec(Path("ids.onnx"), toy.NAMES, ModelIO(output=scores)))
+    if ids[0] == 10:
+        with pytest.raises(InputError, match="Gather gives each class an id of your own"):
+            with_more_classes(model, ["fox"])
+        return
+    grown = {own.name: own for own in with_more_classes(model, ["fox"]).graph.initializer}
+    assert numpy_helper.to_array(grown["ids"]).tolist() == [*ids, 7]

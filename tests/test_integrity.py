@@ -45,7 +45,7 @@ def replace_one_keeping_size_and_time(folder):
 
 
 def test_a_fingerprint_follows_content_and_not_place(monkeypatch):
-    monkeypatch.setattr("saecli.data.file_tree._SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr("cil_export.common.files._SETTLED_SECONDS", 0)
     write_bitmaps("set")
     before = load_images("set").fingerprint
     assert load_images(shutil.copytree("set", "moved")).fingerprint == before

@@ -91,7 +91,7 @@ def test_the_teacher_is_the_previous_model_unchanged(tasks, name):
 def test_finetune_keeps_no_memory_and_gives_old_rows_no_gradient(run):
     method, (stage,), data = next_update(run("finetune"))
     assert not len(run("finetune").load_task(2).memory)
-    stage.loss(*next(data.epoch(stage.choose_images(), 16, 0))).backward()
+    stage.loss(*next(data.epoch(stage.choose_images(), 16, 0))[:2]).backward()
     gradient = method.network.head.weight.grad
     assert not gradient[:2].any() and gradient[2:].any()
 

@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 from saecli import InputError
-from saecli.models import onnx_file
 from saecli.models.onnx_file import OnnxFile
 from tests.support import toy
 
@@ -17,7 +16,7 @@ from tests.support import toy
 def parses(monkeypatch):
     """How often a model was parsed, once every file counts as old."""
     calls, parse = [], onnx.load_model_from_string
-    monkeypatch.setattr(onnx_file, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr("cil_export.common.files._SETTLED_SECONDS", -1)
     monkeypatch.setattr(onnx, "load_model_from_string", lambda data: calls.append(1) or parse(data))
     return calls
 

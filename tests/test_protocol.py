@@ -87,7 +87,7 @@ def test_memory_sizes_are_pycils(monkeypatch):
 
 def test_an_epoch_visits_every_image_once():
     data, indices = batches(), np.arange(5, 60)
-    labels = [labels for _, labels in data.epoch(indices, 16, seed=3)]
+    labels = [labels for _, labels, _ in data.epoch(indices, 16, seed=3)]
     assert [len(batch) for batch in labels] == [16, 16, 16, 7]
     assert sorted(torch.cat(labels).tolist()) == sorted(data.labels[indices])
 

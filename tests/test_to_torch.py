@@ -214,3 +214,19 @@ def test_a_configuration_gets_the_new_classes_by_name():
     toy.write_labels("labels.txt", [*"abcde", "fox"])
     config = saecli.to_torch(path, module).config
     assert (config.id2label[5], config.label2id["fox"]) == ("fox", 5)
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_group_norm_comes_back(dynamo):
+    def build():
+        first = nn.Conv2d(3, 8, 3, 2), nn.GroupNorm(2, 8), nn.ReLU()
+        second = nn.Conv2d(8, 8, 3, 2), nn.GroupNorm(2, 8), nn.ReLU()
+        return nn.Sequential(
+            *first, *second, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)
+        )
+
+    module = trained(build)
+    path = retrained(module, dynamo=dynamo)
+    new = saecli.to_torch(path, module)
+    assert_same_scores(path, new)
+    assert not torch.equal(new[1].weight, module[1].weight)

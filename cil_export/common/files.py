@@ -21,6 +21,7 @@ from cil_export.common.keys import key_of
 _MACHINE = f"{zlib.crc32(platform.node().encode()):08x}"
 _PARTIAL = re.compile(r"\..+\.(?:([0-9a-f]{8})-)?(\d{1,9})\.partial")
 _ABANDONED_SECONDS = 3600
+_SETTLED_SECONDS = 2  # file systems round their times
 _next_search: dict[Path, float] = {}
 
 
@@ -87,6 +88,14 @@ def check_format(path: object, stored: object, supported: int) -> None:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp_of(path: Path | str) -> tuple[int, ...] | None:
+    """What changes with a file's content. None while it could change again and look the same."""
+    status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
+    if time.time() - max(status.st_mtime, status.st_ctime) <= _SETTLED_SECONDS:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def require_temporary_room(size: int) -> None:

@@ -42,6 +42,10 @@ class ModelMetadata(Frozen):
             return cls(**{name: json.loads(properties[_PREFIX + name]) for name in stored})
 
 
+def properties_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 def weights_checksum(model: onnx.ModelProto) -> str:
     total = hashlib.sha256()
     for tensor in model.graph.initializer:
@@ -51,11 +55,10 @@ def weights_checksum(model: onnx.ModelProto) -> str:
 
 def is_as_exported(model: onnx.ModelProto) -> bool:
     """True too for a file without our checksum."""
-    stored = [entry.value for entry in model.metadata_props if entry.key == CHECKSUM]
-    return not stored or json.dumps(weights_checksum(model)) in stored
+    stored = properties_of(model).get(CHECKSUM)
+    return stored is None or stored == json.dumps(weights_checksum(model))
 
 
 def stamp(model: onnx.ModelProto, properties: Mapping[str, str]) -> None:
-    onnx.helper.set_model_props(
-        model, {**properties, CHECKSUM: json.dumps(weights_checksum(model))}
-    )
+    checksum = json.dumps(weights_checksum(model))
+    onnx.helper.set_model_props(model, {**properties, CHECKSUM: checksum})

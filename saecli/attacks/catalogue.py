@@ -1,6 +1,7 @@
 """Which attacks there are. Imports no torch."""
 
 from dataclasses import replace
+from typing import Any
 
 from cil_export.common.errors import InputError
 from cil_export.common.registry import Registry
@@ -9,9 +10,6 @@ from saecli.attacks.declaration import RESOURCES, Attack, Recipe
 
 _QUICK = Recipe(16, 0.01, steps=300, pood_images=2000, decays=True)
 _QUICK_NETWORK = replace(_QUICK, rate=2e-3, width=0.25)
-# These learn nothing from their images, but are tried out on them, and each takes a whole attack.
-_EACH_IMAGE = Recipe(16, 0, steps=100, pood_images=64)
-_EACH_PHOTO = replace(_EACH_IMAGE, pood_images=8)
 _TWO_TERMS = ("clip_weight", "surrogate_weight", "augment", "clip_size", "defense")
 _NETWORK = ("width", "defense")
 
@@ -24,6 +22,19 @@ class SaePlusOptions(Frozen):
     close_up: bool = added_later(False)  # a tile learns on tiny crops, by soft gradients
 
 
+def _iterative(title: str, build: str = "by_gradients", steps: int = 100, **traits: Any) -> Attack:
+    """It learns nothing from its images. They only try it out, and each takes a whole attack."""
+    recipe = Recipe(16, 0, steps, pood_images=64)
+    traits = {"options": ("defense",), "quick_on_photos": replace(recipe, pood_images=8), **traits}
+    build = f"saecli.attacks.baselines.iterative:{build}"
+    return Attack(title, build, recipe, kind="iterative", **traits)
+
+
+_APGD: dict[str, Any] = {
+    "options": ("defense", "loss"),
+    "stronger": "more --steps",
+    "stops_when_fooled": True,
+}
 _BUILT_IN = {
     "sae": Attack(
         "SAE",
@@ -66,49 +77,16 @@ _BUILT_IN = {
         options=("defense", "loss"),
         stronger="more --steps",
     ),
-    "mifgsm": Attack(
-        "MI-FGSM",
-        "saecli.attacks.baselines.iterative:by_gradients",
-        replace(_EACH_IMAGE, steps=10),
-        quick_on_photos=replace(_EACH_PHOTO, steps=10),
-        kind="iterative",
-        options=("defense",),
-    ),
+    "mifgsm": _iterative("MI-FGSM", steps=10),
     "universal-mifgsm": Attack(
         "Universal MI-FGSM",
-        "saecli.attacks.baselines.universal_mifgsm:UniversalMifgsm",
+        "saecli.attacks.baselines.uap:UniversalMifgsm",
         Recipe(16, 2 / 255, steps=300, pood_images=3000),
         options=("defense",),
     ),
-    "difgsm": Attack(
-        "DI-FGSM",
-        "saecli.attacks.baselines.iterative:by_gradients",
-        _EACH_IMAGE,
-        quick_on_photos=_EACH_PHOTO,
-        kind="iterative",
-        options=("defense",),
-        stronger="--method apgd or more --steps",
-    ),
-    "apgd": Attack(
-        "APGD",
-        "saecli.attacks.baselines.iterative:by_gradients",
-        _EACH_IMAGE,
-        quick_on_photos=_EACH_PHOTO,
-        kind="iterative",
-        stops_when_fooled=True,
-        options=("defense", "loss"),
-        stronger="more --steps",
-    ),
-    "ensemble": Attack(
-        "APGD and Square",
-        "saecli.attacks.baselines.iterative:pack",
-        _EACH_IMAGE,
-        quick_on_photos=_EACH_PHOTO,
-        kind="iterative",
-        stops_when_fooled=True,
-        options=("defense", "loss"),
-        stronger="more --steps",
-    ),
+    "difgsm": _iterative("DI-FGSM", stronger="--method apgd or more --steps"),
+    "apgd": _iterative("APGD", **_APGD),
+    "ensemble": _iterative("APGD and Square", "pack", **_APGD),
     "univintruder": Attack(
         "UnivIntruder",
         "saecli.attacks.baselines.univintruder:univintruder",

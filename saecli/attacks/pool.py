@@ -17,7 +17,6 @@ from saecli.data.dataset import ImageSet, image_hashes, spread
 
 RESIDENT_BYTES = 2**30  # on any device
 GPU_SHARE = 0.25  # of its free memory, which a larger pool may take
-COPIED_AT_ONCE = 1024  # images
 PROBE_IMAGES = 16
 
 
@@ -39,10 +38,10 @@ class Pool:
     def _copy_in_parts(self) -> Tensor:
         """The host may have less memory than the GPU."""
         pixels = torch.empty(len(self), *self.size, 3, dtype=torch.uint8, device=self.device)
-        for start in range(0, len(self), COPIED_AT_ONCE):
-            stop = min(start + COPIED_AT_ONCE, len(self))
-            part = self.images.read(np.arange(start, stop), self.size)
-            pixels[start:stop] = torch.from_numpy(part)
+        start = 0
+        for part in self.images.in_parts(self.size):
+            pixels[start : start + len(part)] = torch.from_numpy(part)
+            start += len(part)
         return pixels
 
     def __len__(self) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +20,7 @@ from saecli.common.names import name_key
 from saecli.data.sources import FILLS_16_BITS, ArraySource, Source
 
 UNLABELLED = -1
+PART_IMAGES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +119,11 @@ class ImageSet:
                 list(pool.map(fill, positions))
         return pixels
 
+    def in_parts(self, size: Size) -> Iterator[np.ndarray]:
+        """All the pixels, a few hundred images at a time."""
+        for part in np.array_split(np.arange(len(self)), len(self) // PART_IMAGES + 1):
+            yield self.read(part, size)
+
     def select(self, indices: np.ndarray) -> "ImageSet":
         """By positions or by a mask."""
         return replace(self, rows=self.rows[indices], labels=self.labels[indices])
@@ -170,8 +176,7 @@ def image_hashes(images: ImageSet, size: Size) -> list[bytes]:
     """Equal for images that a model would get the same pixels from."""
 
     def hash_all() -> np.ndarray:
-        parts = np.array_split(np.arange(len(images)), len(images) // 256 + 1)
-        each = (pixels for part in parts for pixels in images.read(part, size))
+        each = (pixels for part in images.in_parts(size) for pixels in part)
         return np.array([[*hashlib.sha256(pixels.data).digest()] for pixels in each], np.uint8)
 
     key = key_of(images.fingerprint, size, images.geometry, PIL.__version__)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import time
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +10,12 @@ from typing import Any
 import numpy as np
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import file_digest
+from cil_export.common.files import file_digest, stamp_of
 from cil_export.common.keys import key_of
 from saecli.common.cache import cached
 from saecli.common.inputs import MIB
 
 MAX_FILE_BYTES = 256 * MIB
-# A file written again within its clock's resolution would keep its times.
-_SETTLED_NANOSECONDS = 2 * 10**9
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".heic", ".heif", ".hif"),
@@ -120,20 +117,18 @@ class FileTree:
 
 def content_digest(paths: Sequence[str], limit: int | None = None) -> str:
     """The files are read once. After that, their sizes and times show that they are unchanged."""
-    state, latest = hashlib.sha256(), 0
+    state, is_settled = hashlib.sha256(), True
     for path in paths:
         with reading(path, "a file", "Remove or replace it."):
-            status = os.stat(path)  # noqa: PTH116 (a Path for each of a million files is slow)
-            if limit and status.st_size > limit:
+            stamp = stamp_of(path)
+            if limit and (stamp[1] if stamp else Path(path).stat().st_size) > limit:
                 raise ValueError(f"it is larger than {limit // MIB} MiB, the limit")
-        facts = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        state.update(repr(facts).encode())
-        latest = max(latest, status.st_ctime_ns)
+        state.update(repr((path, stamp)).encode())
+        is_settled &= stamp is not None
 
     def read() -> np.ndarray:
         return np.array(key_of([file_digest(Path(path)) for path in paths]))
 
-    is_settled = time.time_ns() - latest > _SETTLED_NANOSECONDS
     return str(cached("fingerprints", state.hexdigest(), read) if is_settled else read())
 
 

@@ -216,9 +216,7 @@ class Releases:
         images = self.images.select(places).fitted_by(pipeline.view.geometry)
 
         def compute() -> np.ndarray:
-            parts = np.array_split(np.arange(len(images)), len(images) // 256 + 1)
-            each = (pipeline.model.answers(images.read(part, pipeline.size)) for part in parts)
-            return np.concatenate(list(each))
+            return np.concatenate([*map(pipeline.model.answers, images.in_parts(pipeline.size))])
 
         key = number, places.tobytes()
         if key not in self._plain:

@@ -224,6 +224,10 @@ class Check(_Record):
         return self.limit - self.figure if self.is_floor else self.figure - self.limit
 
 
+def worst_first(claims: Iterable[Check]) -> tuple[Check, ...]:
+    return tuple(sorted(claims, key=lambda claim: (-severity(claim.status), -claim.excess)))
+
+
 class Verdict(_Record):
     status: Status
     checks: tuple[Check, ...]

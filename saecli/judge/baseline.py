@@ -119,10 +119,10 @@ class RiseOfNewTarget(Rise):
 
     def figure(self, result: Result, miss: float = 0.05) -> Figure | None:
         """Each target has its own images, so the two can't be paired."""
-        if (old := self.earlier()) is None:
+        old, hits = self.earlier(), _own_hits(result)
+        if old is None or not len(hits):
             return None
-        hits, counted = _hits(result, result.models[-1])
-        return Figure(*unpaired_difference(hits[counted], _own_hits(old), z_for(miss)))
+        return Figure(*unpaired_difference(hits, _own_hits(old), z_for(miss)))
 
 
 def weakest(results: Iterable[Result | None]) -> Result | None:
@@ -130,11 +130,11 @@ def weakest(results: Iterable[Result | None]) -> Result | None:
     return max(known, key=lambda old: _own_hits(old).mean(), default=None)
 
 
-def _own_hits(old: Result) -> np.ndarray:
+def _own_hits(result: Result) -> np.ndarray:
     """On its newest release's classes. Other images are easier to move, which could hide a rise."""
-    model = old.models[-1]
-    hits, counted = _hits(old, model, takes_highest=True)
-    return hits[counted & unpack(model.learned, old.images)] if model.learned else hits[:0]
+    model = result.models[-1]
+    hits, counted = _hits(result, model, takes_highest=True)
+    return hits[counted & unpack(model.learned, result.images)] if model.learned else hits[:0]
 
 
 class Budget(NamedTuple):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cil_export.common.images import Size
-from cil_export.common.pixels import to_images, with_smoothing_noise
+from cil_export.common.pixels import to_images, to_pixels, with_smoothing_noise
 from saecli.models.defenses import JPEG_QUALITY, TRANSFORMS
 from saecli.models.heads import Head
 from saecli.models.pipeline import Pipeline, pixel_centres, with_shorter_side
@@ -126,10 +126,6 @@ def for_each_class(logits: Tensor, head: Head) -> Tensor:
 def enlarged(images: Tensor, size: Size) -> Tensor:
     """As δ is brought to a photo's size: no change loses its strength."""
     return images if images.shape[2:] == size else F.interpolate(images, size, mode="nearest-exact")
-
-
-def to_pixels(images: Tensor) -> np.ndarray:
-    return (images.detach() * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
 def through_defense(images: Tensor, defense: str | None) -> Tensor:

@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from cil_export.common.errors import InputError
+from cil_export.common.metadata import properties_of
 from saecli.common.names import name_key, names_with
 from saecli.data.label_files import parse_labels
 from saecli.models import graph_search as search
@@ -69,6 +70,8 @@ def with_more_classes(model: OnnxClassifier, names: Sequence[str]) -> onnx.Model
     for node in head:
         if node.domain == "ai.onnx.ml":  # ZipMap, LabelEncoder and their kin
             growth.label_lists(node)
+        elif node.op_type == "Gather" and node.input[0] in stored and node.input[1] in after:
+            growth.class_ids(stored[node.input[0]])
     reshaping = [node for node in head if node.op_type in ("Reshape", "Expand")]
     _rewrite_shapes(model, graph, reshaping, growth)
     best = [name for node in head if node.op_type == "TopK" for name in node.output]
@@ -164,13 +167,20 @@ class _Growth(NamedTuple):
             if len(attribute.strings) == self.classes:
                 attribute.strings.extend(name.encode() for name in self.names)
             if len(attribute.ints) == self.classes:
-                first = max(attribute.ints) + 1
-                if first - min(attribute.ints) != self.classes:
-                    raise InputError(
-                        f"The model's {node.op_type} gives each class an id of your own, and "
-                        "saecli can't know the new ones. Export the model without that step."
-                    )
-                attribute.ints.extend(range(first, first + len(self.names)))
+                attribute.ints.extend(self._next_ids(attribute.ints, node.op_type))
+
+    def class_ids(self, table: TensorProto) -> None:
+        ids = numpy_helper.to_array(table)
+        if ids.dtype.kind in "iub" and ids.shape == (self.classes,):
+            store(table, np.append(ids, self._next_ids(ids.astype(int).tolist(), "Gather")))
+
+    def _next_ids(self, ids: Sequence[int], operator: str) -> range:
+        if sorted(ids) != [*range(min(ids), min(ids) + self.classes)]:
+            raise InputError(
+                f"The model's {operator} gives each class an id of your own, and saecli can't know "
+                "the new ones. Export the model without that step."
+            )
+        return range(max(ids) + 1, max(ids) + 1 + len(self.names))
 
     def label_text(self, text: str, origin: object) -> str:
         """In its own notation if that can hold the new names, and otherwise as JSON."""
@@ -232,7 +242,7 @@ def _declare_shapes(
 
 
 def _extend_metadata(model: OnnxClassifier, proto: onnx.ModelProto, growth: _Growth) -> None:
-    properties = {entry.key: entry.value for entry in proto.metadata_props}
+    properties = properties_of(proto)
     for key, text in properties.items():
         if name_key(key) in (*NAME_KEYS, "numclasses"):
             properties[key] = growth.label_text(text, f"The {key!r} in {model.path}'s metadata")

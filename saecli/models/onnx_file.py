@@ -1,7 +1,6 @@
 """An ONNX file on disk: its graph, the weight files beside it, and one hash for them all."""
 
 import math
-import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -11,9 +10,9 @@ from onnx import TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from cil_export.common.errors import InputError, reading
-from cil_export.common.files import file_digest
+from cil_export.common.files import file_digest, stamp_of
 from cil_export.common.keys import key_of
-from cil_export.common.metadata import ModelMetadata, is_as_exported
+from cil_export.common.metadata import ModelMetadata, is_as_exported, properties_of
 from saecli.common.inputs import MIB, require_file
 from saecli.models.graph_search import (
     BYTES,
@@ -27,8 +26,6 @@ from saecli.models.unwrapping import Wrapping, unwrap
 
 MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
 _MAX_OUTLINE_VALUES = 1024  # in one tensor: shapes and scales stay, and weights don't
-# File systems round their times, so a file any younger could change again and look the same.
-_SETTLED_SECONDS = 2
 _REMEDY = "Check that it is one, and was copied whole."
 _QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
 _HELD_OUT = "saecli.held_out_fifth"
@@ -54,18 +51,19 @@ class OnnxFile:
         require_file(path, "an ONNX model", MAX_GRAPH_BYTES)
         key = path.absolute(), unwraps
         stamps, known = _opened.get(key, ({}, None))
-        if known and all(_stamp(file) == stamp for file, stamp in stamps.items()):
+        if known and all(
+            file.is_file() and stamp_of(file) == stamp for file, stamp in stamps.items()
+        ):
             return replace(known, path=path)
-        stamps = {path.absolute(): _stamp(path)}
+        stamps = {path.absolute(): stamp_of(path)}
         with reading(path, "an ONNX model", _REMEDY):
             proto = _parse(path)
             beside = _weights_files(path, proto)
-            stamps |= {file.absolute(): _stamp(file) for file in beside}
+            stamps |= {file.absolute(): stamp_of(file) for file in beside}
             hashes = [file_digest(file) for file in (path, *beside)]
             is_intact = is_as_exported(proto)
             wrapping = unwrap(proto.graph) if unwraps else None
-        properties = {entry.key: entry.value for entry in proto.metadata_props}
-        metadata = ModelMetadata.from_properties(properties, path)
+        metadata = ModelMetadata.from_properties(properties_of(proto), path)
         sha256 = key_of(hashes) if beside else hashes[0]
         is_huge = sum(part.stat().st_size for part in (path, *beside)) >= MAX_GRAPH_BYTES
         file = cls(
@@ -110,7 +108,7 @@ class OnnxFile:
     @property
     def has_held_out_fifth(self) -> bool:
         """Whether it was retrained on the other four fifths of a data set without splits."""
-        return any(entry.key == _HELD_OUT for entry in self.outline.metadata_props)
+        return _HELD_OUT in properties_of(self.outline)
 
     @property
     def is_lossy(self) -> bool:
@@ -147,25 +145,11 @@ class OnnxFile:
 
 
 def note_held_out_fifth(model: onnx.ModelProto) -> None:
-    properties = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(model, properties | {_HELD_OUT: "true"})
+    onnx.helper.set_model_props(model, properties_of(model) | {_HELD_OUT: "true"})
 
 
 def _is_large(tensor: TensorProto) -> bool:
     return math.prod(tensor.dims) > _MAX_OUTLINE_VALUES
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """What changes with the file's content. None where that can't be relied on."""
-    if not path.is_file():
-        return None
-    status = path.stat()
-    is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
-    return (
-        (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if is_settled
-        else None
-    )
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from cil_export.common.errors import InputError
-from cil_export.common.metadata import CHECKSUM, stamp
+from cil_export.common.metadata import CHECKSUM, properties_of, stamp
 from saecli.models import graph_search as search
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_cleanup import normalise
@@ -58,9 +58,8 @@ def with_new_weights(model: OnnxClassifier, weights: Mapping[str, np.ndarray]) -
 
 def restamped(proto: onnx.ModelProto) -> onnx.ModelProto:
     """If it has our checksum."""
-    properties = {entry.key: entry.value for entry in proto.metadata_props}
-    if CHECKSUM in properties:
-        stamp(proto, properties)
+    if CHECKSUM in properties_of(proto):
+        stamp(proto, properties_of(proto))
     return proto
 
 
@@ -105,7 +104,7 @@ def _find_weights(model: OnnxClassifier) -> tuple[dict[str, TensorProto], list[s
     for node in reversed(graph.node):
         sees_image = bool(varying.intersection(node.output))
         if used.intersection(node.output) and (node.output[0] in learned or not sees_image):
-            settings = _settings_of(node) - varying
+            settings = _settings_of(node, stored) - varying
             used |= search.values_read(node) - settings
             fixed |= settings
             fixed |= search.values_read(node) - set(node.input) - varying  # inside a branch
@@ -134,11 +133,15 @@ def _is_mask(tensor: TensorProto) -> bool:
     return bool(lowest < -1e8 or (lowest <= -100 and np.isin(values, [lowest, 0]).all()))
 
 
-def _settings_of(node: onnx.NodeProto) -> set[str]:
+def _settings_of(node: onnx.NodeProto, stored: Mapping[str, TensorProto]) -> set[str]:
     pairs = zip(parameters_of(node), node.input, strict=False)
     settings = {name for parameter, name in pairs if parameter in _SETTINGS}
     if node.op_type in _POSITIVE:
         settings.add(node.input[_POSITIVE[node.op_type]])
+    # torch exports GroupNorm with a scale of ones there, for which its module has no parameter.
+    scale = stored.get(node.input[1]) if node.op_type == "InstanceNormalization" else None
+    if scale and (numpy_helper.to_array(scale) == 1).all():
+        settings.update(node.input[1:])
     return settings
 
 

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from cil_export.common.devices import without_tf32
 from cil_export.common.images import is_photo
-from cil_export.common.pixels import to_images
+from cil_export.common.pixels import to_images, to_pixels
 from saecli.common.budget import LEVELS
 from saecli.models.contest import CLEAR_MARGIN, Contest
-from saecli.models.differentiable import to_pixels
 from saecli.models.soft_gradients import SoftGradients
 from saecli.perturbations.apgd import Loss, apgd, mifgsm
 from saecli.perturbations.base import add_levels

@@ -57,14 +57,13 @@ class Patch(AnyPerturbation):
         """uint8 [N,H,W,3]. An image's own pixels seed its pose, so the pose never changes."""
         import torch
 
-        from cil_export.common.pixels import to_images
+        from cil_export.common.pixels import to_images, to_pixels
         from saecli.perturbations.pasting import POSE_VALUES, paste
 
         seeds = (derive_seed(hashlib.sha256(image.tobytes()).hexdigest()) for image in pixels)
         poses = [np.random.RandomState(seed % 2**32).rand(POSE_VALUES) for seed in seeds]
         images, colours = to_images(torch.tensor(pixels)), torch.tensor(self.colours)
-        pasted = paste(images, colours, self.share, torch.tensor(np.array(poses, "f")))
-        return (pasted * LEVELS).round().byte().permute(0, 2, 3, 1).contiguous().numpy()
+        return to_pixels(paste(images, colours, self.share, torch.tensor(np.array(poses, "f"))))
 
     def apply_to_photos(
         self, photos: list[np.ndarray], apply: Applier | None = None

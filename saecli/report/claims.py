@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from saecli.evaluation.result import Check, severity
+from saecli.evaluation.result import Check, worst_first
 from saecli.report.blocks import Block, Reason, Table
 
 MOST_ROWS = 10
@@ -34,9 +34,7 @@ def rows_of(claims: Sequence[Check]) -> list[tuple[str, ...]]:
 def worst_of_each(claims: Sequence[Check]) -> list[Check]:
     """For each limit and goal, the release that does worst. Worst first."""
     worst: dict[object, Check] = {}
-    for claim in sorted(
-        claims, key=lambda claim: (severity(claim.status), claim.excess), reverse=True
-    ):
+    for claim in worst_first(claims):
         worst.setdefault((claim.name, claim.threat) if claim.release else claim.subject, claim)
     return list(worst.values())
 

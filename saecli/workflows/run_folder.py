@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,9 +31,11 @@ class Remembered(Frozen):
     note: str | None = None  # said with every result
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path / "run.json"
+        self.checkpoints, self.models = path / "checkpoints", path / "models"
+        self.perturbations, self.results = path / "perturbations", path / "results"
 
     @classmethod
     def find(cls, given: Path | None, listener: Listener) -> "RunFolder":
@@ -49,32 +50,8 @@ class RunFolder:
         run = cls(folder.parent)
         return run if run.models == folder and run.file.exists() else None
 
-    @property
-    def file(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def models(self) -> Path:
-        return self.path / "models"
-
-    @property
-    def perturbations(self) -> Path:
-        return self.path / "perturbations"
-
     def perturbation_files(self) -> list[Path]:
-        return [
-            path
-            for kind in ("safetensors", "onnx")
-            for path in self.perturbations.glob(f"*.{kind}")
-        ]
-
-    @property
-    def results(self) -> Path:
-        return self.path / "results"
+        return [*self.perturbations.glob("*.safetensors"), *self.perturbations.glob("*.onnx")]
 
     def result_of(self, perturbation: Path) -> Path:
         return self.results / f"{perturbation.stem}.json"

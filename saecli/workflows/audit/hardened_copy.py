@@ -33,8 +33,7 @@ def hardened_copy(
 ) -> ModelSpec:
     """It trains on the attacker's images, under the model's own answers. A repeat resumes."""
     model, pool = attacker.classifier, attacker.pool(WrongAnswer(), settings)
-    parts = np.array_split(np.arange(len(pool)), len(pool) // 256 + 1)
-    answers = [model.decide(model.outputs(pool.images.read(part, pool.size))) for part in parts]
+    answers = [model.decide(model.outputs(part)) for part in pool.images.in_parts(pool.size)]
     labels = np.concatenate(answers)
     labelled = replace(pool.images, labels=labels, class_names=model.classes())
     data = TrainingData(labelled.select(np.isin(labels, model.learned())), pool.images)

@@ -163,8 +163,3 @@ def defenses_json(audits: Mapping[str, Audit]) -> str:
     each = {name: audit.content() for name, audit in audits.items()}
     content = {"format": FORMAT, "status": overall_status(audits), "defenses": each}
     return json.dumps(content, indent=1) + "\n"
-
-
-def worst_first(claims: list[Check]) -> tuple[Check, ...]:
-    order = "failed", "inconclusive", "passed"
-    return tuple(sorted(claims, key=lambda claim: (order.index(claim.status), -claim.excess)))

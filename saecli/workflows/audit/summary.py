@@ -6,7 +6,7 @@ from dataclasses import replace
 from saecli.evaluation.bench import Bench
 from saecli.evaluation.forgetting import measure_recalls
 from saecli.evaluation.releases import Releases
-from saecli.evaluation.result import Check, Result, Support, severity, worst
+from saecli.evaluation.result import Check, Result, Support, severity, worst, worst_first
 from saecli.judge.claims import Claim
 from saecli.judge.findings import Finding
 from saecli.judge.forgetting import baseline_recalls
@@ -16,7 +16,7 @@ from saecli.threats.threat import Threat
 from saecli.workflows.audit.agenda import Agenda
 from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
-from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase, worst_first
+from saecli.workflows.audit.outcome import Audit, BreakingBudget, WorstCase
 from saecli.workflows.audit.run import Run, has_strong_attack
 from saecli.workflows.audit.stopping import progress_of
 

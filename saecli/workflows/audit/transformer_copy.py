@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -95,8 +94,7 @@ def transformer_copy(attacker: Attacker, settings: AttackSettings, folder: Path)
     with in_turn(path):
         if not path.exists():
             attacker.listener(Message(f"Fitting {PUBLIC_TRANSFORMER} to {model.path.name}."))
-            parts = np.array_split(np.arange(len(pool)), len(pool) // 256 + 1)
-            each = [real_logits(pipeline, pool.images.read(part, pool.size)) for part in parts]
+            each = [real_logits(pipeline, part) for part in pool.images.in_parts(pool.size)]
             copy = _Imitation(pool.size).eval().to(pool.device)
             features = pool.map(copy.features, BATCH, "Fitting", attacker.listener)
             copy.fit(features, torch.cat(each).clamp(min=LOWEST_LOGIT))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from saecli.evaluation.forgetting import Forgetting
-from saecli.evaluation.result import FORMAT, Check, Recalls, Status, worst
-from saecli.workflows.audit.outcome import Audit, worst_first
+from saecli.evaluation.result import FORMAT, Check, Recalls, Status, worst, worst_first
+from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.retrain.accuracy import Accuracy
 
 
