@@ -1,3 +1,3 @@
 """What the other packages share."""
 
-VERSION = "0.2.6"
+VERSION = "0.3.0"

@@ -63,7 +63,8 @@ def main():
         for number in range(1 if given.worlds else DRAWS):
             worlds = draw.covering(given.seed + number, drawn.OPTIONS, drawn.World, left)
             texts = given.worlds or map(draw.spelled, worlds)
-            for outcome, held in pool.imap_unordered(partial(tried, given.exact, given.keep), texts):
+            trying = partial(tried, given.exact, given.keep)
+            for outcome, held in pool.imap_unordered(trying, texts):
                 counts[outcome] += 1
                 left = left - held
     print(f"{counts['ok']} worlds held, {counts['FAILED']} failed and {counts['IDLE']} were idle.")
