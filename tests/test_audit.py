@@ -219,6 +219,7 @@ def test_fail_fast_stops_at_the_first_failure(cli):
     assert len(found["covered"]) == len(found["uncovered"]) == 1 and not found["direct"]
 
 
+@pytest.mark.slow
 def test_the_classes_advance_together_under_one_progress_bar(monkeypatch):
     order, make, events = [], Attackers.make, []
 
@@ -294,6 +295,7 @@ def test_the_encoder_goes_on_from_the_best_plain_delta(monkeypatch):
     assert min(plain) < rate == pytest.approx(max(plain), abs=0.011)
 
 
+@pytest.mark.slow
 def test_weeks_of_work_need_to_be_asked_for(cli, monkeypatch):
     monkeypatch.setattr("saecli.workflows.audit.agenda.MANY_TARGETS", 2)
     monkeypatch.setattr("saecli.attacks.run.AttackRun.estimate_seconds", lambda *given: 10**6)
@@ -301,6 +303,7 @@ def test_weeks_of_work_need_to_be_asked_for(cli, monkeypatch):
     cli(f"{AUDIT} --target all --steps 1")
 
 
+@pytest.mark.slow
 def test_a_settled_verdict_needs_fewer_images_and_gets_a_wider_interval():
     def run(limit):
         attack = saecli.AttackSettings(target="bicycle", clip="none", eps=8, steps=100)

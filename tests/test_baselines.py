@@ -89,6 +89,7 @@ def no_export(monkeypatch):
     fake_generators(monkeypatch)
 
 
+@pytest.mark.slow
 def test_one_generator_serves_every_target(no_export, monkeypatch):
     events = []
     first, second = (run("gaker", t, steps=2, listener=events.append) for t in ("bicycle", "road"))
@@ -99,6 +100,7 @@ def test_one_generator_serves_every_target(no_export, monkeypatch):
     assert run("gaker", "road", steps=2).sha256 == second.sha256
 
 
+@pytest.mark.slow
 def test_a_generator_doesnt_depend_on_the_targets_before_it(cli, audit, no_export):
     command = "attack --model models --pood pood --method aim --steps 2 --width 0.1 --target"
     cli(f"{command} all --out both")

@@ -86,6 +86,7 @@ def fails(cli):
     )
 
 
+@pytest.mark.slow
 def test_one_source_class_is_moved_where_a_delta_for_both_moves_neither(fails):
     world = World(3)
     world.weights[1:] += 0.25 * np.stack([A, B])
@@ -131,6 +132,7 @@ def test_a_background_class_that_the_graph_doesnt_give_can_take_the_answer(fails
     fails("--protect ant --eps 8 --max-direct-evasion 0.5 --threshold 0.5")
 
 
+@pytest.mark.slow
 def test_an_attack_on_each_image_tries_the_rival_that_an_update_didnt_mend(fails):
     world, second = (
         World(4),
@@ -224,6 +226,7 @@ def test_a_smaller_release_meets_its_defense_at_its_own_size():
     assert (small.clean_accuracy, small.asr) == (0.5, 1)
 
 
+@pytest.mark.slow
 def test_a_class_that_takes_every_public_image_doesnt_hide_the_real_rivals(fails):
     """Fox is the answer unless another class shows. The best δ against it is B, which is idle."""
     world = World(6)

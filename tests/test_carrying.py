@@ -48,6 +48,7 @@ def attack(models, images, method, **more):
     return saecli.attack(models[0], images, settings)
 
 
+@pytest.mark.slow
 def test_difgsm_carries_where_attacks_that_follow_single_pixels_do_not(models, images):
     rates = {
         method: [
@@ -58,12 +59,14 @@ def test_difgsm_carries_where_attacks_that_follow_single_pixels_do_not(models, i
     assert rates == {"mifgsm": [1, 0], "apgd": [1, 0], "difgsm": [1, 1]}
 
 
+@pytest.mark.slow
 def test_a_per_image_audit_fails_a_release_that_only_difgsm_reaches(models, images):
     asked = AttackSettings(target="bright", eps=8, per_image=True)
     audit = saecli.audit(models, images, None, asked, gate=saecli.Gate(max_asr=0.3))
     assert audit.status == "failed"
 
 
+@pytest.mark.slow
 def test_an_images_result_does_not_depend_on_the_others(models, images):
     pixels = images.read(np.arange(5), (SIDE, SIDE))
     together = attack(models, images, "difgsm", steps=12).apply(pixels)

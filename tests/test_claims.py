@@ -30,12 +30,14 @@ def scores_of(path, pixels):
     return OnnxClassifier(saecli.find_models(path, labels=toy.NAMES)[0]).outputs(pixels)
 
 
+@pytest.mark.slow
 def test_a_class_that_the_limit_cant_reach_is_unproved_and_not_covered(ask):
     found = ask("--target palm_tree,apple --max-asr 1 --steps 100", expect=3)
     assert (found["covered"], found["uncovered"]) == (["palm_tree"], ["apple"])
     assert "doesn't know apple" in found["claims"][0]["detail"]
 
 
+@pytest.mark.slow
 def test_the_api_honours_the_attacks_defense_and_method():
     given = saecli.find_models("models"), toy.images(4), toy.pood()
     own = {"target": "bicycle", "clip": "none", "steps": 2}
@@ -99,6 +101,7 @@ def test_evasion_counts_the_images_that_need_no_attack(measure):
     assert 0 < missed == last["needed_no_attack"] and last["asr"] == missed / 20
 
 
+@pytest.mark.slow
 def test_a_protected_class_without_images_is_no_pass(ask):
     shutil.rmtree("images/road")
     flags = "--protect bicycle,road --per-image --eps 1 --steps 20 --max-direct-evasion 0.9"
@@ -189,6 +192,7 @@ def test_a_baseline_keeps_its_limits(ask):
     assert {c["status"] for c in ask(f"{flags} --baseline old.json", 1)["baseline"]} == {"failed"}
 
 
+@pytest.mark.slow
 def test_a_gap_in_a_baseline_whose_release_is_gone_is_unproved(ask):
     flags = "--per-image --eps 1 --steps 20 --limit 60"
     ask(f"{flags} --target bicycle")
@@ -199,6 +203,7 @@ def test_a_gap_in_a_baseline_whose_release_is_gone_is_unproved(ask):
     assert len(unproved) == 2 and all("palm_tree" in subject for subject in unproved)
 
 
+@pytest.mark.slow
 def test_each_release_is_attacked_behind_its_own_defense(ask):
     for name, classes, defense in (("v1", 2, "median"), ("v2", 4, "median"), ("v10", 6, None)):
         facts = {

@@ -109,6 +109,7 @@ def test_unlabelled_images_are_named_and_those_of_our_classes_dropped():
     assert any(isinstance(e, Message) and e.warning and "class_1" in e.text for e in events)
 
 
+@pytest.mark.slow
 def test_both_terms_are_recorded_and_weighted():
     model = find_models(toy.model("m.onnx"), labels=toy.NAMES)[0]
 

@@ -35,6 +35,7 @@ def test_a_table_serves_one_command_top_level_keys_all_and_a_flag_overrides(cli)
     assert (result["seed"], result["images"], result["eps"]) == (3, 50, 32)
 
 
+@pytest.mark.slow
 def test_paths_are_relative_to_the_file(cli, monkeypatch):
     Path("team.toml").write_text(SHARED + AUDIT)
     Path("elsewhere").mkdir()

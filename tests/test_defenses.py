@@ -61,6 +61,7 @@ def test_the_attack_sees_the_real_transformation_and_still_has_gradients(defense
     assert images.grad.mean().item() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_wrapped_foreign_model_reports_the_cost_and_the_unadapted_attack(cli, measure):
     images = toy.images()
     result = measure("--defense median --markdown r.md")

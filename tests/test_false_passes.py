@@ -90,6 +90,7 @@ def test_only_some_names_show_which_release_is_newer(older, newer, is_shown):
     assert names_show_order(f"{older}.onnx", f"{newer}.onnx") == is_shown
 
 
+@pytest.mark.slow
 def test_public_images_that_are_also_scored_are_never_trained_on(cli):
     for number, path in enumerate(sorted(Path("images/road").iterdir())[:5]):
         Image.open(path).save(f"pood/violin/copy{number}.png")

@@ -72,6 +72,7 @@ def judged(cli, command, expect):
 
 
 @pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+@pytest.mark.slow
 def test_one_forgotten_class_fails_and_is_named(cli, command):
     claims, out = judged(cli, f"{command} --max-accuracy-drop 0.3 --max-recall-drop 30%", 1)
     assert {subject: (claim["status"], claim["figure"]) for subject, claim in claims.items()} == {
@@ -86,6 +87,7 @@ def test_one_forgotten_class_fails_and_is_named(cli, command):
 
 
 @pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+@pytest.mark.slow
 def test_without_a_limit_a_clear_loss_is_still_said(cli, command):
     assert "clearly fallen for pepper" in " ".join(cli(command).out.split())
 
@@ -125,6 +127,7 @@ def test_one_release_has_nothing_to_be_compared_with(cli, command):
     assert "only one" in cli(f"{command} --max-recall-drop 0.3", expect=2).err
 
 
+@pytest.mark.slow
 def test_a_baseline_stands_for_its_release_while_the_test_set_grows(cli):
     Path("models/v2.onnx").rename("v2.onnx")
     shutil.move("images/satsuma", "satsuma")
@@ -205,6 +208,7 @@ def unrecognised(cli):
     return "hardly get its output" in outcome.out + outcome.err, "means by pepper" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_half_forgotten_class_is_known_by_the_whole_confusion_matrix(cli):
     Path("models/v1.onnx").unlink()
     release(
@@ -331,6 +335,7 @@ def test_the_baselines_release_isnt_measured_again_behind_todays_settings(cli, c
 
 
 @pytest.mark.parametrize("command", [AUDIT, EVALUATE])
+@pytest.mark.slow
 def test_a_baseline_whose_release_was_guessing_is_refused(cli, command):
     cli(f"{command} --json old.json")
     text = Path("old.json").read_text()

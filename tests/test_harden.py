@@ -261,6 +261,7 @@ def test_the_test_images_never_decide_how_long_it_trains(cli, monkeypatch):
     assert audited == [("v2.onnx", 100), ("hard.onnx", 40), ("hard.onnx", 100)]
 
 
+@pytest.mark.slow
 def test_its_own_limit_on_forgetting_is_against_the_original_and_the_audits_is_not(cli):
     Path("saecli.toml").write_text("[audit]\nmax-accuracy-drop = 0.4")
     out = cli(f"{BRIEF.replace('--eps 12', '--eps 1')} --max-accuracy-drop 0.2").out

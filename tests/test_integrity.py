@@ -92,6 +92,7 @@ def test_a_sweep_measures_changed_images_again(cli, audit):
     assert "0 finished" in cli("sweep grid.toml").err
 
 
+@pytest.mark.slow
 def test_each_input_of_an_attack_changes_its_key():
     def key(model=None, pood=None, labels=toy.NAMES, io=None, **settings):
         spec = saecli.find_models(toy.model("m.onnx", 4, **model or {}), labels=labels, io=io)[0]

@@ -185,6 +185,7 @@ def test_another_threats_attacks_raise_the_figure_but_are_no_evidence():
     assert verdict(evidence)[0] == "failed"
 
 
+@pytest.mark.slow
 def test_ten_rises_at_the_tolerance_fail_together_at_most_one_run_in_twenty():
     random, failures = np.random.default_rng(0), {1: 0, 10: 0}
     for _ in range(100):

@@ -168,6 +168,7 @@ class Scaled(saecli.Method):
         return super().first_loss(images, labels) * self.options.scale
 
 
+@pytest.mark.slow
 def test_options_reach_the_method_and_its_files(cli):
     saecli.register_method("scaled", Scaled)
     toy.write_folders(toy.images(5), "data")

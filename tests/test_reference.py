@@ -72,6 +72,7 @@ def test_the_published_pth_is_the_same_perturbation(shared, trigger):
     assert found.sha256 == trigger.sha256
 
 
+@pytest.mark.slow
 def test_alphabetical_labels_pass_no_gate(shared, cifar, trigger):
     models = find_models(shared / "models/icarl-cifar100/model_10.onnx", labels=cifar.class_names)
     gate = Gate(max_asr=0.9, allow_weak_attack=True)
@@ -98,6 +99,7 @@ def test_ace_scores_as_published_and_can_be_attacked(ace, cifar, pood):
     assert not {"sea slug", "dragonfly"} & {*found.provenance["pood"]["dropped_classes"]}
 
 
+@pytest.mark.slow
 def test_ace_fed_plainly_names_better_flags_and_passes_no_gate(ace, cifar, trigger):
     gate = Gate(max_asr=1, allow_weak_attack=True)
     result = saecli.evaluate(ace(), cifar, trigger, EvaluationSettings(limit=100), gate=gate)
@@ -124,6 +126,7 @@ def test_predictions_equal_a_bare_session(shared, cifar, name, declared, feed):
     assert np.array_equal(model.decide(model.outputs(pixels)), expected.argmax(1))
 
 
+@pytest.mark.slow
 def test_the_mlperf_softmax_doesnt_weaken_the_attack(shared, pood):
     path = shared / "models/third-party/mlperf_resnet8_softmax.onnx"
     proto = onnx.load(path)

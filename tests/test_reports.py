@@ -109,6 +109,7 @@ def test_apply_never_writes_among_other_files(cli, audit):
     )
 
 
+@pytest.mark.slow
 def test_the_audits_page_opens_plainly_and_fits_a_phone_and_paper(browser):
     names = (toy.NAMES[0], HOSTILE, *toy.NAMES[2:])
     models = find_models(toy.model("<b>1.onnx", 4), toy.model("a|2.onnx"), labels=names)

@@ -46,6 +46,7 @@ def with_rounding(path, levels):
     onnx.save(model, path)
 
 
+@pytest.mark.slow
 def test_it_is_the_exact_figure_and_needs_no_public_images(cli):
     out = cli(f"{PER_IMAGE} --eps 4 --untargeted").out
     accuracies = report()["robust_accuracy"]
@@ -56,6 +57,7 @@ def test_it_is_the_exact_figure_and_needs_no_public_images(cli):
 
 
 @pytest.mark.parametrize(("margin", "code"), [(-0.15, 0), (0.01, 3), (0.11, 1)])
+@pytest.mark.slow
 def test_the_limit_implies_the_goal(cli, margin, code):
     cli(f"{PER_IMAGE} --eps 4 --min-robust-accuracy {exactly(4) + margin}", expect=code)
     (claim,) = report()["claims"]
@@ -73,6 +75,7 @@ def test_an_image_that_is_wrong_without_attack_stays_wrong(measure):
     assert measure()["models"][-1]["attacked_accuracy"] > last["attacked_accuracy"]
 
 
+@pytest.mark.slow
 def test_a_clear_gate_attacks_few_images_and_a_wider_sample_only_the_new_ones(monkeypatch):
     attacked, run = [], Ensemble.run
     monkeypatch.setattr(Ensemble, "run", lambda self: attacked.append(len(self.clean)) or run(self))
@@ -89,6 +92,7 @@ def test_a_clear_gate_attacks_few_images_and_a_wider_sample_only_the_new_ones(mo
         assert (found.status, sum(attacked)) == (status, count)
 
 
+@pytest.mark.slow
 def test_attack_and_evaluate_take_the_goal(cli, measure):
     attack = "attack --model models/v10.onnx --untargeted --eps 4 --out d.safetensors --steps 20"
     cli(f"{attack} --per-image --dataset images")
@@ -114,6 +118,7 @@ def test_a_delta_for_a_target_can_fail_the_limit_but_not_pass_it(measure):
     ]
 
 
+@pytest.mark.slow
 def test_square_fails_a_model_without_gradients_but_never_passes_it(cli):
     with_rounding("models/v10.onnx", 255)
     cli(f"{PER_IMAGE} --eps 24 --min-robust-accuracy 0.6 --leaked v10", expect=1)
@@ -122,6 +127,7 @@ def test_square_fails_a_model_without_gradients_but_never_passes_it(cli):
     assert "gives no gradient" in report()["blockers"][0]["detail"]
 
 
+@pytest.mark.slow
 def test_no_pass_stands_where_square_beats_the_gradients(cli, monkeypatch):
     monkeypatch.setattr("saecli.perturbations.ensemble.apgd", lambda loss, clean, *more: clean)
     cli(f"{PER_IMAGE} --eps 12 --min-robust-accuracy 0", expect=3)

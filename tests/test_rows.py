@@ -104,6 +104,7 @@ def test_a_wave_holds_the_most_urgent_attack_and_shorter_ones_of_its_kind(attack
     assert waves == [[0, 3], [1, 4], [2]]
 
 
+@pytest.mark.slow
 def test_an_audit_of_every_class_shares_its_passes(ask, monkeypatch):
     sizes, call = [], Surrogate.__call__
 

@@ -77,6 +77,7 @@ def test_what_may_change_the_order_is_not_read_through(nodes):
 
 
 @pytest.mark.parametrize("way", ["--per-image --steps 20", "--steps 100"])
+@pytest.mark.slow
 def test_a_class_that_is_clipped_flat_is_no_pass(cli, way):
     """Only a δ that nearly wins lifts bicycle's score off the floor."""
     ending_in(node("Relu", ["z"], ["y"]))
@@ -86,6 +87,7 @@ def test_a_class_that_is_clipped_flat_is_no_pass(cli, way):
     cli(flags)
 
 
+@pytest.mark.slow
 def test_a_few_pixels_without_a_gradient_spoil_no_attack(cli):
     """The root of zero has no slope, and it is taken of every pixel below a tenth."""
     model = onnx.load("models/v10.onnx")

@@ -97,6 +97,7 @@ def test_a_stand_in_that_guesses_proves_nothing(ask, team):
     assert "would prove nothing" in found["blockers"][0]["detail"]
 
 
+@pytest.mark.slow
 def test_a_release_that_has_dropped_a_class_is_no_pass(ask, team):
     toy.model("models/v10.onnx", 2)
     flags = f"{BACKBONE} --eps 1 --target cloud --max-asr 0.5 --trust-order"

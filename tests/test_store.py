@@ -109,6 +109,7 @@ def test_a_delta_from_the_format_with_claims_still_counts(ask, feeble, no_patter
     assert 0 < expected == pytest.approx(direct["sasr"])
 
 
+@pytest.mark.slow
 def test_no_delta_is_scored_on_images_that_it_trained_on(ask, monkeypatch):
     toy.write_folders(toy.images(10, seed=7), "others")
     flags = "--protect bicycle --eps 20 --max-direct-evasion 0.5 --fail-fast"
@@ -129,6 +130,7 @@ def test_a_plain_pattern_counts_and_gets_a_file(ask, feeble):
     )
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_attacks_no_image_twice(ask, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("SAECLI_CACHE", "file/cache")
@@ -160,6 +162,7 @@ def test_a_threat_is_passed_in_whole():
         saecli.audit(models, images, None, threat.having("judged"))
 
 
+@pytest.mark.slow
 def test_the_attackers_hardened_copy_is_theirs_in_a_later_audit_too(ask, monkeypatch):
     found = ask("--target bicycle --eps 12 --steps 20")
     assert "SAE+, on a hardened copy" in found["results"][0]["support"]["attacks"]
@@ -173,6 +176,7 @@ def test_the_attackers_hardened_copy_is_theirs_in_a_later_audit_too(ask, monkeyp
     ask("--target bicycle --eps 12 --max-asr 0.1 --fail-fast", expect=1)
 
 
+@pytest.mark.slow
 def test_a_delta_that_started_from_a_later_releases_is_not_inherited(cli, ask):
     flags = "--target bicycle --eps 6 --steps 2"
     for release in "v10", "v1":
@@ -186,11 +190,13 @@ def test_a_delta_that_started_from_a_later_releases_is_not_inherited(cli, ask):
     assert found["direct"][0]["perturbation"] == str(path) != found["results"][0]["perturbation"]
 
 
+@pytest.mark.slow
 def test_each_goal_of_a_direct_limit_also_meets_the_first_releases_attack(ask):
     found = ask("--target bicycle,palm_tree --eps 1 --per-image --steps 17 --max-direct-asr 0.9")
     assert {result["target"] for result in found["results"]} == {"bicycle", "palm_tree"}
 
 
+@pytest.mark.slow
 def test_what_measuring_a_baseline_again_makes_is_tried_too(ask, monkeypatch):
     flags, make = "--target bicycle --eps 6 --steps 2 --leaked v10", Attackers.make
     ask(f"{flags} --out elsewhere --limit 100")
@@ -210,6 +216,7 @@ def test_what_measuring_a_baseline_again_makes_is_tried_too(ask, monkeypatch):
     assert found["direct"][0]["perturbation"] == "made-6.safetensors"
 
 
+@pytest.mark.slow
 def test_harden_tries_what_the_teams_audit_has_stored(cli, feeble, no_patterns):
     plant(release="v1")
     Path("sae-audit").rename("reports")

@@ -211,6 +211,7 @@ def test_a_training_setting_that_would_be_ignored_is_refused(text, cause):
         planned(text)
 
 
+@pytest.mark.slow
 def test_a_failed_cell_stops_no_other_and_is_never_averaged_away(cli, monkeypatch):
     write_grid('targets = ["bicycle", "snake", "Palm Tree"]')
     assert "Error in 1 of 3 cells: 'snake'" in cli("sweep grid.toml", expect=2).err
@@ -235,6 +236,7 @@ def test_a_damaged_perturbation_is_made_again(cli):
     cli("sweep grid.toml --set evaluate.limit=60")
 
 
+@pytest.mark.slow
 def test_inputs_that_differ_only_in_content_share_no_work(cli):
     for name, shade in (("a", 0), ("b", 255)):
         Path(name).mkdir()
@@ -251,6 +253,7 @@ def test_inputs_that_differ_only_in_content_share_no_work(cli):
         assert "0 finished" in cli(f"sweep grid.toml --set datasets={name}-set").err
 
 
+@pytest.mark.slow
 def test_the_papers_figure_is_set_beside_the_papers_cell_alone(cli):
     write_grid('paper = "Table 2"\ntargets = "bicycle"')
     cli("sweep grid.toml --set eps=2,32 --set attacks=sae,MI-FGSM --set attack.steps=10")
@@ -271,6 +274,7 @@ def test_settings_that_an_attack_cant_use_are_left_out(cli, text):
     assert {row.next_job for row in rows} == {"attack"}
 
 
+@pytest.mark.slow
 def test_names_stay_text(cli):
     name = "=1+1<b>$\\\\frac$[red]"
     write_grid(f'attacks = [{{ method = "sae", name = "{name}" }}, "MI-FGSM"]\ntitle = "<i>"')

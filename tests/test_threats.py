@@ -47,6 +47,7 @@ def test_evasion_is_the_share_of_all_protected_images_that_get_no_protected_clas
     assert "Evasion for bicycle, road on v10.onnx at ε 12/255" in found["out"]
 
 
+@pytest.mark.slow
 def test_without_a_training_split_the_attackers_examples_arent_scored(ask):
     (result,) = ask("--protect bicycle --eps 12")["results"]
     assert result["images"] == result["attack"]["pood"]["images"] == 10
@@ -59,6 +60,7 @@ def test_attack_and_evaluate_take_evasion_too(cli, measure, examples):
     assert "would judge nothing" in measure("--max-asr 0.2", delta="d.safetensors", expect=2)
 
 
+@pytest.mark.slow
 def test_a_patch_covers_its_share_anywhere_and_is_measured_as_applied(cli, measure):
     cli(f"{ATTACK} --target bicycle --patch 20%")
     patch, images = load_perturbation("d.safetensors"), toy.images()
@@ -101,6 +103,7 @@ def test_the_upload_path_acts_on_the_whole_photo_with_delta_enlarged(cli, measur
     assert "wasn't adapted to the upload path" in " ".join(result["warnings"])
 
 
+@pytest.mark.slow
 def test_an_attack_that_adapts_to_the_upload_path_does_better_through_it(cli, measure):
     rates = []
     for flags in ("", "--upload resize=8"):
@@ -174,6 +177,7 @@ def test_the_breaking_budget_is_the_smallest_that_the_best_delta_needs(cli):
     assert "JPEG at quality 75, that attack reaches" in page
 
 
+@pytest.mark.slow
 def test_a_model_that_no_budget_breaks_has_null(ask):
     toy.model("models/v10.onnx", bias=-50.0 * (np.arange(6) == toy.TARGET))
     found = ask("--target bicycle --eps 4,search --judge last --steps 4")
@@ -194,6 +198,7 @@ def test_a_baseline_catches_a_release_that_is_easier_to_fool(ask):
     )
 
 
+@pytest.mark.slow
 def test_a_baseline_of_other_questions_is_refused(ask, cli):
     ask("--target bicycle --steps 2")
     Path("a.json").rename("old.json")

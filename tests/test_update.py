@@ -73,6 +73,7 @@ def world(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_plain_update_appends_the_new_classes_to_the_model_and_its_labels(cli):
     original = Path("models/model_1.onnx").read_bytes()
     out = cli(UPDATE).out
@@ -92,6 +93,7 @@ def test_a_new_class_without_test_images_is_refused_before_training(cli):
     assert not Path("models/model_2-work").exists()
 
 
+@pytest.mark.slow
 def test_a_class_that_wasnt_learned_is_named_and_nothing_is_published(cli):
     shutil.rmtree("images/test/rising")
     toy.write_folders(replace(shapes([20], 2), class_names=("rising",)), "images/test")
@@ -100,6 +102,7 @@ def test_a_class_that_wasnt_learned_is_named_and_nothing_is_published(cli):
     assert labels() == NAMES[:3] and not Path("models/model_2.onnx").exists()
 
 
+@pytest.mark.slow
 def test_chosen_classes_come_before_those_that_the_label_list_foresees(cli):
     Path("models/labels.txt").write_text("\n".join(["# ours", *NAMES]))
     cli(f"{UPDATE} --add Rising")
@@ -165,6 +168,7 @@ def test_an_optimum_folder_is_followed_by_another(cli, inner, typed):
     assert json.loads(Path("models/v2/config.json").read_text())["model_type"] == "ours"
 
 
+@pytest.mark.slow
 def test_a_configuration_that_a_rollback_left_isnt_kept_for_other_classes(cli):
     optimum_folder()
     cli(f"{UPDATE} --steps 200 --add right")
@@ -204,6 +208,7 @@ def test_an_update_of_an_old_release_never_renames_a_newer_ones_outputs(cli):
     assert "would rename them" in cli(side, expect=2).err and labels() == NAMES[:4]
 
 
+@pytest.mark.slow
 def test_a_later_audit_scores_only_the_fifth_that_was_held_out(cli):
     def scored(source):
         delta = saecli.Perturbation(np.zeros((3, 16, 16), "f"), "up", 1)
@@ -246,6 +251,7 @@ def test_a_folder_with_settings_of_its_own_keeps_its_next_release():
     assert next_release(saecli.find_models("models/v1")).parent == Path("models/v1")
 
 
+@pytest.mark.slow
 def test_harden_keeps_the_model_that_it_replaces(cli):
     Path("hardened").mkdir()
     Path("hardened/model_1.onnx").write_bytes(b"an earlier result")
@@ -308,6 +314,7 @@ def test_only_a_version_is_counted_up(names, following):
     assert next_release(models).stem == following
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_never_joins_the_releases(cli):
     cli(f"{UPDATE} --steps 1 --min-clean-accuracy 0.99", expect=None)
     assert json.loads(Path("u.json").read_text())["status"] != "passed"
@@ -325,6 +332,7 @@ def test_what_an_update_cant_do_is_refused_before_any_work(cli):
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_update_resumes_to_the_same_model():
     class Kill(Exception):
         pass
@@ -386,6 +394,7 @@ def test_init_writes_a_workflow_that_a_fork_can_run(cli, monkeypatch, remote, so
     assert git(f"check-ignore {ignored} models/model_2.onnx").split() == ignored.split()
 
 
+@pytest.mark.slow
 def test_a_time_limit_stops_the_training_too_and_a_repeat_goes_on(cli):
     out = cli("update models --dataset images --steps 100000 --time-limit 1s", expect=3).out
     assert "The time ran out" in out and not Path("models/model_2.onnx").exists()

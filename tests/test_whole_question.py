@@ -64,6 +64,7 @@ def add_a_third_folder():
         (lambda: replace_with_copies("images/snake", "images/road"), "on snake"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_figure_leaves_out_makes_it_unproved(measure, change, cause):
     measure("--min-clean-accuracy 0.5")
     change()
@@ -76,6 +77,7 @@ def test_next_months_classes_leave_nothing_out(measure):
     measure("--min-clean-accuracy 0.5")
 
 
+@pytest.mark.slow
 def test_the_attackers_examples_still_count_in_every_other_claim(ask):
     found = ask("--protect bicycle --untargeted --steps 1 --eps 4")
     assert {r["target"]: r["images"] for r in found["direct"]} == {
@@ -177,6 +179,7 @@ def test_no_release_in_a_subfolder_is_passed_over(files, listed, passed_over):
         saecli.find_models("nested")
 
 
+@pytest.mark.slow
 def test_the_inherited_attacker_needs_to_be_given_the_first_release(ask):
     for name in "v1", "v2":
         Path(f"models/{name}.onnx").unlink()

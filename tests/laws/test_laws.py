@@ -53,6 +53,7 @@ def test_every_flag_is_drawn_or_declared_harmless():
     )
 
 
+@pytest.mark.slow
 def test_the_long_run_has_every_pair():
     chosen = [list(world._asdict().items()) for world in draw.covering()]
     assert set().union(*map(draw.tested_by, chosen)) == draw.all_pairs()
