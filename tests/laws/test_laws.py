@@ -63,6 +63,8 @@ def test_the_long_run_has_every_pair():
 SAMPLE = [
     *map(draw.spelled, draw.covering(options=draw.CHEAP)[:9]),
     "goal=untargeted releases=one check=api",
+    "goal=evasion constraint=per-image knowledge=direct head=multi-label weakness=lost-recall "
+    "place=newer-class budget=4,search upload=resize=16 geometry=cropped check=api",
     "goal=every-class knowledge=direct place=newer-class limits=none baseline=plain",
     "goal=evasion defense=smoothing head=undeclared geometry=cropped weakness=dormant releases=one "
     "budget=4,search sample=limit check=cold-cache",

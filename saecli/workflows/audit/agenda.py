@@ -217,7 +217,10 @@ class Agenda:
         if inherited is not evidence and not (inherited.rows or inherited.obstacle):
             with self._unless_unattackable(inherited):
                 yield from run.begin(inherited)
-        if (yield from run.advance(evidence, lambda own: not is_thorough and evidence.fails(own))):
+        advancing = run.advance(
+            evidence, lambda row: not is_thorough and evidence.fails(row.result)
+        )
+        if (yield from advancing):
             return True
         run.narrow(evidence, uses_all_images)
         if evidence.claims:

@@ -102,11 +102,11 @@ class Run:
         """Of the releases that it is measured on."""
         return range(len(self.releases))[-1 if threat.is_direct else 0 :]
 
-    def advance(self, evidence: ThreatEvidence, is_enough: Callable[[Result], bool]) -> Work[bool]:
-        """Takes one stage, and says whether more may be needed: none once a result is enough."""
+    def advance(self, evidence: ThreatEvidence, is_enough: Callable[[Row], bool]) -> Work[bool]:
+        """Takes one stage, and says whether more may be needed: none once a row is enough."""
 
         def has_enough() -> bool:
-            return any(is_enough(row.result) for row in evidence.rows)
+            return any(map(is_enough, evidence.rows))
 
         if not evidence.own():
             self.consult(evidence)

@@ -6,7 +6,6 @@ from functools import partial
 
 from cil_export.common.events import Message
 from saecli.attacks.loop import alone
-from saecli.evaluation.result import Result
 from saecli.workflows.audit.evidence import Case, Row, ThreatEvidence
 from saecli.workflows.audit.run import Run
 from saecli.workflows.audit.settings import LARGEST_SEARCHED
@@ -25,9 +24,7 @@ class Search:
 
     run: Run
     work: list[ThreatEvidence]  # one for each goal, at any budget
-    is_thorough: (
-        bool  # otherwise no claim is about this attacker, and short attacks are all it gets
-    )
+    is_thorough: bool  # otherwise no claim is about this attacker, who gets only short attacks
     tried: dict[int, tuple[ThreatEvidence, Row]] = field(default_factory=dict)  # the strongest
     is_whole: bool = False  # no smaller budget breaks it
 
@@ -38,7 +35,7 @@ class Search:
 
     @property
     def breaking_eps(self) -> int | None:
-        broken = (eps for eps, (own, row) in self.tried.items() if self._is_broken(own, row.result))
+        broken = (eps for eps, (own, row) in self.tried.items() if self._is_broken(own, row))
         return min(broken, default=None)
 
     def rate(self, eps: int) -> float:
@@ -110,25 +107,25 @@ class Search:
     def _note(self, evidence: ThreatEvidence) -> bool:
         """Whether it is broken."""
         eps, before = evidence.threat.constraint.eps, self.breaking_eps
-        candidates = [(evidence, row) for row in evidence.rows] + list(
-            filter(None, [self.tried.get(eps)])
-        )
+        candidates = [(evidence, row) for row in evidence.rows]
+        candidates += [self.tried[eps]] if eps in self.tried else []
         if candidates:
-            self.tried[eps] = max(candidates, key=lambda pair: self._harm(pair[0], pair[1].result))
+            self.tried[eps] = max(candidates, key=lambda pair: self._harm(*pair))
         if self.breaking_eps != before:
             attacker = evidence.threat.knowledge.attacker
             self.run.clock(Message(f"Searching: at ε {eps}, the {attacker} attack breaks it."))
-        return any(self._is_broken(evidence, row.result) for row in evidence.rows)
+        return any(self._is_broken(evidence, row) for row in evidence.rows)
 
-    def _is_broken(self, evidence: ThreatEvidence, result: Result) -> bool:
-        return (
-            evidence.highest(result) >= BROKEN_RATE
-            if self.limit is None
-            else evidence.fails(result)
-        )
+    def _is_broken(self, evidence: ThreatEvidence, row: Row) -> bool:
+        """On all the images the rate itself counts, or having few would raise the budget."""
+        if self.limit is None:
+            return evidence.highest(row.result) >= BROKEN_RATE
+        limited = [rate for rate in evidence.watched if rate.limit is not None]
+        is_beyond = any(rate.of(row.result) > (rate.limit or 0) for rate in limited)
+        return evidence.fails(row.result) or (is_beyond and row.sample == len(self.run.benches) - 1)
 
-    def _harm(self, evidence: ThreatEvidence, result: Result) -> tuple[bool, float]:
-        return self._is_broken(evidence, result), evidence.highest(result)
+    def _harm(self, evidence: ThreatEvidence, row: Row) -> tuple[bool, float]:
+        return self._is_broken(evidence, row), evidence.highest(row.result)
 
     def _strength(self, evidence: ThreatEvidence) -> tuple[bool, float]:
-        return max((self._harm(evidence, row.result) for row in evidence.rows), default=(False, 0))
+        return max((self._harm(evidence, row) for row in evidence.rows), default=(False, 0))
