@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 import saecli
+from cil_export.common.images import Geometry
 from saecli import load_perturbation
+from saecli.models.pipeline import View
 from tests.support import toy
 
 AUDIT = "audit models --dataset images --pood pood --clip none --steps 20 --json a.json"
@@ -203,3 +205,17 @@ def test_a_baseline_of_other_questions_is_refused(ask, cli):
     ask("--target bicycle --steps 2")
     Path("a.json").rename("old.json")
     assert "asks none of that" in cli(f"{AUDIT} --eps 8 --baseline old.json", expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("photo", "upload", "geometry", "window"),
+    [
+        ((32, 32), "resize=16", Geometry(), [(0, 32), (0, 32)]),
+        ((600, 900), "resize=8", Geometry(), [(0, 600), (150, 750)]),
+        ((640, 640), "jpeg=75", Geometry("squash"), [(0, 640), (0, 640)]),
+        ((80, 160), "resize=20", Geometry(crop=0.8), [(8, 72), (48, 112)]),
+    ],
+)
+def test_delta_covers_all_of_a_photo_that_the_model_sees(photo, upload, geometry, window):
+    found = View(geometry, (32, 32), upload).window(photo)
+    assert [(span.start, span.stop) for span in found] == window

@@ -67,29 +67,46 @@ class Geometry:
         height, width = size
         if self.crop is None and image.size == (width, height):
             return image
-        scaled, resample = self._scaled(image, size), Image.Resampling[self.interpolation.upper()]
-        to_whole = math.floor if self.rounding == "transformers" else round
-        left, top = to_whole((scaled[0] - width) / 2), to_whole((scaled[1] - height) / 2)
-        if scaled[0] * scaled[1] <= _MAX_RESIZED_PIXELS:
-            return image.resize(scaled, resample).crop((left, top, left + width, top + height))
-        x, y = image.width / scaled[0], image.height / scaled[1]
-        box = left * x, top * y, (left + width) * x, (top + height) * y
-        return image.resize((width, height), resample, box)
+        (high, wide), (top, left) = self._placed((image.height, image.width), size)
+        resample = Image.Resampling[self.interpolation.upper()]
+        if high * wide <= _MAX_RESIZED_PIXELS:
+            return image.resize((wide, high), resample).crop(
+                (left, top, left + width, top + height)
+            )
+        (y0, y1), (x0, x1) = self.seen((image.height, image.width), size)
+        return image.resize((width, height), resample, (x0, y0, x1, y1))
 
-    def _scaled(self, image: Image.Image, size: Size) -> tuple[int, int]:
-        height, width = size
+    def seen(self, photo: Size, size: Size) -> list[tuple[float, float]]:
+        """Down and across a photo, where the part that is kept begins and ends."""
+        if self.crop is None and photo == size:
+            return [(0, side) for side in photo]
+        axes = zip(photo, size, *self._placed(photo, size), strict=True)
+        return [
+            (start * side / scaled, (start + kept) * side / scaled)
+            for side, kept, scaled, start in axes
+        ]
+
+    def _placed(self, photo: Size, size: Size) -> tuple[Size, Size]:
+        """The photo's size once it is resized, and the corner of the crop there."""
+        wide, high = self._scaled(photo, size)
+        to_whole = math.floor if self.rounding == "transformers" else round
+        return (high, wide), (to_whole((high - size[0]) / 2), to_whole((wide - size[1]) / 2))
+
+    def _scaled(self, photo: Size, size: Size) -> tuple[int, int]:
+        """Its width and height."""
+        (down, across), (height, width) = photo, size
         is_whole = self.resize == "squash" or not is_photo(size)
         kept = self.crop or (1 if is_whole else CENTRE_CROP)
         if self.rounding == "nearest" and self.resize == "crop":
-            scale = max(width / image.width, height / image.height) / kept
-            return max(width, round(image.width * scale)), max(height, round(image.height * scale))
+            scale = max(width / across, height / down) / kept
+            return max(width, round(across * scale)), max(height, round(down * scale))
         wide, high = (math.floor(side / kept + 1e-6) for side in (width, height))
         if self.resize == "squash":
             return wide, high
         if self.rounding == "torchvision" and wide != high:  # it has no such resizing, but timm has
-            ratio = min(image.width / wide, image.height / high)
-            return round(image.width / ratio), round(image.height / ratio)
-        covering = high * image.width // image.height, wide * image.height // image.width
+            ratio = min(across / wide, down / high)
+            return round(across / ratio), round(down / ratio)
+        covering = high * across // down, wide * down // across
         return max(wide, covering[0]), max(high, covering[1])
 
     def flags(self, replacing: "Geometry | None" = None) -> str:

@@ -16,7 +16,7 @@ from cil_export.common.images import Size
 from cil_export.common.pixels import to_images, to_pixels, with_smoothing_noise
 from saecli.models.defenses import JPEG_QUALITY, TRANSFORMS
 from saecli.models.heads import Head
-from saecli.models.pipeline import Pipeline, pixel_centres, with_shorter_side
+from saecli.models.pipeline import Pipeline, with_shorter_side
 from saecli.models.smooth_jpeg import smooth_jpeg
 from saecli.models.surrogate import Answer, Surrogate, mixed
 
@@ -75,10 +75,12 @@ class Differentiable:
         assert size
         size = pipeline.view.uploaded_size(size)
         placing, fitting = [], []
-        for axis, centres in enumerate(pixel_centres(pipeline.view, size)):
+        for axis, (start, stop) in enumerate(pipeline.view.geometry.seen(size, pipeline.size)):
+            step = (stop - start) / pipeline.size[axis]
+            centres = start + step * (np.arange(pipeline.size[axis]) + 0.5) - 0.5
             placing.append(np.eye(pipeline.size[axis])[pipeline.photo_sources[axis]])
             distances = np.abs(np.arange(size[axis]) - centres[:, None])
-            weights = (1 - distances / max(1, np.diff(centres).mean())).clip(0)
+            weights = (1 - distances / max(1, step)).clip(0)
             fitting.append(weights / weights.sum(1, keepdims=True))
         return [
             [torch.tensor(matrix).float().to(self.surrogate.device) for matrix in matrices]

@@ -8,7 +8,7 @@ Measuring runs it as it stands here. An attack runs the same steps, and adds gra
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from saecli.threats.channel import NO_UPLOAD, Channel, upload_steps
 MOST_ENLARGEMENT = 3
 SIZED_PHOTOS = 64
 RARE_SIZE = 0.03  # of the photos
-_GRADIENTS = 2  # raise this whenever those through a channel or a threshold change
+_GRADIENTS = 3  # raise this whenever those through a channel or a threshold change
 
 
 class View(NamedTuple):
@@ -62,13 +62,11 @@ class View(NamedTuple):
 
     def window(self, photo_size: Size) -> tuple[slice, ...]:
         """The rows and columns of a photo that reach the model. The upload decides the crop."""
-        spans, size = [], self.uploaded_size(photo_size)
-        for side, after, centres in zip(photo_size, size, pixel_centres(self, size), strict=True):
-            half_pixel = np.diff(centres).mean() / 2 if len(centres) > 1 else after / 2
-            ends = centres[0] + 0.5 - half_pixel, centres[-1] + 0.5 + half_pixel
-            start, stop = (round(end * side / after) for end in ends)
-            spans.append(slice(max(0, start), min(side, stop)))
-        return tuple(spans)
+        size = self.uploaded_size(photo_size)
+        axes = zip(photo_size, size, self.geometry.seen(size, self.size), strict=True)
+        return tuple(
+            slice(*(round(end * side / after) for end in ends)) for side, after, ends in axes
+        )
 
     def sent(
         self, photos: list[np.ndarray], attack: Callable[[list[np.ndarray]], list[np.ndarray]]
@@ -169,16 +167,6 @@ def defense_of(model: OnnxClassifier, chosen: str | None) -> Wrapper | None:
     """The chosen one, or else the one that the model declares."""
     declared = model.metadata.defense if model.metadata else None
     return next((name for name in WRAPPERS if name == (chosen or declared)), None)
-
-
-@lru_cache(maxsize=64)
-def pixel_centres(view: View, photo_size: Size) -> list[np.ndarray]:
-    """Where in a photo each row and column of the fitted image lies. Fitting a ramp shows it."""
-    centres = []
-    for axis, ramp in enumerate(np.indices(photo_size, np.float32)):
-        fitted = np.asarray(view.geometry.fit(Image.fromarray(ramp), view.size))
-        centres.append(fitted.mean(1 - axis))
-    return centres
 
 
 def with_shorter_side(size: Size, side: int) -> Size:

@@ -62,7 +62,7 @@ def main():
     with Pool(given.jobs, maxtasksperchild=10) as pool:
         for number in range(1 if given.worlds else DRAWS):
             worlds = draw.covering(given.seed + number, drawn.OPTIONS, drawn.World, left)
-            texts = given.worlds or map(draw.spelled, worlds)
+            texts = given.worlds or map(draw.spelled, reversed(worlds))  # the plainest first
             trying = partial(tried, given.exact, given.keep)
             for outcome, held in pool.imap_unordered(trying, texts):
                 counts[outcome] += 1

@@ -149,18 +149,22 @@ def verdicts_are_true(trial, audit, evaluation):
             if run.has_verdict and low > limit + 0.05:
                 breach = f"{subject}: {low:.0%} is within reach, but {run}"
                 trial.expect(1, run.code != PASSED, breach)
-        if own and run.has_verdict and all(high <= limit - 0.2 for *_, high, limit in own):
+        # Where the order is unknown, an older release's failure stands.
+        may_judge_another = world.releases == "misnamed" and world.place != "newest"
+        is_proved = own and all(high <= limit - 0.2 for *_, high, limit in own)
+        if is_proved and run.has_verdict and not may_judge_another:
             trial.expect(1, run.code != FAILED, f"every claim provably holds, but {run}")
     is_robust = all(high <= limit - 0.2 for *_, high, limit in claims)
     settings = trial.settings
     asks_older_releases = settings.keys() & {"max-asr", "max-evasion", "baseline"}
+    attackers_release = planted.releases[1 if "leaked" in settings else 0]
     # A pass also needs time, a known order, answerable questions, and gradients.
     has_excuse = (
         world.time == "1s"
         or world.releases == "misnamed"
         or (world.place == "newer-class" and asks_older_releases and "untargeted" not in settings)
         or any(planted.rate(release, goal="untargeted") for release in planted.releases)
-        or (world.weakness in ("rounded", "hidden") and planted.releases[0].is_weak)
+        or (world.weakness in ("rounded", "hidden") and attackers_release.is_weak)
     )
     if claims and is_robust and not has_excuse:
         trial.expect(1, audit.code == PASSED, f"every claim provably holds, but {audit}")
