@@ -1,11 +1,12 @@
 """The long run: `python -m tests.laws` tests worlds that between them have every pair of values.
 
-The pairs of a world in which a law compared nothing are drawn again, among other values.
+The pairs of a world in which a law compared nothing are drawn again, in plainer worlds.
 A failure is printed with its world. `python -m tests.laws "goal=evasion head=joined"` repeats one.
 `--exact` takes the worlds that have an exact answer.
 """
 
 import argparse
+import math
 import os
 import sys
 import tempfile
@@ -19,7 +20,7 @@ from pathlib import Path
 from tests.laws import draw
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-DRAWS = 4
+MOST_UNUSUAL = math.inf, 6, 3  # values in a world of each draw. A plainer one is idle less often
 
 
 def family(is_exact):
@@ -60,8 +61,8 @@ def main():
     drawn, counts = family(given.exact)[1], Counter()
     pairs = left = draw.all_pairs(drawn.OPTIONS)
     with Pool(given.jobs, maxtasksperchild=10) as pool:
-        for number in range(1 if given.worlds else DRAWS):
-            worlds = draw.covering(given.seed + number, drawn.OPTIONS, drawn.World, left)
+        for most in MOST_UNUSUAL[: 1 if given.worlds else None]:
+            worlds = draw.covering(given.seed, drawn.OPTIONS, drawn.World, left, most)
             texts = given.worlds or map(draw.spelled, reversed(worlds))  # the plainest first
             trying = partial(tried, given.exact, given.keep)
             for outcome, held in pool.imap_unordered(trying, texts):

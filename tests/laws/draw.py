@@ -1,5 +1,6 @@
 """Every option that bears on a verdict, and worlds that between them have every pair of values."""
 
+import math
 import random
 from collections import namedtuple
 from itertools import combinations, islice
@@ -107,8 +108,11 @@ def all_pairs(options=OPTIONS):
     return {pair for pair in pairs_in(values) if len(dict(pair)) == 2} - _CLASHING
 
 
-def covering(seed=0, options=OPTIONS, kind=World, pairs=None):
-    """Greedy: each world is the one of a few tries that has the most of the pairs not yet seen."""
+def covering(seed=0, options=OPTIONS, kind=World, pairs=None, most=math.inf):
+    """Greedy: each world is the one of a few tries that has the most of the pairs not yet seen.
+
+    Once it has `most` values that aren't the plainest, the others are.
+    """
     rng, unseen, worlds = (
         random.Random(seed),
         set(all_pairs(options) if pairs is None else pairs),
@@ -116,14 +120,14 @@ def covering(seed=0, options=OPTIONS, kind=World, pairs=None):
     )
     while unseen:
         start = rng.choice(sorted(map(sorted, unseen)))
-        tries = filter(None, (_completed(start, unseen, options, rng) for _ in range(200)))
+        tries = filter(None, (_completed(start, unseen, options, rng, most) for _ in range(200)))
         best = max(islice(tries, 8), key=lambda chosen: len(tested_by(chosen) & unseen))
         unseen -= tested_by(best)
         worlds.append(kind(**dict(best)))
     return worlds
 
 
-def _completed(start, unseen, options, rng):
+def _completed(start, unseen, options, rng, most):
     chosen = list(start)
     for name in rng.sample(list(options), len(options)):
         if name in dict(start):
@@ -136,7 +140,8 @@ def _completed(start, unseen, options, rng):
                 gains[value] = sum(masking <= pair for pair in pairs & unseen)
         if not gains:
             return None
-        chosen.append((name, max(gains, key=gains.get)))
+        is_full = sum(value != options[own][0] for own, value in chosen) >= most
+        chosen.append((name, next(iter(gains)) if is_full else max(gains, key=gains.get)))
     return chosen
 
 

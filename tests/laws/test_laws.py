@@ -89,6 +89,13 @@ def test_the_laws_hold(world):
     assert not found, "\n".join(found)
 
 
+@pytest.mark.slow
+def test_a_release_that_has_lost_its_recall_doesnt_settle_which_head_the_others_have():
+    trial = laws.Trial(draw.parsed("goal=untargeted head=undeclared weakness=lost-recall"))
+    run = trial.run("harden", trial.settings, laws.RETRAINING)
+    assert run.code == running.REFUSED and "Its scores fit both kinds of head" in run.output
+
+
 EXACT_SAMPLE = [
     "classes=40 precision=float16 squashing=softmax",
     "goal=evasion constraint=universal classes=13 squashing=ensemble",

@@ -89,16 +89,16 @@ def _say_unrecognised(bench: Bench, claims: list[Claim], gate: Gate, listener: L
 
 
 def check_setup(
-    models: Sequence[ModelSpec], images: ImageSet, gate: Gate, listener: Listener
+    models: Sequence[ModelSpec], images: ImageSet, gate: Gate, listener: Listener, first: int = 0
 ) -> tuple[Sequence[ModelResult], bool]:
-    """What would keep any gate from passing is an error.
+    """What would keep any gate from passing is an error, in the releases from `first` on.
 
-    Gives each release's clean figures, and whether their scores show a single-label head that
-    nobody has declared.
+    Gives their clean figures, and whether the scores show a single-label head that nobody has
+    declared. All releases have a say in that, since a broken one may not fit its own kind of head.
     """
-    size = attacked_size(OnnxClassifier(models[0]))
+    size = attacked_size(OnnxClassifier(models[first]))
     settings = EvaluationSettings(limit=SETUP_IMAGES)
-    releases = Releases(models, images, size, settings, True, "cpu", listener)
+    releases = Releases(models[first:], images, size, settings, True, "cpu", listener)
     threats = [Threat.of_paper(name, 1) for name in releases.outputs[-1].learned_names]
     claim = Claim("max_direct_asr", 1, threats[0], -1, releases.names[-1], needs_newest=True)
     with Bench(releases) as bench:
@@ -107,10 +107,11 @@ def check_setup(
         raise InputError(blockers[0].as_check().detail)
     heads = [releases.open(number).head for number in range(len(releases))]
     is_open = all(head.is_assumed and not head.squashed_by for head in heads)
-    others = releases.as_multi_label()
+    every = Releases(models, images, size, settings, True, "cpu", ignore) if first else releases
+    others = every.as_multi_label()
     if others is None:
         return clean.models, is_open
-    with Bench(Releases(others, images, size, settings, True, "cpu", ignore)) as bench:
+    with Bench(Releases(others[first:], images, size, settings, True, "cpu", ignore)) as bench:
         as_others = bench.measure_clean(threats[0])
     top, exact = (result.models[-1].clean_accuracy or 0 for result in (clean, as_others))
     remedy = "Give --problem-type single-label if an image gets one answer, and multi-label if not."

@@ -106,7 +106,7 @@ class Job:
         )
         self.data = self._data(effort.images)
         self.effort = effort.on(len(self.data.labelled))
-        self.is_single_label = check_setup(models[-1:], request.images, request.gate, ignore)[1]
+        _, self.is_single_label = check_setup(models, request.images, request.gate, ignore, -1)
         self.rehearsal: ImageSet | None = None
         if self._rounds()[1:]:
             self.data, self.rehearsal = with_some_held_out(self.data)
