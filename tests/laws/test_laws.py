@@ -91,7 +91,8 @@ def test_the_laws_hold(world):
 
 @pytest.mark.slow
 def test_a_release_that_has_lost_its_recall_doesnt_settle_which_head_the_others_have():
-    trial = laws.Trial(draw.parsed("goal=untargeted head=undeclared weakness=lost-recall"))
+    world = "goal=untargeted head=undeclared weakness=lost-recall geometry=cropped seed=1"
+    trial = laws.Trial(draw.parsed(f"{world} defense=added place=newer-class"))
     run = trial.run("harden", trial.settings, laws.RETRAINING)
     assert run.code == running.REFUSED and "Its scores fit both kinds of head" in run.output
 
