@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import open_clip
 import pytest
@@ -175,3 +176,15 @@ def test_a_short_attack_through_the_real_siglip(audit):
         "images": 6,
     }
     assert min(found.facts.history.terms["clip"].gradient_norm) > 0
+
+
+def test_a_mirror_that_lacks_open_clips_file_still_gives_a_transformers_checkpoint(monkeypatch):
+    def download(repository, name):
+        if name != "config.json":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("a plain 404")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        "saecli.encoders.transformers_encoder.load_transformers", lambda *given: given
+    )
+    assert load_encoder("hf-hub:some/siglip") == ("some/siglip", None)

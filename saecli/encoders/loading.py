@@ -1,6 +1,7 @@
 """From --clip to an encoder, of whichever library its checkpoint was saved by."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from cil_export.common.errors import InputError, describe
@@ -57,14 +58,11 @@ def _load(kind: str, place: str, side: int | None) -> Encoder:
 
 
 def _is_open_clip(repository: str) -> bool:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    """A mirror's answer for a missing file can't be told from an outage, so both are asked for."""
+    from huggingface_hub import errors, hf_hub_download
 
-    try:
-        hf_hub_download(repository, _OPEN_CLIP_CONFIG)
-    except errors.RemoteEntryNotFoundError:
-        return False
-    except errors.LocalEntryNotFoundError:
-        if isinstance(try_to_load_from_cache(repository, "config.json"), str):
-            return False  # transformers' files are in the cache
-        raise ValueError("the hub can't be reached, and it isn't in the cache") from None
-    return True
+    for name in _OPEN_CLIP_CONFIG, "config.json":
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(repository, name)
+            return name == _OPEN_CLIP_CONFIG
+    raise ValueError("the hub lacks it or can't be reached, and it isn't in the cache")
