@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from scipy import stats
 from scipy.stats import binom, binomtest
 
 from saecli.common.intervals import (
@@ -57,7 +56,7 @@ def test_intervals_cover_the_truth(rates):
 
 def test_an_unpaired_difference_joins_the_two_exact_intervals():
     first, second = np.arange(70) < 56, np.arange(80) < 48
-    one, other = stats.binomtest(56, 70).proportion_ci(), stats.binomtest(48, 80).proportion_ci()
+    one, other = binomtest(56, 70).proportion_ci(), binomtest(48, 80).proportion_ci()
     low = 0.2 - np.hypot(0.8 - one.low, other.high - 0.6)
     high = 0.2 + np.hypot(one.high - 0.8, 0.6 - other.low)
     difference, interval = unpaired_difference(first, second, Z)

@@ -126,8 +126,8 @@ class RiseOfNewTarget(Rise):
 
 
 def weakest(results: Iterable[Result | None]) -> Result | None:
-    known = [old for old in results if old and len(_own_hits(old))]
-    return max(known, key=lambda old: _own_hits(old).mean(), default=None)
+    rates = [(old, hits.mean()) for old in results if old and len(hits := _own_hits(old))]
+    return max(rates, key=lambda pair: pair[1])[0] if rates else None
 
 
 def _own_hits(result: Result) -> np.ndarray:

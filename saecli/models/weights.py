@@ -58,8 +58,9 @@ def with_new_weights(model: OnnxClassifier, weights: Mapping[str, np.ndarray]) -
 
 def restamped(proto: onnx.ModelProto) -> onnx.ModelProto:
     """If it has our checksum."""
-    if CHECKSUM in properties_of(proto):
-        stamp(proto, properties_of(proto))
+    properties = properties_of(proto)
+    if CHECKSUM in properties:
+        stamp(proto, properties)
     return proto
 
 

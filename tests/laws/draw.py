@@ -113,11 +113,8 @@ def covering(seed=0, options=OPTIONS, kind=World, pairs=None, most=math.inf):
 
     Once it has `most` values that aren't the plainest, the others are.
     """
-    rng, unseen, worlds = (
-        random.Random(seed),
-        set(all_pairs(options) if pairs is None else pairs),
-        [],
-    )
+    rng, worlds = random.Random(seed), []
+    unseen = set(all_pairs(options) if pairs is None else pairs)
     while unseen:
         start = rng.choice(sorted(map(sorted, unseen)))
         tries = filter(None, (_completed(start, unseen, options, rng, most) for _ in range(200)))
