@@ -34,7 +34,9 @@ from saecli.models.runtime import CUDA
 
 DEVICE = "cpu" if "--cpu" in sys.argv else "cuda"
 WORDS = [word.lower() for word in sys.argv[1:] if word != "--cpu"]
+MEASURES_ON_DEVICE = CUDA in onnxruntime.get_available_providers()
 STEPS, WARM_UP_STEPS = 30, 10
+EPS = 8  # at which the attacks only partly succeed
 NAMES, SIDE = CLASSES[:8], 32
 ENCODER = {"clip": f"local-dir:{Path(saecli.__file__).parent / 'demo/clip'}", "trust_clip": True}
 
@@ -58,6 +60,25 @@ def agrees(name, on_device, on_cpu, tolerance):
     verdict = "ok" if abs(on_device - on_cpu) <= tolerance else "FAULT"
     print(f"  {verdict}: {name} is {on_device:.1%} on {DEVICE} and {on_cpu:.1%} on the CPU")
     return verdict == "ok"
+
+
+def are_alike(name, on_device, on_cpu, least):
+    """Two rates also agree where both attacks do nothing, or all that can be done."""
+    ours, theirs = np.ravel(on_device), np.ravel(on_cpu)
+    cosine = ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs))
+    print(f"  {'ok' if cosine >= least else 'FAULT'}: the two {name} have a cosine of {cosine:.3f}")
+    return cosine >= least
+
+
+def start_alike(on_device, on_cpu):
+    ours, theirs = (
+        np.array([term["loss"][0] for term in found.provenance["history"]["terms"].values()])
+        for found in (on_device, on_cpu)
+    )
+    is_close = np.allclose(ours, theirs, rtol=0.05, atol=1e-3)
+    losses = f"{ours.round(3)} on {DEVICE} and {theirs.round(3)} on the CPU"
+    print(f"  {'ok' if is_close else 'FAULT'}: the first losses are {losses}")
+    return is_close
 
 
 class Checks:
@@ -87,7 +108,8 @@ class Checks:
             changes |= ENCODER
         if "clip" in changes:
             import_module("open_clip")  # the attack would report its absence as a bad --clip
-        given = {"target": NAMES[0], "preset": self.preset, "steps": STEPS, "clip": "none"}
+        given = {"target": NAMES[0], "eps": EPS, "preset": self.preset, "steps": STEPS}
+        given["clip"] = "none"
         settings = saecli.AttackSettings(method=method, **given | changes)
         times = {}
 
@@ -107,11 +129,18 @@ class Checks:
         bare = self._bare_rate(batch)
         print(f"  {rate:,.0f} images/s, against {bare:,.0f} for bare passes of {batch} through f_1")
 
-        results = [agrees("its SASR", measured, self._sasr(found, "cpu"), 0.02)]
+        results = []
+        if kind == "iterative" or MEASURES_ON_DEVICE:  # otherwise both sides would be the CPU
+            results.append(agrees("its SASR", measured, self._sasr(found, "cpu"), 0.02))
+        plain = settings.model_copy(update={"compile": False})
         if kind == "additive":
-            plain = settings.model_copy(update={"compile": False})
             again = saecli.attack(self.models[0], self.pood, plain, device="cpu")
-            results.append(agrees("the SASR of a δ made", measured, self._sasr(again, "cpu"), 0.15))
+            results.append(agrees("the SASR of a δ made", measured, self._sasr(again, "cpu"), 0.05))
+            results.append(are_alike("δs", found.delta, again.delta, 0.9))
+        elif kind != "iterative":  # a network's training drifts apart, and takes a CPU too long
+            plain = plain.model_copy(update={"steps": 1})
+            again = saecli.attack(self.models[0], self.pood, plain, device="cpu")
+            results.append(start_alike(found, again))
         return all(results)
 
     def _sasr(self, found, device):
@@ -130,7 +159,7 @@ class Checks:
 
     def audit(self):
         """Every class at once, as rows of one batch."""
-        attack = saecli.AttackSettings(eps=8, clip="none", preset=self.preset, steps=STEPS)
+        attack = saecli.AttackSettings(eps=EPS, clip="none", preset=self.preset, steps=STEPS)
 
         def rates(device, folder):
             start = now()
@@ -147,7 +176,7 @@ class Checks:
 
     def hardening(self):
         attack = saecli.AttackSettings(
-            target=NAMES[0], method="sae-plus", eps=8, clip="none", preset="quick", steps=STEPS
+            target=NAMES[0], method="sae-plus", eps=EPS, clip="none", preset="quick", steps=STEPS
         )
 
         def accuracy(device, name):
@@ -219,7 +248,7 @@ def timed(name, check):
 
 def check_all(checks):
     results, skipped = [timed("Training", checks.training)], []
-    if CUDA not in onnxruntime.get_available_providers():
+    if not MEASURES_ON_DEVICE:
         skipped.append("Evaluation on CUDA, which needs onnxruntime-gpu")
     others = {ATTACKS[name].title: partial(checks.attack, name) for name in ATTACKS.built_in}
     others["SAE with an encoder"] = partial(checks.attack, "sae", **ENCODER)

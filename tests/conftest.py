@@ -4,9 +4,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import DEVICE
+
 # Before torch loads: one thread for each test worker, and no test reaches for a model hub.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+# Tests are sized for the quick preset, and leave a GPU alone unless they are asked to use it.
+if DEVICE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+else:
+    from cil_export.common import devices
+
+    devices.default_preset = lambda device: "quick"
 
 SHARED = Path(os.environ.get("SAECLI_TEST_DATA") or Path(__file__).parents[2] / "shared")
 

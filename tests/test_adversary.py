@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import distributed, nn
 
 import saecli
+from tests.support import DEVICE
 
 EPS = 12
 
@@ -40,23 +41,23 @@ def robust_accuracy(model):
     return float((margins > EPS / 255 * (weight[1] - weight[0]).abs().sum()).float().mean())
 
 
-def train(model, adversary, steps=300, parts=1, scaler=None):
-    optimiser = torch.optim.SGD(model.parameters(), 0.3)
+def train(model, adversary, steps=300, parts=1, scaler=None, device="cpu"):
+    optimiser = torch.optim.SGD(model.to(device).parameters(), 0.3)
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     for _ in range(steps):
         optimiser.zero_grad()
         for _ in range(parts):
-            images, labels = batch()
+            images, labels = (own.to(device) for own in batch())
 
             def loss(images, labels=labels):
                 return F.cross_entropy(model(images - 0.5), labels)
 
-            with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
+            with torch.autocast(device, torch.float16, enabled=scaler.is_enabled()):
                 total = loss(adversary(images, loss)) / parts
             scaler.scale(total).backward()
         scaler.step(optimiser)
         scaler.update()
-    return model
+    return model.cpu()
 
 
 def test_without_it_the_model_is_brittle():
@@ -66,9 +67,9 @@ def test_without_it_the_model_is_brittle():
 @pytest.mark.parametrize("constraint", [saecli.SharedDelta(eps=EPS), saecli.DeltaPerImage(eps=EPS)])
 @pytest.mark.parametrize("is_mixed", [False, True])
 def test_it_makes_a_model_robust_also_with_autocast_a_scaler_and_accumulation(constraint, is_mixed):
-    scaler = torch.amp.GradScaler("cpu", 2.0**30) if is_mixed else None  # it overflows at first
+    scaler = torch.amp.GradScaler(DEVICE, 2.0**30) if is_mixed else None  # it overflows at first
     adversary = saecli.Adversary(threat(constraint), 8, 100)
-    assert robust_accuracy(train(network(), adversary, 300, 1 + is_mixed, scaler)) > 0.8
+    assert robust_accuracy(train(network(), adversary, 300, 1 + is_mixed, scaler, DEVICE)) > 0.8
     assert adversary.state_dict()["_extra_state"].isfinite().all()
 
 

@@ -47,7 +47,9 @@ from tests.support.graphs import graph, normal
 from tests.support.pretend_device import StrictDevice
 from tests.support.sequences import SMALL, batches, train
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+needs_cuda = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="SAECLI_TEST_DEVICE isn't cuda"
+)
 MINI = f"local-dir:{PACKAGED_CLIP}"
 
 
@@ -257,5 +259,5 @@ def test_the_whole_path_on_cuda(name):
     settings = AttackSettings(target="bicycle", clip=MINI, trust_clip=True, steps=5, filter=False)
     found = attack(models[0], toy.pood(), settings, device="cuda")
     on_gpu, on_cpu = (evaluate(models, toy.images(), found, device=d) for d in ("cuda", "cpu"))
-    assert (found.provenance["device"], on_gpu.provider) == ("cuda", CUDA)
+    assert (found.provenance["device"], on_gpu.provider) == ("cuda", choose_provider("cuda"))
     assert on_gpu.sasr == pytest.approx(on_cpu.sasr, abs=0.01)

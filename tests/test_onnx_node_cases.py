@@ -9,8 +9,9 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
-from saecli.models.interpreter import Interpreter, unsupported
+from saecli.models.interpreter import unsupported
 from saecli.models.operators.refusal import Unsupported
+from tests.support.graphs import interpreted
 
 
 def data_of(case):
@@ -54,7 +55,7 @@ def outcome(case):
 
 def compared(model, outputs, tolerance):
     try:
-        found = Interpreter(model)({})
+        found = interpreted(model)
     except Unsupported:
         return "refused"
     except Exception as error:

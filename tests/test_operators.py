@@ -11,7 +11,7 @@ from saecli.models.interpreter import Interpreter
 from saecli.models.operators.fixed_convolution import FixedConvolution
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.operators.windows import convolution
-from tests.support.graphs import graph, normal
+from tests.support.graphs import graph, interpreted, normal
 
 A = np.array
 KERNEL, POOL = normal(4, 3, 3, 2), {"kernel_shape": [3, 2], "strides": [2, 2]}
@@ -112,7 +112,7 @@ def assert_as_onnxruntime(model):
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), providers=["CPUExecutionProvider"]
     )
-    (found,) = Interpreter(model)({"x": torch.tensor(images)})
+    (found,) = interpreted(model, x=images)
     np.testing.assert_allclose(found, session.run(None, {"x": images})[0], atol=2e-5)
 
 

@@ -31,7 +31,7 @@ def loop_for(attacker, target, **given):
 
 
 def delta_of(loop):
-    return loop.learner.product().numpy()
+    return loop.learner.product().cpu().numpy()
 
 
 @pytest.mark.parametrize(

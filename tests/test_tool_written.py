@@ -19,6 +19,7 @@ from saecli import find_models
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_search import find_logits
 from saecli.models.surrogate_checks import checked_surrogate
+from tests.support import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SIDE = 16
@@ -145,9 +146,9 @@ def test_it_has_the_gradient_of_its_source(source, name):
     for number, tool in enumerate(tools):
         tool(str(path), path := f"{number}.onnx")
     model = OnnxClassifier(find_models(path)[0])
-    surrogate = checked_surrogate(model, PIXELS, len(PIXELS))
+    surrogate = checked_surrogate(model, PIXELS, len(PIXELS), device=torch.device(DEVICE))
     images = to_images(torch.from_numpy(PIXELS)).requires_grad_()
-    answer = surrogate(images)
+    answer = surrogate(images.to(DEVICE))
     ours, theirs = (
         torch.autograd.grad(logits[:, 0].sum(), images)[0].flatten()
         for logits in (answer.logits, module(images))

@@ -174,7 +174,7 @@ class Attacker:
         pool, batch = self.pool(threat.goal, settings), self.micro_batch(settings)
 
         def rebuild() -> Surrogate:
-            surrogate = checked_surrogate(self.classifier, pool.probe, batch)
+            surrogate = checked_surrogate(self.classifier, pool.probe, batch, device=self.device)
             surrogate.move_to(self.device, settings.compile)
             return surrogate
 

@@ -31,7 +31,8 @@ def saved_bytes(forward: Callable[[], object]) -> int:
         storages[id(storage)] = storage  # held, so that no address is used twice
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+    with hooks, torch.compiler.set_stance("force_eager"):  # or a trial's size would be compiled
         forward()
     return sum(storage.nbytes() for storage in storages.values())
 

@@ -10,6 +10,7 @@ import numpy as np
 from cil_export.common.errors import InputError, reading
 from cil_export.common.files import file_digest
 from cil_export.common.keys import key_of
+from saecli.common import VERSION
 from saecli.common.cache import cached
 from saecli.common.inputs import read_text
 from saecli.common.names import imagenet_table, name_key, tell_apart
@@ -110,7 +111,7 @@ def _of_transformers(model: Path) -> OwnerSettings | None:
         with reading(path, "an image processor", _OVERRIDE):
             return np.array([measure_processor(path).model_dump_json()])
 
-    key = key_of(_RECIPE, config_digests(model), version("transformers"), version("saecli"))
+    key = key_of(_RECIPE, config_digests(model), version("transformers"), VERSION)
     (io,) = cached("processors", key, measure)
     return OwnerSettings(str(path), ModelIO.model_validate_json(str(io)))
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cil_export.common.devices import without_tf32
 from cil_export.common.pixels import to_images
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.surrogate import Surrogate, Unattackable
@@ -18,6 +19,7 @@ MIN_LOSSY_CORRELATION = 0.95
 PROBE_LEVELS = 2
 MIN_SHARE_MOVED = 0.75
 
+_CPU = torch.device("cpu")
 _SQUASH = {
     "Softmax": lambda logits: logits.softmax(1),
     "LogSoftmax": lambda logits: logits.log_softmax(1),
@@ -26,22 +28,26 @@ _SQUASH = {
 }
 
 
+@without_tf32()
 def checked_surrogate(
     model: OnnxClassifier,
     pixels: np.ndarray,
     batch: int,
     weights: Mapping[str, Tensor] | None = None,
+    device: torch.device = _CPU,
 ) -> Surrogate:
-    """Build the surrogate, and check it on `pixels`, a few real uint8 images."""
+    """Build the surrogate, and check it where it will run. `pixels` are a few real uint8 images."""
     surrogate = Surrogate(model, pixels.shape[1:3], batch, weights)
+    surrogate.move_to(device)
+    surrogate.weights = {name: own.to(device) for name, own in surrogate.weights.items()}
     expected = model.outputs(pixels)
     model.decide(expected)  # refuses NaN
     images = to_images(torch.from_numpy(pixels)).requires_grad_()
-    logits = surrogate(images).logits
+    logits = surrogate(images.to(device)).logits.cpu()
     _check_outputs(model, _SQUASH[surrogate.removed](logits).detach().numpy(), expected)
     if surrogate.removed is None and (surrogate.mixture or model.head.squashed_by == "Softmax"):
         surrogate.unsquashes = True
-        logits = surrogate(images).logits
+        logits = surrogate(images.to(device)).logits.cpu()
     _check_gradients(surrogate, pixels, images, logits)
     return surrogate
 

@@ -45,12 +45,11 @@ class Victim:
         self.differentiable: Differentiable | None = None
         self.batch = plan.micro_batch or max(2, CPU_BATCH_PIXELS // math.prod(size) // self.draws)
         try:
-            surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], self.batch)
+            surrogate = checked_surrogate(model, pixels[:CHECK_IMAGES], self.batch, device=device)
         except Unattackable:
             if plan.optimiser != "ensemble":  # which has attacks that need no gradient
                 raise
             return
-        surrogate.move_to(device)
         self.differentiable = Differentiable(
             self.pipeline, surrogate, list(plan.answerable), is_per_image=True
         )

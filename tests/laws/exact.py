@@ -17,6 +17,7 @@ from PIL import Image
 from saecli.workflows.audit.run import FIRST_SAMPLE_PER_IMAGE
 from tests.laws.oracle import EPS, GREY, SIDE
 from tests.laws.running import FAILED, PASSED, Record
+from tests.support import DEVICE
 
 OPTIONS = {
     "goal": ["untargeted", "evasion", "target"],
@@ -172,7 +173,7 @@ def _squash(way, node, logits):
 
 def _settings(linear):
     world = linear.world
-    flags = {"dataset": "images", "pood": "public", "clip": "none", "device": "cpu", "eps": EPS}
+    flags = {"dataset": "images", "pood": "public", "clip": "none", "device": DEVICE, "eps": EPS}
     flags |= {"problem-type": "single-label", "steps": 100}
     if world.constraint == "per-image":
         flags |= {"per-image": True, "steps": 20}

@@ -13,6 +13,7 @@ import saecli
 from tests.laws import oracle, worlds
 from tests.laws.running import FAILED, PASSED, REFUSED, UNPROVED, Record, Run
 from tests.laws.worlds import LIMIT, NAMES, Planted
+from tests.support import DEVICE
 
 CLEARLY = 0.15  # between two attacks' rates, or those of two samples
 IMPOSSIBLE = {  # No interval lies within these, so each is refused, or stops a pass.
@@ -309,7 +310,7 @@ def _audit_by_api(settings):
             evaluation=taken(saecli.EvaluationSettings, seed=attack.seed),
             informed=saecli.load_images("informed", "train") if "informed" in left else None,
             train=saecli.load_images("images", "train"),
-            device="cpu",
+            device=DEVICE,
         )
     except ValueError as error:
         return Run("(the API)", REFUSED, {}, str(error))

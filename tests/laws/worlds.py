@@ -10,6 +10,7 @@ from PIL import Image
 from tests.laws import oracle
 from tests.laws.draw import BINARY, MULTI_LABEL
 from tests.laws.oracle import EPS, GREY, PATTERNS, SIDE, Release
+from tests.support import DEVICE
 
 NAMES = "ant", "bee", "cat", "dog", "eel"  # a head may have an output for eel, but no image is one
 IMAGES_OF_EACH = 30, 30, 30, 6  # the first release doesn't know dog
@@ -242,7 +243,7 @@ def _head(world, outputs):
 
 def reading(world):
     """The settings that say how the releases are fed, read and measured."""
-    settings = {"dataset": "images", "labels": "labels.txt", "device": "cpu"}
+    settings = {"dataset": "images", "labels": "labels.txt", "device": DEVICE}
     settings |= {"seed": int(world.seed), "judge": world.judge}
     if world.head in (*BINARY, "multi-label", "joined"):
         settings["problem-type"] = "binary" if world.head in BINARY else "multi-label"

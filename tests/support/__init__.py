@@ -1,0 +1,3 @@
+import os
+
+DEVICE = os.environ.get("SAECLI_TEST_DEVICE", "cpu")

@@ -1,5 +1,6 @@
 """For tests that need exported models, and show nothing about the exporter."""
 
+import copy
 import io
 import warnings
 
@@ -19,7 +20,9 @@ def fake_generators(monkeypatch):
 
     def export(module, pixels):
         image = torch.full((1, 3, toy.SIDE, toy.SIDE), 0.5)
-        return toy.generator(255 * (module.eval()(image) - image).detach().numpy())
+        return toy.generator(
+            255 * (copy.deepcopy(module).cpu().eval()(image) - image).detach().numpy()
+        )
 
     monkeypatch.setattr("saecli.attacks.run.export_generator", export)
 

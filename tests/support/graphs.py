@@ -1,9 +1,12 @@
 """Small ONNX graphs, written by hand."""
 
 import numpy as np
+import torch
 from onnx import helper, numpy_helper
 
-from tests.support import toy
+from cil_export.common.devices import without_tf32
+from saecli.models.interpreter import Interpreter
+from tests.support import DEVICE, toy
 
 
 def graph(nodes, weights, side=toy.SIDE, opset=17):
@@ -16,3 +19,12 @@ def graph(nodes, weights, side=toy.SIDE, opset=17):
 
 def normal(*shape):
     return np.random.RandomState(0).normal(size=shape).astype(np.float32)
+
+
+@without_tf32()
+def interpreted(model, **inputs):
+    """The outputs of the graph rebuilt in torch, on the tests' device."""
+    network = Interpreter(model)
+    network.move_to(torch.device(DEVICE))
+    outputs = network({name: torch.tensor(own, device=DEVICE) for name, own in inputs.items()})
+    return [output.cpu() for output in outputs]

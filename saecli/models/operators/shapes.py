@@ -31,10 +31,8 @@ def _slice(
 ) -> Tensor:
     cuts = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
     for axis, start, end, step in cuts:
-        length = x.shape[axis]
-        start, end, _ = slice(start, end, step).indices(length)
         if step < 0:  # torch only steps forwards
-            x, start, end = x.flip(axis), length - 1 - start, length - 1 - end
+            x, start, end = x.flip(axis), -1 - start, -1 - end
         x = x[(slice(None),) * (axis % x.ndim) + (slice(start, end, abs(step)),)]
     return x
 

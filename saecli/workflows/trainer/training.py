@@ -146,9 +146,8 @@ class Trainer:
 def _student(pipeline: Pipeline, pool: Pool, truth: np.ndarray, new_classes: int) -> Student:
     model = pipeline.model
     weights = {name: torch.tensor(values) for name, values in trainable_weights(model).items()}
-    surrogate = checked_surrogate(model, pool.probe, len(pool.probe), weights)
-    surrogate.move_to(pool.device)
-    surrogate.weights = weights = {name: own.to(pool.device) for name, own in weights.items()}
+    surrogate = checked_surrogate(model, pool.probe, len(pool.probe), weights, pool.device)
+    surrogate.weights = weights = dict(surrogate.weights)
     if new_classes:
         _imprint(surrogate, weights, pool, truth, new_classes)
     surrogate.read_layers(*other_outputs(model).values())
