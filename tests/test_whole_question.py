@@ -124,6 +124,24 @@ def test_a_baseline_on_other_images_is_measured_again_or_unproved(ask):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_a_baseline_from_a_gpu_is_of_a_stronger_attacker(ask, monkeypatch, is_recorded):
+    flags = f"{QUICK} --target bicycle --leaked v10"
+    with monkeypatch.context() as as_on_a_gpu:
+        as_on_a_gpu.setattr("saecli.workflows.audit.audit.default_preset", lambda device: "paper")
+        assert "with the paper preset" in ask(flags)["err"]
+    stored = json.loads(Path("a.json").read_text())
+    assert stored["settings"]["attack"]["preset"] == "paper"
+    if not is_recorded:  # as before 0.3.1
+        stored["settings"]["attack"]["preset"] = None
+    Path("old.json").write_text(json.dumps(stored))
+    toy.model("models/v10.onnx", bias=-1.0 * (np.arange(6) == toy.TARGET))
+    flags += " --baseline old.json"
+    assert "isn't here to measure" in ask(f"{flags} --out on-a-cpu", expect=3)["said"]
+    ask(f"{flags} --preset paper")
+
+
+@pytest.mark.slow
 def test_a_rise_in_errors_is_taken_on_the_classes_that_both_releases_have(ask):
     Path("models/v10.onnx").unlink()
     flags = f"{QUICK} --untargeted --leaked v2 --trust-preprocessing"

@@ -48,6 +48,7 @@ class Rise(Claim):
     comparisons: int = 1  # in the whole gate. Together they fail by chance one time in twenty
     slack: float = 0
 
+    is_paired = True  # with the same question's figure in the baseline
     is_change = True
     highest_rate = None
 
@@ -109,6 +110,8 @@ class Rise(Claim):
 
 class RiseOfNewTarget(Rise):
     """The attacker chooses the target, so a new one is compared with the baseline's weakest."""
+
+    is_paired = False
 
     @property
     def subject(self) -> str:

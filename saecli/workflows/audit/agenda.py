@@ -80,7 +80,10 @@ class Agenda:
             )
         aims = listing([goal.title for goal in goals], 5)
         constraints = ", ".join(dict.fromkeys(each.threat.constraint.title for each in work))
-        sentences = [f"Attacking {aims} {constraints}.", f"That takes {about(most)}."]
+        how = (
+            f"on {'cuda' if run.releases.has_gpu else 'cpu'} with the {run.ensembles.preset} preset"
+        )
+        sentences = [f"Attacking {aims} {constraints}, {how}.", f"That takes {about(most)}."]
         if not self.only_measures:
             sentences[1] = f"Proving every claim takes {about(most)}, or longer near a limit."
             if goals[1:] and not settings.fail_fast:

@@ -12,7 +12,7 @@ import numpy as np
 from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
-from cil_export.common.settings import DeviceChoice
+from cil_export.common.settings import DeviceChoice, Preset
 from saecli.attacks.attacker import attacked_size
 from saecli.attacks.settings import AttackSettings
 from saecli.data.dataset import ImageSet
@@ -131,12 +131,20 @@ class Request:
             )
         if "method" not in attack.model_fields_set:
             attack = attack.model_copy(update={"method": "sae-plus"})
+        # Settled here, so that it is recorded: a GPU's attacker is another than a CPU's.
+        preset = attack.preset or default_preset(choose_device(device))
+        attack = attack.model_copy(update={"preset": preset})
         attack_images = AttackImages(pood, informed, informed or train)
         evaluation = _with_channel(evaluation or EvaluationSettings(), attack)
         clock = Clock(settings.time_limit, listener)
         return cls(
             images, attack_images, attack, settings, gate, evaluation, out, device, clock, note
         )
+
+    @property
+    def preset(self) -> Preset:
+        assert self.attack.preset
+        return self.attack.preset
 
     def with_(self, gate: dict[str, Any] | None = None, **settings: Any) -> "Request":
         changed = self.settings.model_copy(update=settings)
@@ -300,8 +308,7 @@ class _Auditor(ExitStack):
 
     def _run(self, releases: Releases) -> Run:
         request, size = self.request, releases.size
-        preset = self.attack.preset or default_preset(choose_device(request.device))
-        ensembles = Ensembles(self.attack, preset, size, len(releases.outputs[-1].classes))
+        ensembles = Ensembles(self.attack, request.preset, size, len(releases.outputs[-1].classes))
         if len(releases) > 1 and self.attack.constraint.is_universal:
             ensembles = ensembles._replace(can_harden=can_be_hardened(releases.open(0)))
             ensembles = ensembles._replace(needs_transformer=needs_transformer(releases))
@@ -322,7 +329,9 @@ class _Auditor(ExitStack):
         run, stored, number = agenda.run, comparison.stored, comparison.number
         compared, gaps, is_other_question = {}, [], comparison.asks_less(agenda.threats)
         for claim in claims:
-            if type(claim) is Rise and claim.threat and run.evidence(claim.threat).rows:
+            if not (isinstance(claim, Rise) and claim.is_paired and claim.threat):
+                continue
+            if run.evidence(claim.threat).rows:
                 widest = max(run.evidence(claim.threat).rows, key=lambda row: row.sample)
                 compared[claim.threat], old = widest.result, claim.earlier()
                 is_unanswered = claim.figure(widest.result) is None

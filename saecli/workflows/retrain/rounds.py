@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cil_export.common.devices import choose_device, default_preset
+from cil_export.common.devices import choose_device
 from cil_export.common.errors import InputError
 from cil_export.common.events import Message, about, ignore
 from cil_export.common.files import file_digest, write_atomically
@@ -101,9 +101,7 @@ class Job:
         self.attacks = limits_a_threat(request.gate)
         self.constraint = constraints_for(request.attack, request.settings)[0]
         self.device = choose_device(request.device)
-        effort = effort_for(
-            request.attack.preset or default_preset(self.device), is_photo(self.size)
-        )
+        effort = effort_for(request.preset, is_photo(self.size))
         self.data = self._data(effort.images)
         self.effort = effort.on(len(self.data.labelled))
         _, self.is_single_label = check_setup(models, request.images, request.gate, ignore, -1)
@@ -244,7 +242,7 @@ class Job:
             self.listener(Message(f"{text} With no limit on an attack, it is a plain update."))
             return
         seconds += self.request.estimate(self._sequence(start.path))
-        text += f" A round of training and its audit take {about(seconds)}."
+        text += f" On {self.device}, a round of training and its audit take {about(seconds)}."
         if rounds[1:]:
             text += f" If that isn't enough, up to {len(rounds) - 1} more follow."
         self.listener(Message(text))
