@@ -1,6 +1,7 @@
 """The traced surrogate, on graphs that are awkward for it."""
 
 import functools
+from contextlib import nullcontext
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from torch import nn
 from saecli import AttackSettings, InputError, ModelIO, attack, find_models
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_search import find_logits, find_stages
+from saecli.models.soft_gradients import SoftGradients
 from saecli.models.surrogate import Surrogate, Unattackable
 from saecli.models.surrogate_checks import checked_surrogate
 from tests.support import toy
@@ -72,6 +74,27 @@ def test_a_delta_for_one_output_is_not_kept_for_another():
     onnx.save(model, "m.onnx")
     first, second = (run(out="out", feeding=ModelIO(output=name)) for name in ("z", "reversed"))
     assert first.name != second.name and first.sha256 != second.sha256
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gradients", [nullcontext, SoftGradients])
+def test_a_network_with_slices_and_pools_is_compiled_whole(monkeypatch, gradients):
+    class Shortcut(nn.Module):
+        def forward(self, x):
+            return x[:, :, ::2, ::2].flip(3).flatten(1)
+
+    # Without fullgraph, torch would run it uncompiled and say nothing.
+    whole = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", whole)
+    layers = nn.Conv2d(3, 4, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(2), Shortcut(), nn.Linear(16, 6)
+    surrogate = Surrogate(exported(nn.Sequential(*layers), 16), (16, 16), 2)
+    images, found = torch.rand(2, 3, 16, 16, requires_grad=True), []
+    for compiles in False, True:
+        surrogate.move_to(torch.device("cpu"), compiles)
+        with gradients():
+            logits = surrogate(images).logits
+        found.append((logits, *torch.autograd.grad(logits[:, 0].sum(), images)))
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.slow

@@ -224,6 +224,23 @@ def test_a_later_audit_scores_only_the_fifth_that_was_held_out(cli):
     assert scored("images") == 100
 
 
+@pytest.mark.slow
+def test_an_audit_keeps_to_the_fifth_after_a_new_export_has_lost_the_mark(cli):
+    def scored(flags=""):
+        quick = "--untargeted --per-image --eps 1 --steps 2 --judge last --json a.json"
+        cli(f"audit models/model_2.onnx --dataset unsplit {quick} {flags}")
+        return json.loads(Path("a.json").read_text())["direct"][0]["images"]
+
+    toy.write_folders(shapes([100] * 5, 0), "unsplit")
+    cli("update models --dataset unsplit --steps 200")
+    fifth = len(saecli.load_images("unsplit", hold_out=True))
+    assert scored("--out elsewhere") == fifth < 130
+    exported = onnx.load("models/model_2.onnx")
+    del exported.metadata_props[:]
+    onnx.save(exported, "models/model_2.onnx")
+    assert (scored(), scored("--out elsewhere"), scored("--out new")) == (fifth, fifth, 500)
+
+
 def test_images_that_are_all_for_testing_are_never_trained_on(cli):
     shutil.rmtree("images/train")
     assert "has only test images" in cli(UPDATE, expect=2).err

@@ -39,7 +39,7 @@ FEWEST_OPEN, MOST_OPEN = 3, 32
 # Scores fit a multi-label head if the true class's is mostly positive, and the others' seldom.
 READING_IMAGES = 128
 FEWEST_TRUE_ON, MOST_OTHERS_ON = 0.5, 0.15
-_ONLY_A_FIFTH = (
+ONLY_A_FIFTH = (
     "{} was retrained on a data set without splits, so only the held-out fifth of {} is scored. "
     "If it was trained on none of these images, put them in a folder called test."
 )
@@ -73,7 +73,7 @@ class Releases:
                 listener(Message(text))
             if images.part == "unsplit" and self.open(number).file.has_held_out_fifth:
                 images = fifth_of(images)
-                listener(Message(_ONLY_A_FIFTH.format(models[number].path.name, images.origin)))
+                listener(Message(ONLY_A_FIFTH.format(models[number].path.name, images.origin)))
         self.names = release_names(tuple(str(spec.path) for spec in models))
         self.placements = placements(models, self.outputs)
         self._every = self.outputs  # their classes choose the images, also after `until`

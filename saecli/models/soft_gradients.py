@@ -43,7 +43,11 @@ def _soft_relu(values: Tensor) -> Tensor:
 
 
 def _soft_max_pool(
-    values: Tensor, kernel: list[int], dilation: list[int], return_indices: bool, **window: Any
+    values: Tensor,
+    kernel: list[int],
+    dilation: list[int],
+    return_indices: bool = False,
+    **window: Any,
 ) -> Tensor | None:
     """Each window's gradient is shared out by a softmax."""
     if set(dilation) != {1}:  # torch has no such average

@@ -60,5 +60,6 @@ class FixedConvolution:
 
 def _blocks(x: Tensor) -> Tensor:
     """As `pixel_unshuffle`, but it stays channels-last."""
-    rows = x.movedim(1, -1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
+    images, channels, height, width = x.shape
+    rows = x.movedim(1, -1).reshape(images, height // 2, 2, width // 2, 2, channels)
     return rows.transpose(2, 3).flatten(3).movedim(-1, 1)

@@ -37,6 +37,7 @@ from saecli.workflows.audit.clock import Clock, Stop
 from saecli.workflows.audit.comparison import Comparison
 from saecli.workflows.audit.ensemble import Ensembles
 from saecli.workflows.audit.hardened_copy import can_be_hardened
+from saecli.workflows.audit.held_out import never_trained_on, remember_fifth
 from saecli.workflows.audit.outcome import Audit, smaller_budgets
 from saecli.workflows.audit.preflight import first_in_doubt, order_doubts, preflight
 from saecli.workflows.audit.run import Run, open_benches
@@ -137,6 +138,7 @@ class Request:
         attack_images = AttackImages(pood, informed, informed or train)
         evaluation = _with_channel(evaluation or EvaluationSettings(), attack)
         clock = Clock(settings.time_limit, listener)
+        images = never_trained_on(images, out, listener)
         return cls(
             images, attack_images, attack, settings, gate, evaluation, out, device, clock, note
         )
@@ -211,6 +213,8 @@ class _Auditor(ExitStack):
             self.clock,
         )
         releases.practice_rows = self.practice_rows
+        if releases.images.part != request.images.part:  # a release has marked its fifth
+            remember_fifth(request.out)
         parts = {
             "audit": settings,
             "attack": self.attack,

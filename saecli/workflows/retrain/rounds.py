@@ -38,6 +38,7 @@ from saecli.threats.goals import WrongAnswer
 from saecli.threats.threat import Threat
 from saecli.workflows.audit.audit import Request
 from saecli.workflows.audit.clock import Stop
+from saecli.workflows.audit.held_out import remember_fifth
 from saecli.workflows.audit.outcome import Audit
 from saecli.workflows.audit.preflight import check_setup, order_doubts, preflight
 from saecli.workflows.audit.scope import constraints_for, place_of
@@ -187,6 +188,8 @@ class Job:
     def close(self, retrained: Retrained) -> Retrained:
         """Once `out` is written. An update is never repeated, so its large files can go."""
         self._write_sequence(self.out)
+        if self.request.images.part == "fifth":
+            remember_fifth(self.settings.audit_folder)
         ours = *self.work.glob("round-[0-9].*"), self.work / GROWN, self.work / self.out.name
         for path in ours if self.added else ():
             path.unlink(missing_ok=True)
