@@ -132,7 +132,7 @@ def test_a_baseline_from_a_gpu_is_of_a_stronger_attacker(ask, monkeypatch, is_re
         assert "with the paper preset" in ask(flags)["err"]
     stored = json.loads(Path("a.json").read_text())
     assert stored["settings"]["attack"]["preset"] == "paper"
-    if not is_recorded:  # as before 0.3.1
+    if not is_recorded:  # as in an older file
         stored["settings"]["attack"]["preset"] = None
     Path("old.json").write_text(json.dumps(stored))
     toy.model("models/v10.onnx", bias=-1.0 * (np.arange(6) == toy.TARGET))

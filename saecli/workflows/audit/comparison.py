@@ -71,7 +71,7 @@ class Comparison:
         parts = ["attack", "attack_images"] if threat.constraint.is_universal else ["attack"]
         for part in parts:
             then, now = dict(self.stored.settings.get(part, {})), self.settings[part]
-            if "preset" in then:  # before 0.3.1, only each attack recorded the device's choice
+            if "preset" in then:  # in an older file, only each attack has the device's choice
                 made_with = old.attack.get("settings", now)
                 then["preset"] = then["preset"] or made_with["preset"]
             names = (then.keys() & now.keys()) - _NO_PART_OF_THE_ATTACKER
