@@ -12,6 +12,7 @@ from saecli.models.operators.fixed_convolution import FixedConvolution
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.operators.windows import convolution
 from tests.support.graphs import graph, interpreted, normal
+from tests.support.pretend_device import StrictDevice
 
 A = np.array
 KERNEL, POOL = normal(4, 3, 3, 2), {"kernel_shape": [3, 2], "strides": [2, 2]}
@@ -114,6 +115,10 @@ def assert_as_onnxruntime(model):
     )
     (found,) = interpreted(model, x=images)
     np.testing.assert_allclose(found, session.run(None, {"x": images})[0], atol=2e-5)
+    network = Interpreter(model)
+    network.move_to(torch.device("meta"))
+    with StrictDevice():  # a GPU would refuse a tensor that the operator made on the host
+        assert network({"x": torch.empty(images.shape, device="meta")})[0].shape == found.shape
 
 
 def test_an_attribute_that_we_dont_know_is_never_ignored():

@@ -89,7 +89,6 @@ class Logits(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("exporter", ["legacy", "dynamo"])
 @pytest.mark.parametrize("name", ZOO)
-@without_tf32()
 def test_the_rebuilt_model_has_the_modules_logits_and_gradients(name, exporter):
     if exporter == "dynamo" and name in ("beit", "timm:maxvit_pico_rw_256"):
         pytest.skip("torch's own exporter fails on it")
@@ -106,7 +105,8 @@ def test_the_rebuilt_model_has_the_modules_logits_and_gradients(name, exporter):
     torch.onnx.export(module, (images[:1].detach(),), "m.onnx", verbose=False, **how)
     surrogate = Surrogate(OnnxClassifier(find_models("m.onnx")[0]), (side, side), 3)
     surrogate.move_to(torch.device(DEVICE))
-    ours = surrogate(images.to(DEVICE)).logits.cpu()
+    with without_tf32():
+        ours = surrogate(images.to(DEVICE)).logits.cpu()
     theirs, direction = module(images), torch.randn(3, 5)
     assert (ours - theirs).abs().max() < 1e-3 * theirs.abs().max()
     ours, theirs = (torch.autograd.grad(own, images, direction)[0] for own in (ours, theirs))

@@ -89,8 +89,8 @@ def _max_pool(x: Tensor, ceil_mode: int = 0, storage_order: int = 0, **window: A
     frame = Window(x, **window)
     x, padding = frame.padded(x, -math.inf, pools=True)
     run = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[frame.rank - 1]
-    named = {"stride": frame.strides, "dilation": frame.dilations, "ceil_mode": bool(ceil_mode)}
-    return run(x, frame.kernel, padding=padding, **named)  # as SoftGradients reads them
+    named: dict[str, Any] = {"stride": frame.strides, "padding": padding}  # for SoftGradients
+    return run(x, frame.kernel, dilation=frame.dilations, ceil_mode=bool(ceil_mode), **named)
 
 
 def _max_pool_channels_last(x: Tensor, **window: Any) -> Tensor:
