@@ -72,7 +72,7 @@ class Comparison:
         for part in parts:
             then, now = dict(self.stored.settings.get(part, {})), self.settings[part]
             if "preset" in then:  # in an older file, only each attack has the device's choice
-                made_with = old.attack.get("settings", now)
+                made_with = now | old.attack.get("settings", {})
                 then["preset"] = then["preset"] or made_with["preset"]
             names = (then.keys() & now.keys()) - _NO_PART_OF_THE_ATTACKER
             if any(then[name] != now[name] for name in names):
