@@ -1,6 +1,7 @@
 """The GPU path, on a pretend device: it holds no values, and refuses any stray host tensor."""
 
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,9 @@ from saecli.evaluation.matching import Outputs
 from saecli.evaluation.releases import Releases
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.costs import largest_batch
+from saecli.models.operators.windows import window_means
 from saecli.models.runtime import CPU, CUDA, choose_provider, open_session
+from saecli.models.soft_gradients import SoftGradients
 from saecli.models.surrogate import Surrogate
 from saecli.threats.threat import Threat
 from saecli.workflows.trainer.data import training_data
@@ -163,6 +166,34 @@ def test_a_zero_that_pad_clip_and_max_share_reaches_each_rightly():
     surrogate.move_to(torch.device("meta"))
     with StrictDevice():
         assert surrogate(torch.zeros(2, 3, 16, 16, device="meta")).logits.shape == (2, 6)
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+def test_no_pool_leaves_its_padding_to_cudas_average(pool):
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+    nodes = [
+        helper.make_node(pool, ["x"], ["maps"], **window),
+        helper.make_node("Flatten", ["maps"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "w"], ["z"]),
+    ]
+    onnx.save(graph(nodes, {"w": normal(192, 6)}), "m.onnx")
+    surrogate = Surrogate(OnnxClassifier(find_models("m.onnx")[0]), (16, 16), 2)
+    surrogate.move_to(torch.device("meta"))
+    with StrictDevice(), SoftGradients():
+        assert surrogate(torch.zeros(2, 3, 16, 16, device="meta")).logits.shape == (2, 6)
+
+
+def test_an_average_that_we_pad_ourselves_is_torchs(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    for side, kernel, stride, ceil_mode in product(range(5, 9), (2, 3, 4), (1, 2, 3), (0, 1)):
+        x = torch.randn(2, 3, side, 7).contiguous(memory_format=torch.channels_last)
+        window = [kernel] * 2, [stride] * 2, [kernel // 2, 1], bool(ceil_mode)
+        means = (
+            window_means(x.requires_grad_(), *window),
+            torch.nn.functional.avg_pool2d(x, *window),
+        )
+        torch.testing.assert_close(*means)
+        torch.testing.assert_close(*(torch.autograd.grad(own.square().sum(), x) for own in means))
 
 
 def test_the_micro_batch_follows_the_free_memory(first_model):

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from saecli.models.operators.windows import window_means
+
 # Both are per standard deviation of a layer's input.
 RELU_SHARPNESS = 4.5
 POOL_SHARPNESS = 2
@@ -56,7 +58,7 @@ def _soft_max_pool(
     exponents = values * scale
     exponents.detach().clamp_max_(LARGEST_EXPONENT).clamp_min_(-LARGEST_EXPONENT)
     weights = exponents.exp_()
-    return F.avg_pool2d(weights, kernel, **window).log() / scale
+    return window_means(weights, kernel, **window).log() / scale
 
 
 _SOFT_FORMS: dict[object, Callable[..., Tensor | None]] = {

@@ -16,4 +16,7 @@ class StrictDevice(TorchDispatchMode):
         strays = [t for t in tensors if t.is_cpu and (t.ndim or name not in WITH_NUMBERS)]
         if strays and any(tensor.is_meta for tensor in tensors) and name not in COPIES:
             raise RuntimeError(f"{function} mixes devices")
+        has_padding = name == "avg_pool2d" and arguments[3:] and any(arguments[3])
+        if has_padding and arguments[0].is_meta and arguments[0].stride(-3) == 1:
+            raise RuntimeError("CUDA's gradient is wrong for a padded channels-last average")
         return function(*arguments, **named or {})

@@ -97,17 +97,30 @@ def _max_pool_channels_last(x: Tensor, **window: Any) -> Tensor:
     return _max_pool(x.float().movedim(-1, 1), **window).movedim(1, -1)
 
 
+def window_means(
+    x: Tensor, kernel: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+) -> Tensor:
+    """On CUDA, torch's own padding gives a channels-last map a wrong gradient (its #188344)."""
+    run = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(kernel) - 1]
+    if x.is_cpu or not any(padding):
+        return run(x, kernel, stride, padding, ceil_mode)
+    means = run(pad(x, [*padding, *padding]), kernel, stride, 0, ceil_mode)
+    # A window that begins in the padding at the end doesn't count.
+    axes = zip(x.shape[2:], padding, stride, strict=True)
+    kept = [slice(math.ceil((n + before) / step)) for n, before, step in axes]
+    return means[slice(None), slice(None), *kept]
+
+
 def _average_pool(
     x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
     frame = Window(x, **window)
     if set(frame.dilations) != {1}:
         raise Unsupported("dilations")
-    run = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[frame.rank - 1]
 
     def means(values: Tensor) -> Tensor:
         values, padding = frame.padded(values, pools=True)
-        return run(values, frame.kernel, frame.strides, padding, bool(ceil_mode), True)
+        return window_means(values, frame.kernel, frame.strides, padding, bool(ceil_mode))
 
     if count_include_pad or not any(frame.pads):
         return means(x)
