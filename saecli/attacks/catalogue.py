@@ -77,7 +77,7 @@ _BUILT_IN = {
         options=("defense", "loss"),
         stronger="more --steps",
     ),
-    "mifgsm": _iterative("MI-FGSM", steps=10),
+    "mifgsm": _iterative("MI-FGSM", steps=10, options=("defense", "loss")),
     "universal-mifgsm": Attack(
         "Universal MI-FGSM",
         "saecli.attacks.baselines.uap:UniversalMifgsm",

@@ -18,6 +18,7 @@ from saecli.models.graph_search import (
     dimensions,
     find_logits,
     inline_functions,
+    may_tie,
     operators_after_last_layer,
     training_operators,
 )
@@ -271,6 +272,12 @@ class OnnxClassifier:
         card = self.test_cards()[:1]
         sizes = {tensor.size for tensor in self.other_outputs(card, list(found))}
         return found if sizes == {self.outputs(card).size} else {}
+
+    @cached_property
+    def may_tie(self) -> bool:
+        """Whether an attack could win by making scores equal. The first of them is the answer."""
+        has_rivals = self.head.problem_type == "single-label" and not self.gives_labels
+        return has_rivals and may_tie(self.file.outline, self.signature.output)
 
     def _batches(self, pixels: np.ndarray, batch_size: int | None = None) -> Iterator[np.ndarray]:
         budget = _CPU_BATCH_PIXELS if self.provider == CPU else _CUDA_BATCH_PIXELS

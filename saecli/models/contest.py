@@ -58,6 +58,17 @@ class Contest(NamedTuple):
         wanted, unwanted = self.sides()
         return unwanted - wanted
 
+    def to_ceiling(self) -> Tensor:
+        """Raises the wanted scores, whatever the others do. At a ceiling, they may win a tie."""
+        return -self.sides()[0].clamp(min=MASKED).mean(1)
+
+    def to_floor(self) -> Tensor:
+        """Lowers the best unwanted score, since a floor makes ties too."""
+        return self.sides()[1][:, 0]
+
+
+TO_A_TIE = {"ceiling": Contest.to_ceiling, "floor": Contest.to_floor}
+
 
 @dataclass(frozen=True)
 class Scores:

@@ -19,6 +19,12 @@ _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 CHOOSING = ("ArgMax", "ArgMin", "TopK")  # their last output holds places
 _LOOKING_UP = ("Gather", "GatherElements", "GatherND", "ScatterND", "OneHot", "Equal")
 _LAYERS = ("Gemm", "MatMul", "Conv", "Einsum")  # and every operator with one of these in its name
+# After these, the best scores stay apart. Any other operator may make them equal.
+_UNBOUNDED = (
+    *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "BatchNormalization", "Softmax", "LogSoftmax"),
+    *("Concat", "Constant", "Gather", "Shape", "Slice", "Transpose"),
+    *("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"),
+)
 BYTES = (TensorProto.INT8, TensorProto.UINT8)
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
@@ -180,6 +186,12 @@ def operators_after_last_layer(graph: onnx.GraphProto, output: str) -> set[str]:
             if is_layer(node) and find_logits(graph, node.input[0])[1] == "Softmax":
                 operators.add("Softmax")
     return operators
+
+
+def may_tie(model: onnx.ModelProto, output: str) -> bool:
+    """Whether its scores may have a ceiling or a floor, as after int8, a sigmoid or a clip."""
+    tail = operators_after_last_layer(inline_functions(copy(model)).graph, output)
+    return not tail <= {*_UNBOUNDED, *RESHAPING, *_LAYERS}
 
 
 def find_features(graph: onnx.GraphProto, image: str, logits: str) -> str | None:

@@ -15,7 +15,7 @@ from cil_export.common.devices import without_tf32
 from cil_export.common.images import is_photo
 from cil_export.common.pixels import to_images, to_pixels
 from saecli.common.budget import LEVELS
-from saecli.models.contest import CLEAR_MARGIN, Contest
+from saecli.models.contest import CLEAR_MARGIN, TO_A_TIE, Contest
 from saecli.models.soft_gradients import SoftGradients
 from saecli.perturbations.apgd import Loss, apgd, mifgsm
 from saecli.perturbations.base import add_levels
@@ -30,7 +30,7 @@ QUERIES_PER_STEP = 50  # Square gets this many for each of APGD's steps
 SAFE_MARGIN = 0.25  # in logits. The real file may differ a little from its surrogate
 PATIENCE = 0.1
 STEPS_TO_THE_BOUND = 8  # of DI-FGSM
-_LOSSES = {"cross-entropy": Contest.log_odds, "margin": Contest.margin}
+_LOSSES = {"cross-entropy": Contest.log_odds, "margin": Contest.margin, **TO_A_TIE}
 
 
 def may_still_fall(margin: Any, clean_margin: Any, share_done: float) -> Any:

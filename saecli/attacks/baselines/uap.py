@@ -13,7 +13,7 @@ from saecli.attacks.passes import Network
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import Term, Universal
-from saecli.models.contest import Contest
+from saecli.models.contest import TO_A_TIE, Contest
 
 
 class Uap(Universal):
@@ -23,6 +23,8 @@ class Uap(Universal):
         unit = model.logit_spread if settings.loss == "margin" else 1
 
         def loss(contest: Contest) -> Tensor:
+            if settings.loss in TO_A_TIE:
+                return TO_A_TIE[settings.loss](contest)
             if objective.focus.is_linear:
                 return contest.logit_loss(runner_up_weight=0)
             if settings.loss == "cross-entropy":

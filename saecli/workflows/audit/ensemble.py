@@ -11,6 +11,7 @@ from cil_export.common.settings import Preset, Wrapper
 from saecli.attacks.forms import form_of, has_room_for_crops
 from saecli.attacks.settings import AttackSettings
 from saecli.encoders.specs import NO_CLIP
+from saecli.perturbations.kinds import Loss
 from saecli.threats.goals import Goal
 from saecli.threats.threat import Threat
 from saecli.workflows.trainer.effort import USUAL_EPS, Effort, effort_for
@@ -123,11 +124,12 @@ class Ensembles(NamedTuple):
         defenses: Sequence[Wrapper | None],
         is_lone: bool,
         sources: dict[str, int],
+        ties: Sequence[Loss],
     ) -> list[Member]:
         """The first is the likeliest to settle the matter. `defenses` are the releases'.
 
         `sources` are the outputs of the classes that each make up much of the rate's images,
-        the largest first.
+        the largest first. `ties` are the ends of the scores' range at which a tie may serve.
         """
         if threat.constraint.is_universal:
             plain = self._staged(_FLAT, AIMED_SHARE)
@@ -139,6 +141,7 @@ class Ensembles(NamedTuple):
                 members.append(plain._replace(name="lead over the mean", is_linear=True))
         else:
             members = self._per_image(threat)
+        members += [self._to_a_tie(threat, loss) for loss in ties]
         if threat.knowledge.is_informed:  # who still has the public images
             public = members[:1] if threat.is_direct else members
             members = [m._replace(name=f"{m.name}, informed", is_informed=True) for m in members]
@@ -201,6 +204,16 @@ class Ensembles(NamedTuple):
             for largest in members[:1]
             for rank in range(min(AIMS_FROM_A_SOURCE, self.classes - 1))
         ]
+
+    def _to_a_tie(self, threat: Threat, loss: Loss) -> Member:
+        """The other attacks follow differences between scores, so none moves them all together."""
+        if threat.constraint.is_universal:
+            member = self._staged(_FLAT, AIMED_SHARE)
+        else:
+            settings, usual = self._settings({"method": "mifgsm"})
+            member = Member("", settings, (usual,), usual)
+        settings = member.settings.model_copy(update={"loss": loss})
+        return member._replace(name=f"a tie at the {loss}", settings=settings)
 
     def _on_a_hardened_copy(self, threat: Threat) -> list[Member]:
         """At the usual ε and below, that gains nothing."""

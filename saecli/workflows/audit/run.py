@@ -16,6 +16,7 @@ from saecli.judge.claims import Claim
 from saecli.judge.gate import Gate
 from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
+from saecli.perturbations.kinds import Loss
 from saecli.perturbations.per_image import PerImageAttack
 from saecli.threats.constraints import SharedDelta
 from saecli.threats.goals import Target
@@ -77,7 +78,8 @@ class Run:
         if threat not in self.table:
             numbers = self.numbers(threat)
             defenses = dict.fromkeys(self.releases.channel(n).defense for n in reversed(numbers))
-            members = self.ensembles.of(threat, list(defenses), is_lone, self._sources(threat))
+            sources, ties = self._sources(threat), self._ties(threat)
+            members = self.ensembles.of(threat, list(defenses), is_lone, sources, ties)
             first = self.releases.first_asked(threat.goal)
             judged = [number for number in self.gate.judged(len(numbers)) if number >= first]
             self.table[threat] = ThreatEvidence(threat, members, [], judged)
@@ -93,6 +95,15 @@ class Run:
             return {}
         large = (output for output, count in counts if count > LARGE_CLASS * len(truth))
         return {outputs.classes[output]: output for output in large if output >= 0}
+
+    def _ties(self, threat: Threat) -> list[Loss]:
+        """The first output wins a tie, so a floor that all scores share serves no other target."""
+        goal, ties = threat.goal, list[Loss]()
+        for number in self.numbers(threat):
+            if self.releases.open(number).may_tie:
+                is_first = self.releases.outputs[number].outputs_of(goal.classes) == [0]
+                ties += ["ceiling", "floor"] if is_first or not goal.has_target else ["ceiling"]
+        return list(dict.fromkeys(ties))
 
     def add_claim(self, claim: Claim) -> None:
         if claim.threat and not claim.obstacle and claim.states_limit:
