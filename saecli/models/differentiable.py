@@ -52,10 +52,7 @@ class Differentiable:
     def through_channel(self, images: Tensor) -> Tensor:
         if self.pipeline.simulated_size:
             images = _really(self.pipeline.uploaded, images, self._smooth_upload(images))
-        # In one image, the pixels near a median must move with it. A batch spreads its gradient.
-        if self.is_per_image and self.pipeline.channel.defense == "median":
-            return _median(images, is_spread=True)
-        return through_defense(images, self.pipeline.channel.defense)
+        return through_defense(images, self.pipeline.channel.defense, self.is_per_image)
 
     def _smooth_upload(self, images: Tensor) -> Tensor:
         (rows, columns), (down, across) = self._placing_and_fitting
@@ -65,7 +62,7 @@ class Differentiable:
                 size = with_shorter_side((photos.shape[2], photos.shape[3]), value)
                 photos = F.interpolate(photos, size, mode="bilinear", antialias=True)
             else:
-                photos = smooth_jpeg(photos, value)
+                photos = smooth_jpeg(photos, value, self.is_per_image)
         return down @ photos @ across.T
 
     @cached_property
@@ -130,8 +127,8 @@ def enlarged(images: Tensor, size: Size) -> Tensor:
     return images if images.shape[2:] == size else F.interpolate(images, size, mode="nearest-exact")
 
 
-def through_defense(images: Tensor, defense: str | None) -> Tensor:
-    return _DEFENSES[defense](images) if defense else images
+def through_defense(images: Tensor, defense: str | None, is_per_image: bool = False) -> Tensor:
+    return _DEFENSES[defense](images, is_per_image) if defense else images
 
 
 def _really(
@@ -142,20 +139,25 @@ def _really(
     return smooth + (transformed - smooth).detach()
 
 
-def _median(images: Tensor, is_spread: bool = False) -> Tensor:
+def _jpeg(images: Tensor, is_per_image: bool) -> Tensor:
+    return _really(TRANSFORMS["jpeg"], images, smooth_jpeg(images, JPEG_QUALITY, is_per_image))
+
+
+def _median(images: Tensor, is_per_image: bool) -> Tensor:
+    """In one image, the pixels near a median must move with it. A batch spreads its gradient."""
     padded = F.pad(images, (1, 0, 1, 0), mode="replicate")
     corners = [padded[..., :-1, :-1], padded[..., :-1, 1:], padded[..., 1:, :-1], images]
     values = torch.stack(corners, -1)
     median = values.kthvalue(3).values
-    if not is_spread:
+    if not is_per_image:
         return median
     shares = (-(values - median[..., None]).detach().abs() / MEDIAN_REACH).softmax(-1)
     return median.detach() + (shares * (values - values.detach())).sum(-1)
 
 
-_DEFENSES: dict[str, Callable[[Tensor], Tensor]] = {
-    "jpeg": lambda images: _really(TRANSFORMS["jpeg"], images, smooth_jpeg(images, JPEG_QUALITY)),
-    "bit-depth": lambda images: _really(TRANSFORMS["bit-depth"], images, images),
+_DEFENSES: dict[str, Callable[[Tensor, bool], Tensor]] = {
+    "jpeg": _jpeg,
+    "bit-depth": lambda images, _: _really(TRANSFORMS["bit-depth"], images, images),
     "median": _median,
-    "smoothing": with_smoothing_noise,
+    "smoothing": lambda images, _: with_smoothing_noise(images),
 }

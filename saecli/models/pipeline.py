@@ -26,7 +26,7 @@ from saecli.threats.channel import NO_UPLOAD, Channel, upload_steps
 MOST_ENLARGEMENT = 3
 SIZED_PHOTOS = 64
 RARE_SIZE = 0.03  # of the photos
-_GRADIENTS = 3  # raise this whenever those through a channel or a threshold change
+_GRADIENTS = 4  # raise this whenever those through a channel or a threshold change
 
 
 class View(NamedTuple):
