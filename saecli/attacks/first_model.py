@@ -45,6 +45,7 @@ class FirstModel(Differentiable):
             except Unattackable:
                 return self._resized.setdefault(size)
             surrogate.unsquashes = self.surrogate.unsquashes
+            surrogate.bears_bfloat16 = self.surrogate.bears_bfloat16
             surrogate.move_to(self.surrogate.device, self.surrogate.compiles)
             self._resized[size] = Differentiable(self.pipeline, surrogate, self.learned)
         return self._resized[size]

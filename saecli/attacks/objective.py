@@ -13,7 +13,7 @@ from cil_export.common.errors import InputError
 from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.attacks.first_model import FirstModel
-from saecli.attacks.passes import Network, Waiting
+from saecli.attacks.passes import Gradients, Network, Waiting
 from saecli.attacks.pool import PROBE_IMAGES, Pool
 from saecli.common.names import match_classes
 from saecli.data.dataset import spread
@@ -80,14 +80,14 @@ class Objective:
         of: Callable[[Contest], Tensor],
         images: Tensor,
         indices: Tensor,
-        is_soft: bool = False,
+        gradients: Gradients = "plain",
     ) -> Waiting:
         """`of(self(images, indices))`, in a pass that other attacks may share."""
 
         def finish(logits: Tensor) -> Tensor:
             return of(self.contest(self.model.for_each_output(logits)[:, self.answerable], indices))
 
-        network = Network(self.model.surrogate, is_soft)
+        network = Network(self.model.surrogate, gradients)
         return Waiting(network, self.model.through_channel(images), finish)
 
     def logits(self, images: Tensor) -> Tensor:

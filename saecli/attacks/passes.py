@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +10,22 @@ from torch import Tensor
 from saecli.models.soft_gradients import SoftGradients
 from saecli.models.surrogate import Surrogate
 
+# Plain ones are exact but for rounding, and may be taken in bfloat16.
+Gradients = Literal["soft", "plain", "exact"]
+
 
 class Network(NamedTuple):
     surrogate: Surrogate
-    is_soft: bool = False  # its gradients
+    gradients: Gradients = "plain"
+
+    @property
+    def is_in_bfloat16(self) -> bool:
+        return self.surrogate.bears_bfloat16 and self.gradients != "exact"
+
+    def logits(self, images: Tensor) -> Tensor:
+        softening = SoftGradients() if self.gradients == "soft" else nullcontext()
+        with softening, self.surrogate.in_bfloat16(self.is_in_bfloat16):
+            return self.surrogate(images).logits
 
 
 class Waiting(NamedTuple):
@@ -34,8 +46,7 @@ def computed(losses: Sequence[Loss]) -> list[Tensor]:
     for network in dict.fromkeys(loss.network for loss in waiting.values()):
         rows = {row: loss for row, loss in waiting.items() if loss.network == network}
         images = [loss.images for loss in rows.values()]
-        with SoftGradients() if network.is_soft else nullcontext():
-            logits = network.surrogate(torch.cat(images)).logits
+        logits = network.logits(torch.cat(images))
         for row, own in zip(rows, logits.split([*map(len, images)]), strict=True):
             done[row] = rows[row].finish(own)
     return [done[row] for row in range(len(losses))]

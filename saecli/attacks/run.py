@@ -21,6 +21,7 @@ from saecli.attacks.generators import export_generator
 from saecli.attacks.learner import Learner
 from saecli.attacks.loop import Optimisation, Work, alone
 from saecli.attacks.objective import WHOLE_GOAL, Focus, try_out
+from saecli.attacks.passes import Network
 from saecli.attacks.pool import PROBE_IMAGES
 from saecli.attacks.record import curves, default_name, names_a_file
 from saecli.attacks.settings import AttackSettings
@@ -32,6 +33,9 @@ from saecli.perturbations.base import AnyPerturbation
 from saecli.perturbations.files import load_perturbation
 from saecli.perturbations.per_image import PerImageAttack
 from saecli.threats.threat import Threat
+
+# Change one whenever a fix alters the gradients on that kind of device alone.
+_DEVICE_REVISIONS = {"cuda": "cuda, revision 1"}
 
 
 class Kept(Message):
@@ -130,7 +134,8 @@ class AttackRun:
         read = resources | {"settings": recorded, "listener": None, "pool": self.pool}
         variant = self.made.learner.variant if isinstance(self.made, Optimisation) else None
         recipe, start = self.attacker.recipe(settings), self.start and self.start.sha256
-        return key_of(read, threat, recipe, start, variant, self.attacker.device.type)
+        device = self.attacker.device.type
+        return key_of(read, threat, recipe, start, variant, _DEVICE_REVISIONS.get(device, device))
 
     def _train(
         self, loop: Optimisation, checkpoint: Path | None, key: str
@@ -227,6 +232,10 @@ class AttackRun:
         if self.start:
             read = {self.start.facts.surrogate_sha256, *self.start.facts.started_from}
             facts["started_from"] = sorted(filter(None, read - {model.file.sha256}))
+        if "objective" in settings.traits.reads and isinstance(self.made, Optimisation):
+            model_of = attacker.model(self.threat, self.given)
+            network = self.made.learner.network or Network(model_of.surrogate)
+            facts["precision"] = "bfloat16" if network.is_in_bfloat16 else "float32"
         if "model" in settings.traits.reads:
             facts["features"] = attacker.model(self.threat, self.given).surrogate.features_name
         if attacker.guides is not None:

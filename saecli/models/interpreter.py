@@ -18,6 +18,9 @@ from saecli.models.operators.fixed_convolution import FixedConvolution
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.operators.windows import convolution
 
+# These take a convolution's bfloat16 maps as they are. Any other operator gets float32.
+_KEEPING_BFLOAT16 = "Relu", "Add", "MaxPool"
+
 
 class _Step(NamedTuple):
     name: str
@@ -38,6 +41,8 @@ class Interpreter:
         self.constants = {
             tensor.name: to_torch(tensor) for tensor in graph.initializer if readers[tensor.name]
         }
+        self.in_bfloat16 = False  # its convolutions
+        self.has_groups = any(attributes_of(node).get("group", 1) > 1 for node in graph.node)
         self.steps = []
         for node in graph.node:
             readers.subtract(node.input)
@@ -71,13 +76,11 @@ class Interpreter:
     def __call__(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         values = {**self.constants, **inputs}
         for operator, run, arguments, outputs, spent in self.steps:
+            given = [values[own] if isinstance(own, str) else own[0] for own in arguments]
+            if self.in_bfloat16 and operator not in _KEEPING_BFLOAT16:
+                given = [given[0].bfloat16(), *given[1:]] if operator == "Conv" else _widened(given)
             try:
-                results = run(
-                    *(
-                        values[argument] if isinstance(argument, str) else argument[0]
-                        for argument in arguments
-                    )
-                )
+                results = run(*given)
             except (Unsupported, NotImplementedError) as error:  # torch's, for a type
                 raise Unsupported(f"{operator} with {error}") from None
             results = results if isinstance(results, tuple) else (results,)
@@ -88,6 +91,12 @@ class Interpreter:
             for name in spent:
                 values.pop(name, None)
         return [values[name] for name in self.outputs]
+
+
+def _widened(arguments: list[Any]) -> list[Any]:
+    return [
+        own.float() if getattr(own, "dtype", None) == torch.bfloat16 else own for own in arguments
+    ]
 
 
 def to_torch(tensor: onnx.TensorProto) -> Tensor:

@@ -9,6 +9,7 @@ import onnx
 import torch
 from torch import Tensor
 
+from cil_export.common.devices import has_bfloat16
 from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.models import graph_search
@@ -65,6 +66,7 @@ class Surrogate:
         self.model, self.size, self.batch, self.weights = model, size, batch, weights or {}
         self.group, self.unsquashes = model.signature.batch or 1, False
         self.device, self.compiles = torch.device("cpu"), False
+        self.bears_bfloat16 = False  # so attacks may learn in it
         with _refusing(model):
             self._build()
             width = self(torch.zeros(1, 3, *size)).logits.shape[1]
@@ -76,6 +78,21 @@ class Surrogate:
     def gives_logits(self) -> bool:
         """Whatever squashing the graph ends in was taken off."""
         return bool(self.removed or self.unsquashes)
+
+    @property
+    def is_faster_in_bfloat16(self) -> bool:
+        """A CPU takes twice as long over depthwise convolutions in it."""
+        is_slowed = self.device.type == "cpu" and self.network.has_groups
+        return has_bfloat16(self.device) and not is_slowed
+
+    @contextmanager
+    def in_bfloat16(self, is_wanted: bool = True) -> Iterator[None]:
+        """For its convolutions. `torch.autocast` doesn't reach into `vmap`."""
+        self.network.in_bfloat16 = is_wanted
+        try:
+            yield
+        finally:
+            self.network.in_bfloat16 = False
 
     def features(self, images: Tensor) -> Tensor:
         features = self(images).features
@@ -132,6 +149,7 @@ class Surrogate:
     def move_to(self, device: torch.device, compiles: bool = False) -> None:
         self.device, self.compiles = device, compiles
         self.network.move_to(device)
+        self.weights = {name: own.to(device) for name, own in self.weights.items()}
         preprocessing, channels = self.model.preprocessing, self.model.signature.channels
         self.mean, self.std, self.luma = (
             torch.tensor(values, dtype=torch.float32, device=device).view(1, -1, 1, 1)

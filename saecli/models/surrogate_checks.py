@@ -16,6 +16,8 @@ FLOAT_TOLERANCE = 1e-3
 # float16 and int8 arithmetic leave noise of their own.
 LOSSY_TOLERANCE = 1e-2
 MIN_LOSSY_CORRELATION = 0.95
+BFLOAT16_TOLERANCE = 0.1  # of each logit's spread over the images
+FEWEST_BFLOAT16_WEIGHTS = 100_000  # in convolutions
 PROBE_LEVELS = 2
 MIN_SHARE_MOVED = 0.75
 
@@ -39,7 +41,6 @@ def checked_surrogate(
     """Build the surrogate, and check it where it will run. `pixels` are a few real uint8 images."""
     surrogate = Surrogate(model, pixels.shape[1:3], batch, weights)
     surrogate.move_to(device)
-    surrogate.weights = {name: own.to(device) for name, own in surrogate.weights.items()}
     expected = model.outputs(pixels)
     model.decide(expected)  # refuses NaN
     images = to_images(torch.from_numpy(pixels)).requires_grad_()
@@ -49,7 +50,21 @@ def checked_surrogate(
         surrogate.unsquashes = True
         logits = surrogate(images.to(device)).logits.cpu()
     _check_gradients(surrogate, pixels, images, logits)
+    surrogate.bears_bfloat16 = _bears_bfloat16(surrogate, images.detach(), logits.detach())
     return surrogate
+
+
+def _bears_bfloat16(surrogate: Surrogate, images: Tensor, logits: Tensor) -> bool:
+    """Whether it is faster, and its rounding is slight beside what tells two images apart."""
+    kernels = [own for own in surrogate.network.constants.values() if own.ndim == 4]
+    is_large = sum(own.numel() for own in kernels) >= FEWEST_BFLOAT16_WEIGHTS
+    if not (is_large and surrogate.device == _CPU and surrogate.is_faster_in_bfloat16):
+        return False
+    with surrogate.in_bfloat16():
+        rounded = surrogate(images).logits
+    is_finite = logits.isfinite().all(0)  # unlearned classes may be masked with −∞
+    errors = (rounded - logits)[:, is_finite].std(0, correction=0)
+    return bool((errors <= BFLOAT16_TOLERANCE * logits[:, is_finite].std(0, correction=0)).all())
 
 
 def _check_outputs(model: OnnxClassifier, rebuilt: np.ndarray, expected: np.ndarray) -> None:

@@ -64,6 +64,7 @@ def convolution(
     window["kernel_shape"] = weight.shape[2:]
     frame = Window(x, **window)
     x, padding = frame.padded(x)
+    weight, bias = weight.to(x.dtype), bias if bias is None else bias.to(x.dtype)
     run = (F.conv1d, F.conv2d, F.conv3d)[frame.rank - 1]
     return run(x, weight, bias, frame.strides, padding, frame.dilations, group)
 

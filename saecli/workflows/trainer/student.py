@@ -1,16 +1,10 @@
 """An ONNX model as a torch module whose weights can be trained."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from cil_export.common.devices import has_bfloat16
 from saecli.models.differentiable import Differentiable
 from saecli.models.surrogate import Answer, Surrogate
 
@@ -27,7 +21,7 @@ class Student(nn.Module):
         self.start = {name: _laid_out(own) for name, own in weights.items()}
         self.units = [_laid_out(_units(own, slopes.get(name))) for name, own in weights.items()]
         self.changes = nn.ParameterList(map(torch.zeros_like, self.start.values()))
-        self.is_mixed = has_bfloat16(probe.device)
+        self.is_mixed = model.surrogate.is_faster_in_bfloat16
 
     def weights(self) -> dict[str, Tensor]:
         parts = zip(self.start.items(), self.units, self.changes, strict=True)
@@ -42,25 +36,8 @@ class Student(nn.Module):
 
     def answer(self, images: Tensor, weights: dict[str, Tensor]) -> Answer:
         self.model.surrogate.weights = weights
-        with _HalfConvolutions() if self.is_mixed else nullcontext():
+        with self.model.surrogate.in_bfloat16(self.is_mixed):
             return self.model.answer(images)
-
-
-class _HalfConvolutions(TorchFunctionMode):
-    """Convolutions in bfloat16. `torch.autocast` doesn't reach into the surrogate's `vmap`."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is F.conv2d:
-            args = tree_map_only(Tensor, Tensor.bfloat16, args)
-        elif func.__name__ not in ("relu", "add", "__get__"):
-            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
-        return func(*args, **(kwargs or {}))
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def _laid_out(weight: Tensor) -> Tensor:
