@@ -21,16 +21,22 @@ from unittest import mock
 import numpy as np
 import onnxruntime
 import torch
+from torch import nn
 
 import saecli
 from benchmarks.timing import median_seconds
 from cil_export.checkpoints import Checkpoints
-from cil_export.common.devices import choose_device, default_preset
+from cil_export.common.devices import choose_device, default_preset, without_tf32
+from cil_export.common.pixels import to_images
 from cil_export.export import export_sequence
 from cil_export.training import train_sequence
 from saecli.attacks.catalogue import ATTACKS
+from saecli.attacks.passes import Network
 from saecli.data.icons import CLASSES, POOD_CLASSES
+from saecli.models.classifier import OnnxClassifier
+from saecli.models.differentiable import through_defense
 from saecli.models.runtime import CUDA
+from saecli.models.surrogate_checks import checked_surrogate
 
 DEVICE = "cpu" if "--cpu" in sys.argv else "cuda"
 WORDS = [word.lower() for word in sys.argv[1:] if word != "--cpu"]
@@ -56,18 +62,20 @@ def now():
     return time.perf_counter()
 
 
+def verdict(holds, finding):
+    print(f"  {'ok' if holds else 'FAULT'}: {finding}")
+    return holds
+
+
 def agrees(name, on_device, on_cpu, tolerance):
-    verdict = "ok" if abs(on_device - on_cpu) <= tolerance else "FAULT"
-    print(f"  {verdict}: {name} is {on_device:.1%} on {DEVICE} and {on_cpu:.1%} on the CPU")
-    return verdict == "ok"
+    finding = f"{name} is {on_device:.1%} on {DEVICE} and {on_cpu:.1%} on the CPU"
+    return verdict(abs(on_device - on_cpu) <= tolerance, finding)
 
 
-def are_alike(name, on_device, on_cpu, least):
+def are_alike(name, on_device, on_cpu, most):
     """Two rates also agree where both attacks do nothing, or all that can be done."""
-    ours, theirs = np.ravel(on_device), np.ravel(on_cpu)
-    cosine = ours @ theirs / (np.linalg.norm(ours) * np.linalg.norm(theirs))
-    print(f"  {'ok' if cosine >= least else 'FAULT'}: the two {name} have a cosine of {cosine:.3f}")
-    return cosine >= least
+    distance = np.linalg.norm(on_device - on_cpu) / np.linalg.norm(on_cpu)
+    return verdict(distance <= most, f"the two {name} differ by {distance:.1%} of their length")
 
 
 def start_alike(on_device, on_cpu):
@@ -75,10 +83,36 @@ def start_alike(on_device, on_cpu):
         np.array([term["loss"][0] for term in found.provenance["history"]["terms"].values()])
         for found in (on_device, on_cpu)
     )
-    is_close = np.allclose(ours, theirs, rtol=0.05, atol=1e-3)
     losses = f"{ours.round(3)} on {DEVICE} and {theirs.round(3)} on the CPU"
-    print(f"  {'ok' if is_close else 'FAULT'}: the first losses are {losses}")
-    return is_close
+    return verdict(
+        np.allclose(ours, theirs, rtol=0.05, atol=1e-3), f"the first losses are {losses}"
+    )
+
+
+def gradients():
+    """Through the layers that the trained models lack, and through defenses."""
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(3, 16, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.ReLU(), nn.AvgPool2d(3, 1, 1)),
+        *(nn.AvgPool2d(3, 2, 1, count_include_pad=False), nn.Flatten()),
+        nn.Linear(16 * (SIDE // 8) ** 2, len(NAMES)),
+    )
+    model = OnnxClassifier(saecli.from_torch(network, NAMES, SIDE))
+    pixels = draw(NAMES, 2, seed=3).read(np.arange(2 * len(NAMES)), (SIDE, SIDE))
+
+    @without_tf32()
+    def gradient(device, kind, defense):
+        surrogate = checked_surrogate(model, pixels, len(pixels), device=torch.device(device))
+        images = to_images(torch.tensor(pixels)).to(device).requires_grad_()
+        logits = Network(surrogate, kind).logits(through_defense(images, defense))
+        return torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu().numpy()
+
+    results = []
+    for kind, defense in ("exact", None), ("soft", None), ("soft", "jpeg"), ("soft", "bit-depth"):
+        both = (gradient(device, kind, defense) for device in (DEVICE, "cpu"))
+        results.append(are_alike(f"{kind} gradients behind {defense or 'no defense'}", *both, 0.05))
+    return all(results)
 
 
 class Checks:
@@ -136,7 +170,7 @@ class Checks:
         if kind == "additive":
             again = saecli.attack(self.models[0], self.pood, plain, device="cpu")
             results.append(agrees("the SASR of a δ made", measured, self._sasr(again, "cpu"), 0.05))
-            results.append(are_alike("δs", found.delta, again.delta, 0.9))
+            results.append(are_alike("δs", found.delta, again.delta, 0.45))
         elif kind != "iterative":  # a network's training drifts apart, and takes a CPU too long
             plain = plain.model_copy(update={"steps": 1})
             again = saecli.attack(self.models[0], self.pood, plain, device="cpu")
@@ -229,8 +263,7 @@ class Checks:
             finally:
                 nodes.shutdown()
         if row.failure:
-            print(f"  FAULT: under Ray, {row.failure}")
-            return False
+            return verdict(False, f"under Ray, {row.failure}")
         (local,) = saecli.sweep(grid, folder / "local", device="cpu")
         return agrees("the SASR under Ray", row.result.sasr, local.result.sasr, 0.15)
 
@@ -250,7 +283,8 @@ def check_all(checks):
     results, skipped = [timed("Training", checks.training)], []
     if not MEASURES_ON_DEVICE:
         skipped.append("Evaluation on CUDA, which needs onnxruntime-gpu")
-    others = {ATTACKS[name].title: partial(checks.attack, name) for name in ATTACKS.built_in}
+    others = {"Gradients": gradients}
+    others |= {ATTACKS[name].title: partial(checks.attack, name) for name in ATTACKS.built_in}
     others["SAE with an encoder"] = partial(checks.attack, "sae", **ENCODER)
     others["SAE with --compile"] = partial(checks.attack, "sae", compile=True)
     others["An audit of every class"] = checks.audit
@@ -267,8 +301,7 @@ def check_all(checks):
             print("  skipped")
             skipped.append(f"{name}, which needs {error.name}")
         except Exception:  # time on a GPU is dear, so one fault mustn't hide the others
-            print(f"  FAULT: {traceback.format_exc()}")
-            results.append(False)
+            results.append(verdict(False, traceback.format_exc()))
     for reason in skipped:
         print(f"Skipped: {reason}.")
     return all(results)

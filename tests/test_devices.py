@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from onnx import helper
@@ -290,5 +291,6 @@ def test_the_whole_path_on_cuda(name):
     settings = AttackSettings(target="bicycle", clip=MINI, trust_clip=True, steps=5, filter=False)
     found = attack(models[0], toy.pood(), settings, device="cuda")
     on_gpu, on_cpu = (evaluate(models, toy.images(), found, device=d) for d in ("cuda", "cpu"))
-    assert (found.provenance["device"], on_gpu.provider) == ("cuda", choose_provider("cuda"))
+    installed = CUDA if CUDA in onnxruntime.get_available_providers() else CPU
+    assert (found.provenance["device"], on_gpu.provider) == ("cuda", installed)
     assert on_gpu.sasr == pytest.approx(on_cpu.sasr, abs=0.01)
