@@ -35,6 +35,17 @@ def test_a_table_serves_one_command_top_level_keys_all_and_a_flag_overrides(cli)
     assert (result["seed"], result["images"], result["eps"]) == (3, 50, 32)
 
 
+def test_evaluate_judges_a_top_level_direct_limit(cli):
+    Path("saecli.toml").write_text(f'{SHARED}max-direct-asr = "1%"\n')
+    cli("evaluate --delta delta.safetensors --json r.json", expect=1)
+    (claim,) = [
+        c for c in json.loads(Path("r.json").read_text())["verdict"]["checks"] if c["subject"]
+    ]
+    assert (claim["name"], claim["status"]) == ("max-direct-asr", "failed")
+    cli("evaluate --delta delta.safetensors --max-direct-asr 1 --json r.json", expect=3)
+    assert "says little of a direct attack" in Path("r.json").read_text()
+
+
 @pytest.mark.slow
 def test_paths_are_relative_to_the_file(cli, monkeypatch):
     Path("team.toml").write_text(SHARED + AUDIT)

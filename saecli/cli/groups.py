@@ -76,7 +76,11 @@ class Limits(Trusting):
     max_asr: str | None = limit(
         "The most that an attack made on the first release may reach on a later one.", None
     )
-    max_evasion: str | None = limit("The same, with --protect.")
+    max_direct_asr: str | None = limit(
+        "The most that an attack made on the newest release may reach.", None
+    )
+    max_evasion: str | None = limit("As --max-asr, with --protect.")
+    max_direct_evasion: str | None = limit("As --max-direct-asr, with --protect.")
     min_robust_accuracy: str | None = limit(
         "The least accuracy that the newest release must keep under attack.", None
     )
@@ -164,9 +168,6 @@ class AuditScope:
         "search finds the smallest that breaks a limit.",
         "N",
     )
-    max_direct_asr: str | None = limit(
-        "The most that an attack made on the newest release may reach.", None
-    )
     defense: list[str] | None = several(
         "none, jpeg, bit-depth, median or smoothing.", "NAME", THREATS
     )
@@ -174,7 +175,6 @@ class AuditScope:
     backbone: str | None = option(
         "The attacker has this public network, and no release.", metavar="timm:NAME", panel=THREATS
     )
-    max_direct_evasion: str | None = limit("As --max-direct-asr, with --protect.")
     time_limit: str | None = option("Stop after this long. A repeat goes on.", metavar="3m")
     fail_fast: bool = switch("Stop at the first certain failure.", panel=ATTACKS)
     ray: str | None = option("Attack on this Ray cluster.", metavar="ADDRESS", panel=options.WORK)

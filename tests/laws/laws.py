@@ -18,7 +18,7 @@ from tests.support import DEVICE
 CLEARLY = 0.15  # between two attacks' rates, or those of two samples
 IMPOSSIBLE = {  # No interval lies within these, so each is refused, or stops a pass.
     "audit": ["max-asr", "max-sasr", "max-evasion", "max-direct-asr", "max-direct-evasion"],
-    "evaluate": ["max-asr", "max-sasr", "max-evasion", "min-sasr"],
+    "evaluate": ["max-asr", "max-sasr", "max-evasion", "min-sasr", "max-direct-asr"],
 }
 RETRAINING = {"steps": 150, "max-accuracy-drop": 0.1, "out": "retrained.onnx"}
 EVALUATING = {"delta": "delta.npy", "delta-range": "0,255", "eps": oracle.EPS}
