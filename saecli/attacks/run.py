@@ -233,8 +233,8 @@ class AttackRun:
             read = {self.start.facts.surrogate_sha256, *self.start.facts.started_from}
             facts["started_from"] = sorted(filter(None, read - {model.file.sha256}))
         if "objective" in settings.traits.reads and isinstance(self.made, Optimisation):
-            model_of = attacker.model(self.threat, self.given)
-            network = self.made.learner.network or Network(model_of.surrogate)
+            network = self.made.learner.network
+            network = network or Network(attacker.model(self.threat, self.given).surrogate)
             facts["precision"] = "bfloat16" if network.is_in_bfloat16 else "float32"
         if "model" in settings.traits.reads:
             facts["features"] = attacker.model(self.threat, self.given).surrogate.features_name

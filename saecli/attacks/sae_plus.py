@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -28,6 +27,7 @@ from saecli.attacks.settings import AttackSettings
 from saecli.attacks.universal import TUNED_EPS, Term, Universal
 from saecli.common.budget import LEVELS
 from saecli.models.contest import RUNNER_UP_WEIGHT, Contest
+from saecli.models.operators.windows import average_pool
 from saecli.perturbations.crops import MILD_CROPS, PHOTO_CROPS, crop, draw_aligned_crops, draw_crops
 
 BETAS = (0.9, 0.99)
@@ -168,8 +168,8 @@ def _in_whole_strides(size: Size, share: float) -> Size:
 def fine_colour(delta: Tensor) -> Tensor:
     """The mean square of δ's colour, less its local mean. Photographs have almost none."""
     colour = delta - delta.mean(0)
-    local = F.avg_pool2d(colour, COLOUR_WINDOW, 1, COLOUR_WINDOW // 2, count_include_pad=False)
-    return (colour - local).square().mean()
+    window = {"kernel_shape": [COLOUR_WINDOW] * 2, "pads": [COLOUR_WINDOW // 2] * 4}
+    return (colour - average_pool(colour[None], **window)[0]).square().mean()
 
 
 def lead_loss(contest: Contest, unit: float) -> Tensor:

@@ -307,11 +307,20 @@ class StoredAudit:
             stored.searches = [each for each in content.get("searches", []) if each["is_whole"]]
             stored.recalls = [*map(Recalls.model_validate, content.get("recalls", []))]
             stored.settings = dict(content.get("settings", {}))
+            stored._settle_preset()
             gate = stored.settings.get("gate")
             stored.had_limits = bool(Gate(**gate).rate_limits if gate else content["status"])
         if not stored.results:
             raise InputError(f"The baseline {path} holds no attack's figure. Store a new one.")
         return stored
+
+    def _settle_preset(self) -> None:
+        """In an older file, only each perturbation has the one that the device chose."""
+        attack = self.settings.get("attack", {})
+        presets = [attack.pop("preset", None)]
+        presets += [own.attack.get("settings", {}).get("preset") for own in self.results.values()]
+        if any(presets):
+            attack["preset"] = next(filter(None, presets))
 
     def add(self, result: Result) -> None:
         self.results[question_of(result.threat)] = result

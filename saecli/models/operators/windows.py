@@ -112,7 +112,7 @@ def window_means(
     return means[slice(None), slice(None), *kept]
 
 
-def _average_pool(
+def average_pool(
     x: Tensor, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Tensor:
     frame = Window(x, **window)
@@ -174,7 +174,7 @@ def _columns_to_image(
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "AveragePool": _average_pool,
+    "AveragePool": average_pool,
     "Col2Im": _columns_to_image,
     "Conv": convolution,
     "ConvTranspose": _transposed_convolution,

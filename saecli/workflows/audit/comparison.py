@@ -70,10 +70,7 @@ class Comparison:
             return False
         parts = ["attack", "attack_images"] if threat.constraint.is_universal else ["attack"]
         for part in parts:
-            then, now = dict(self.stored.settings.get(part, {})), self.settings[part]
-            if "preset" in then:  # in an older file, only each attack has the device's choice
-                made_with = now | old.attack.get("settings", {})
-                then["preset"] = then["preset"] or made_with["preset"]
+            then, now = self.stored.settings.get(part, {}), self.settings[part]
             names = (then.keys() & now.keys()) - _NO_PART_OF_THE_ATTACKER
             if any(then[name] != now[name] for name in names):
                 return False
