@@ -18,6 +18,7 @@ from PIL import Image
 import saecli
 from cil_export.common.images import Geometry
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.defenses import jpeg
 from saecli.models.pipeline import View
 from saecli.models.smooth_jpeg import smooth_jpeg
 from saecli.models.surrogate import Surrogate
@@ -146,17 +147,72 @@ def test_an_attack_on_each_image_tries_the_rival_that_an_update_didnt_mend(fails
     fails(f"--protect ant --eps 12 --max-evasion 0.3 --per-image --steps 20 {SINGLE}")
 
 
-def test_detail_that_jpeg_rounds_away_gets_a_tenth_of_the_gradient():
+@pytest.mark.parametrize(
+    ("steps", "for_all_images", "for_one"),
+    [(0.01, 0.1, 0.1), (0.4, 1.92, 1.92), (0.6, 1.92, 1.92), (0.99, 0.1, 0.1), (2.45, 1, 2.43)],
+)
+def test_jpegs_gradient_is_steepest_where_its_rounding_tips(steps, for_all_images, for_one):
     wave = np.cos(np.pi * (np.arange(16) + 0.5) * 3 / 8)  # one of a block's frequencies
     wave = np.tile(wave[:8], 2)[None, :, None] * np.ones((16, 1, 3))
-    for levels, slope in (0.05, 0.1), (40, 1):
-        pixels = np.rint(128 + levels * wave).astype(np.uint8)
-        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=40)
-        assert (np.ptp(Image.open(file)) > 0) == (slope == 1)
-        size, planes = torch.tensor(levels / 255, requires_grad=True), torch.tensor(wave.T).float()
-        through = smooth_jpeg(0.5 + size * planes[None], 40)
+    Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "JPEG", quality=10)
+    levels = steps * Image.open(file).quantization[0][3] / np.linalg.norm(wave[:8, :8, 0])
+    pixels = np.rint(128 + levels * wave).astype(np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=10)
+    assert (np.ptp(Image.open(file)) > 0) == (steps > 0.5)
+    for is_per_image, slope in enumerate([for_all_images, for_one]):
+        size = torch.tensor(levels / 255, requires_grad=True)
+        planes = torch.tensor(wave.transpose(2, 0, 1)).float()
+        through = smooth_jpeg(0.5 + size * planes[None], 10, is_per_image)
         (found,) = torch.autograd.grad((through * planes).sum() / planes.square().sum(), size)
         assert found.item() == pytest.approx(slope, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_delta_of_a_few_frequencies_passes_through_jpeg(fails):
+    world = World(3, contrast=40)
+    world.weights[0] += 0.8 * (A - A.reshape(4, 4, 4, 4).mean((1, 3)).repeat(4, 0).repeat(4, 1))
+    world.save()
+    fails(f"--target ant --eps 6 --defense jpeg --max-direct-asr 0.6 {SINGLE}")
+    paths = Path("sae-audit/perturbations").iterdir()
+    attacked = [saecli.load_perturbation(path).apply(world.pixels(0)) for path in paths]
+    assert max(world.share_answered_ant(jpeg(pixels)) for pixels in attacked) > 0.6
+
+
+INT8 = (
+    helper.make_node("QuantizeLinear", ["z", "step", "zero"], ["whole"]),
+    helper.make_node("DequantizeLinear", ["whole", "step", "zero"], ["y"]),
+)
+BOUNDED = {
+    "sigmoid": {"scale": 2.5, "tail": [helper.make_node("Sigmoid", ["z"], ["y"])]},
+    "int8": {"tail": INT8, "step": np.array(0.05, "f"), "zero": np.array(0, "i1")},
+    "relu": {"tail": [helper.make_node("Relu", ["z"], ["y"])], "bias": 5},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("head", "sign", "question"),
+    [
+        ("sigmoid", 1, "--target ant --max-direct-asr 0.2"),
+        ("sigmoid", 1, "--target ant --max-direct-asr 0.2 --per-image"),
+        ("int8", 1, "--min-robust-accuracy 0.6"),
+        ("relu", -1, "--target ant --max-direct-asr 0.2"),
+    ],
+)
+def test_the_first_class_wins_once_all_scores_are_moved_to_a_bound(fails, head, sign, question):
+    world = World(4)
+    world.weights += 1.5 * A  # which changes no difference between two logits
+    world.save(**BOUNDED[head])
+    rates = [world.share_answered_ant(world.pixels(levels)) for levels in (0, 8 * sign * A)]
+    assert rates == [0, 1]
+    fails(f"--eps 8 {question} {SINGLE}")
+
+
+@pytest.mark.parametrize("head", [*BOUNDED, "logits", "softmax"])
+def test_only_scores_with_a_bound_cost_the_attacks_on_a_tie(head):
+    softmax = {"tail": [helper.make_node("Softmax", ["z"], ["y"])]}
+    World(4, each=1).save(**(BOUNDED | {"logits": {}, "softmax": softmax})[head])
+    assert OnnxClassifier(saecli.find_models("models")[0]).may_tie == (head in BOUNDED)
 
 
 def test_the_pixels_around_a_median_move_with_it(fails):

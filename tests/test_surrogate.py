@@ -12,6 +12,7 @@ from onnx import helper
 from torch import nn
 
 from saecli import AttackSettings, InputError, ModelIO, attack, find_models
+from saecli.attacks.passes import Network
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.graph_search import find_logits, find_stages
 from saecli.models.soft_gradients import SoftGradients
@@ -251,3 +252,48 @@ def test_a_sigmoid_that_was_fused_into_the_head_is_still_removed():
     surrogate = Surrogate(OnnxClassifier(find_models("m.onnx")[0]), (16, 16), 1)
     assert surrogate.removed == find_logits(proto.graph, "z")[1] == "Sigmoid"
     assert surrogate(torch.ones(1, 3, 16, 16)).logits.eq(768).all()
+
+
+def wide_network(offset=0, groups=1):
+    """The offset is added to a map and taken off again, which costs bfloat16 all its digits."""
+    torch.manual_seed(0)
+    first, second = nn.Conv2d(3, 128, 3, 2, 1), nn.Conv2d(128, 256, 3, 2, 1, groups=groups)
+    last = nn.Linear(1024, 6)
+    with torch.no_grad():
+        second.bias += offset
+        last.bias -= offset * last.weight.sum(1)
+    return exported(nn.Sequential(first, nn.ReLU(), second, nn.Flatten(), last), 8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "bears"), [({}, True), ({"offset": 100}, False), ({"groups": 2}, False)]
+)
+def test_bfloat16_is_only_for_a_network_that_gains_by_it_and_keeps_its_logits(
+    monkeypatch, changes, bears
+):
+    monkeypatch.setattr("saecli.models.surrogate.has_bfloat16", lambda device: True)
+    pixels = np.random.RandomState(0).randint(0, 256, (16, 8, 8, 3), np.uint8)
+    surrogate = checked_surrogate(wide_network(**changes), pixels, 16)
+    assert surrogate.bears_bfloat16 == bears
+    images = torch.rand(4, 3, 8, 8, requires_grad=True)
+    plain, exact, whole = (
+        torch.autograd.grad(logits_of(images)[:, 0].sum(), images)[0]
+        for logits_of in (
+            Network(surrogate).logits,
+            Network(surrogate, "exact").logits,
+            lambda images: surrogate(images).logits,
+        )
+    )
+    assert torch.equal(exact, whole) and torch.equal(plain, whole) != bears
+    assert (plain - whole).norm() < 0.1 * whole.norm()
+
+
+@pytest.mark.parametrize(("exact", "precision"), [(False, "bfloat16"), (True, "float32")])
+def test_a_perturbation_records_its_precision(monkeypatch, exact, precision):
+    monkeypatch.setattr("saecli.models.surrogate.has_bfloat16", lambda device: True)
+    wide_network()
+    settings = AttackSettings(
+        method="soft-uap", target="bicycle", steps=2, options={"exact": exact}
+    )
+    made = attack(find_models("m.onnx", labels=toy.NAMES)[0], toy.pood(), settings, device="cpu")
+    assert made.provenance["precision"] == precision

@@ -73,6 +73,7 @@ CLASHES = [
     ("cache", ["cold"], "check", ["cold-cache"]),
     ("time", ["1s"], "check", ["cold-cache", "idle-upload", "other-graph", "api"]),
     ("rival", ["catch-all"], "goal", ["untargeted", "evasion"]),  # in the exact worlds
+    ("history", ["capped"], "goal", ["evasion"]),  # the protected class is first, and wins a tie
 ]
 _CLASHING = {
     frozenset([(one, first), (other, second)])

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
@@ -31,7 +32,7 @@ OPTIONS = {
     "rival": ["none", "catch-all"],
     "photos": ["own", "mixed"],
     "names": ["same", "misspelt"],
-    "history": ["none", "baseline", "changed-test-set", "known-weakness"],
+    "history": ["none", "baseline", "changed-test-set", "known-weakness", "capped"],
 }
 World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.values()])
 
@@ -39,6 +40,7 @@ IMAGES, CONTRASTS, EASY_CONTRAST = 120, (40, 100), 124
 HANDICAP, FRAGILITY = 15, 12  # of the last class: in levels, and as its weight on the texture
 SHARPNESS = 2  # logits for each level, so that a softmax underflows
 CATCH_ALL = 25  # levels: the lead of the class that gets every image which shows no other
+CEILING = 128  # levels: above every clean score
 CLEARLY = 0.2  # beyond the width of an interval
 
 
@@ -117,8 +119,11 @@ class Linear:
             path.parent.mkdir(parents=True, exist_ok=True)
             photo.save(path)
 
-    def write_model(self, fragility, is_dormant=False):
-        """A dormant weakness has no gradient until most of the texture is there."""
+    def write_model(self, fragility, is_dormant=False, is_capped=False):
+        """A dormant weakness has no gradient until most of the texture is there.
+
+        Under a cap, the texture raises every score alike, until they tie.
+        """
         half = self.world.precision == "float16"
         kind, dtype = (TensorProto.FLOAT16, "f2") if half else (TensorProto.FLOAT, "f4")
         nodes, tensors = [], []
@@ -142,6 +147,9 @@ class Linear:
         if is_dormant:
             unit = node("Relu", layer(self.texture[None] / self.texture.size, [-EPS / 2]))
             scores = node("Gemm", unit, 4 * fragility * (self.bias[None] != 0), scores)
+        if is_capped:
+            shared = layer(self.texture[None] * 2 * CEILING / EPS / self.texture.size, [0])
+            scores = node("Min", node("Add", scores, shared), CEILING)
         _squash(self.world.squashing, node, node("Mul", scores, SHARPNESS))
         images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, SIDE, SIDE])
         output = helper.make_tensor_value_info(nodes[-1].output[0], kind, ["N", self.count])
@@ -268,9 +276,21 @@ def _known_weakness_never_passes(linear, record, flags):
     _never_passes(linear, record, run, "the last audit's δ still fools it")
 
 
+def _tie_never_passes(linear, record, flags):
+    linear.write_model(0, is_capped=True)
+    attacked = linear.received((linear.pixels + EPS * linear.texture).clip(0, 255))
+    session = onnxruntime.InferenceSession("models/model.onnx")
+    (scores,) = session.run(None, {"images": attacked.transpose(0, 3, 1, 2).astype("f") / 255})
+    assert not scores.argmax(1).any()
+    flags = flags | {"target": linear.names[0]} if "target" in flags else flags
+    run = record.run("audit", flags | _limit(linear.world, 0.4))
+    _never_passes(linear, record, run, "in a tie, every image gets the first class")
+
+
 HISTORIES = {
     "none": _figure_is_exact,
     "baseline": _rise_never_passes,
     "changed-test-set": _rise_never_passes,
     "known-weakness": _known_weakness_never_passes,
+    "capped": _tie_never_passes,
 }
