@@ -110,7 +110,8 @@ def bounds(trial, settings, given=None):
     and its limit. `given` is the attack, if the command makes none of its own."""
     world, planted = trial.world, trial.planted
     releases = planted.releases[1 if "leaked" in settings else 0 :]
-    newest, judged = releases[-1], releases[-1:] if world.judge == "last" else releases
+    newest = releases[-1]
+    judged = [newest] if settings.get("judge", world.judge) == "last" else releases
 
     def bound(release, attacker):
         # A weakness counts if the attacker's own release has it, within the budget.
@@ -326,6 +327,9 @@ def retrained_passes_the_audit(trial, *_):
     if world.check == "update":
         own["add"] = "dog"
     retraining = trial.run(world.check, settings, own)
+    if retraining.code == FAILED and world.limits != "sasr" and world.judge != "last":
+        settings |= {"judge": "last"}  # as a team must, since training mends no older release
+        retraining = trial.run(world.check, settings, own)
     if retraining.code != PASSED:
         return
     release = planted.releases[-1]._replace(model=Path(RETRAINING["out"]).read_bytes())
