@@ -167,7 +167,8 @@ class Optimisation:
         """The first term's, on at least so many images."""
         steps = range(math.ceil(images / self.batch_size))
         batches = (batch for step in steps for batch in self._micro_batches(step))
-        return sum(computed([next(self.learner.losses(own))])[0].sum().item() for own in batches)
+        losses = computed([next(self.learner.losses(own)) for own in batches])
+        return sum(own.sum().item() for own in losses)
 
     def _saved_bytes(self, images: int) -> int:
         """What a micro-batch of that many needs."""
