@@ -120,8 +120,6 @@ def _next_steps(
         changes["steps"] = context.params["attack_steps"]
     if not context.params["dataset"]:
         changes["dataset"] = source
-    if retrained.needs_problem_type:
-        changes["problem_type"] = "single-label"
     own = "steps", *(() if retrained.added else WITHOUT_FORGETTING)
     gate = partial(suggested, context, "audit", (*OUTPUTS, *own), **changes)
     in_place = Command("To audit it again", gate(models=[retrained.sequence]))

@@ -26,6 +26,7 @@ from saecli.evaluation.order import placements
 from saecli.evaluation.result import BetterPreprocessing, release_names
 from saecli.evaluation.settings import EvaluationSettings
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.onnx_file import HELD_OUT_FIFTH
 from saecli.models.pipeline import Pipeline, defense_of
 from saecli.models.runtime import choose_provider, uses_gpu
 from saecli.models.spec import ModelSpec
@@ -71,7 +72,7 @@ class Releases:
             self.outputs.append(Outputs.of(self.open(number)))
             for text in self.open(number).sources():
                 listener(Message(text))
-            if images.part == "unsplit" and self.open(number).file.has_held_out_fifth:
+            if images.part == "unsplit" and self.open(number).file.has_note(HELD_OUT_FIFTH):
                 images = fifth_of(images)
                 listener(Message(ONLY_A_FIFTH.format(models[number].path.name, images.origin)))
         self.names = release_names(tuple(str(spec.path) for spec in models))

@@ -74,7 +74,7 @@ class OnnxClassifier:
         self.gives_labels, width, self.one_by_one, ending, squashed_by, is_rescaled = _probed[key]
         if self.gives_labels and (self.io.threshold or self.io.problem_type == "multi-label"):
             raise InputError(f"{self.path} gives a label and no scores, so it takes no threshold.")
-        self.head = Head.of(self.path, self.io, width or 2, ending or squashed_by)
+        self.head = Head.of(self.file, self.io, width or 2, ending or squashed_by)
         if (ending, squashed_by) == (None, "Softmax") and not self.behind_squashing:
             self.head = replace(self.head, gives_some_shares=True)
         if is_rescaled and self.head.threshold:

@@ -9,6 +9,7 @@ import numpy as np
 
 from cil_export.common.errors import InputError, reading
 from saecli.common.inputs import read_text
+from saecli.models.onnx_file import SINGLE_LABEL, OnnxFile
 from saecli.models.owner_config import CONFIG, beside
 from saecli.models.spec import ModelIO, ProblemType
 
@@ -27,7 +28,8 @@ class Head:
     gives_some_shares: bool = field(default=False, compare=False)
 
     @classmethod
-    def of(cls, path: Path, io: ModelIO, width: int, squashed_by: str | None) -> "Head":
+    def of(cls, file: OnnxFile, io: ModelIO, width: int, squashed_by: str | None) -> "Head":
+        path = file.path
         declared = io.problem_type or _configured_type(path)
         if declared == "multi-label" and width > 1:
             if squashed_by in ("Softmax", "LogSoftmax"):
@@ -37,7 +39,8 @@ class Head:
             raise InputError(f"{path} has {width} outputs, so --problem-type binary doesn't fit.")
         if width == 1 or declared == "binary":
             return cls("binary", io.threshold or 0.5, squashed_by)
-        is_assumed = declared is None and squashed_by in ("Sigmoid", None)
+        is_known = declared is not None or file.has_note(SINGLE_LABEL)
+        is_assumed = not is_known and squashed_by in ("Sigmoid", None)
         return cls("single-label", io.threshold, squashed_by, is_assumed)
 
     @property

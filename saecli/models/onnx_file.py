@@ -28,7 +28,9 @@ MAX_GRAPH_BYTES = 2048 * MIB  # protobuf's own limit
 _MAX_OUTLINE_VALUES = 1024  # in one tensor: shapes and scales stay, and weights don't
 _REMEDY = "Check that it is one, and was copied whole."
 _QUANTISED = ("Quantize", "QLinear", "MatMulNBits")  # in operators' names
-_HELD_OUT = "saecli.held_out_fifth"
+# What retraining may note in a model's metadata, for later audits.
+HELD_OUT_FIFTH = "saecli.held_out_fifth"  # it learned the rest of a data set without splits
+SINGLE_LABEL = "saecli.single_label"  # as its original's scores showed, whatever its own look like
 _Stamps = dict[Path, tuple[int, ...] | None]
 
 # An audit opens each model many times.
@@ -105,10 +107,8 @@ class OnnxFile:
         is_fused = any("Attention" in name for name in self.operators())
         return is_fused or bool(softmaxes & {source_of(graph, name, PASSING) for name in weighing})
 
-    @property
-    def has_held_out_fifth(self) -> bool:
-        """Whether it was retrained on the other four fifths of a data set without splits."""
-        return _HELD_OUT in properties_of(self.outline)
+    def has_note(self, note: str) -> bool:
+        return note in properties_of(self.outline)
 
     @property
     def is_lossy(self) -> bool:
@@ -144,8 +144,8 @@ class OnnxFile:
         )
 
 
-def note_held_out_fifth(model: onnx.ModelProto) -> None:
-    onnx.helper.set_model_props(model, properties_of(model) | {_HELD_OUT: "true"})
+def add_note(model: onnx.ModelProto, note: str) -> None:
+    onnx.helper.set_model_props(model, properties_of(model) | {note: "true"})
 
 
 def _is_large(tensor: TensorProto) -> bool:

@@ -74,7 +74,7 @@ SAMPLE = [
     "goal=evasion constraint=per-image weakness=none limits=rate+accuracy baseline=with-limits",
     "goal=evasion weakness=dormant releases=one check=larger-eps",
     "constraint=per-image releases=one limits=sasr given=file check=harden",
-    "knowledge=direct weakness=none check=update",
+    "defense=smoothing check=update",
     "head=undeclared weakness=lost-recall limits=accuracy check=api",
     "goal=untargeted head=one-output weakness=none releases=one",
     "goal=untargeted constraint=per-image head=multi-label threshold=0.7 graph=foreign "

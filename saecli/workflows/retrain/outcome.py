@@ -26,7 +26,6 @@ class Retrained:
     largest_eps: int | None = None  # at which the limits are met, if they aren't as asked
     doubts: tuple[Check, ...] = ()  # the sanity checks that keep those claims from holding
     may_gain: bool = False  # from more training, on a limit that it misses
-    needs_problem_type: bool = False  # or a later audit would doubt which head it has
 
     @property
     def accuracy(self) -> Accuracy | None:

@@ -28,7 +28,7 @@ from saecli.judge.verdicts import Evidence, judge
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.growing import with_more_classes
 from saecli.models.layer_statistics import with_statistics
-from saecli.models.onnx_file import note_held_out_fifth
+from saecli.models.onnx_file import HELD_OUT_FIFTH, SINGLE_LABEL, add_note
 from saecli.models.pipeline import defense_of
 from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
@@ -147,7 +147,9 @@ class Job:
             trained = OnnxClassifier(self._as_release(training.round(number, steps, self.work)))
             model = with_statistics(trained, typical)
             if self.request.images.part == "fifth":
-                note_held_out_fifth(model)
+                add_note(model, HELD_OUT_FIFTH)
+            if self.is_single_label:
+                add_note(model, SINGLE_LABEL)
             path = self._candidate(model.SerializeToString())
             if number == len(rounds) - 1 or not self._needs_another_round(path, number):
                 break
@@ -293,7 +295,6 @@ class Job:
             *(path, self.newest.path, self.work / SEQUENCE_FILE, self.added, before, after),
             *(recalls, checks, steps, self.share),
             doubts=tuple(finding.as_check() for finding in blockers),
-            needs_problem_type=self.is_single_label and compared.as_multi_label() is not None,
         )
 
     def _open_claims(self, claims: Sequence[Check]) -> list[Check]:
@@ -309,10 +310,7 @@ class Job:
         return request.with_(leaked=path if is_replaced else self.models[number].path)
 
     def _sequence(self, path: Path) -> list[ModelSpec]:
-        new = self._as_release(path)
-        if self.is_single_label:  # training doesn't change that, whatever its scores look like
-            new = replace(new, io=new.io.model_copy(update={"problem_type": "single-label"}))
-        return [*(self.models if self.added else self.models[:-1]), new]
+        return [*(self.models if self.added else self.models[:-1]), self._as_release(path)]
 
     def _write_sequence(self, path: Path) -> None:
         *older, new = self._sequence(path)

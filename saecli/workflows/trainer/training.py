@@ -113,14 +113,15 @@ class Trainer:
         """The weights, with the wrong classes' scores back at the level that the original gave.
 
         A softmax leaves that level free. If it drifted below zero, the scores would come to look
-        like a multi-label head's, and an audit would have to ask which they are.
+        like a multi-label head's, and the audit of a new export would have to ask which they are.
         """
         student, weights = self.learner.student, self.learner.student.weights()
         try:
             bias = last_layer(self.model).bias
         except InputError:
             return weights
-        if bias is None or not self.model.head.is_assumed or self.model.head.squashed_by:
+        head = self.model.head
+        if bias is None or head.problem_type != "single-label" or head.squashed_by:
             return weights
         places = self.pool.some()
         images, truth = self.pool.take(places), self.learner.truth[torch.from_numpy(places)]
