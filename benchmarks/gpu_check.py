@@ -105,7 +105,7 @@ def gradients():
     def gradient(device, kind, defense):
         surrogate = checked_surrogate(model, pixels, len(pixels), device=torch.device(device))
         images = to_images(torch.tensor(pixels)).to(device).requires_grad_()
-        logits = Network(surrogate, kind).logits(through_defense(images, defense))
+        logits = Network(surrogate, kind == "soft").logits(through_defense(images, defense))
         return torch.autograd.grad(logits[:, 0].sum(), images)[0].cpu().numpy()
 
     results = []

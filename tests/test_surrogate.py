@@ -276,16 +276,19 @@ def test_bfloat16_is_only_for_a_network_that_gains_by_it_and_keeps_its_logits(
     surrogate = checked_surrogate(wide_network(**changes), pixels, 16)
     assert surrogate.bears_bfloat16 == bears
     images = torch.rand(4, 3, 8, 8, requires_grad=True)
-    plain, exact, whole = (
-        torch.autograd.grad(logits_of(images)[:, 0].sum(), images)[0]
-        for logits_of in (
-            Network(surrogate).logits,
-            Network(surrogate, "exact").logits,
-            lambda images: surrogate(images).logits,
-        )
-    )
-    assert torch.equal(exact, whole) and torch.equal(plain, whole) != bears
-    assert (plain - whole).norm() < 0.1 * whole.norm()
+
+    def gradient(logits_of):
+        return torch.autograd.grad(logits_of(images)[:, 0].sum(), images)[0]
+
+    def in_float32(images):
+        return surrogate(images).logits
+
+    assert torch.equal(gradient(Network(surrogate).logits), gradient(in_float32))
+    soft = gradient(Network(surrogate, is_soft=True).logits)
+    with SoftGradients():
+        whole = gradient(in_float32)
+    assert torch.equal(soft, whole) != bears
+    assert (soft - whole).norm() < 0.02 * whole.norm()
 
 
 @pytest.mark.parametrize(("exact", "precision"), [(False, "bfloat16"), (True, "float32")])

@@ -11,6 +11,7 @@ from cil_export.common.images import Size
 from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.attacks.pool import Pool
+from saecli.common.names import match_classes
 from saecli.models.differentiable import Differentiable, for_each_class
 from saecli.models.pipeline import Pipeline
 from saecli.models.surrogate import Surrogate, Unattackable
@@ -32,6 +33,7 @@ class FirstModel(Differentiable):
         self.answerable = [n for n in pipeline.answerable if not is_masked[n]]
         super().__init__(pipeline, surrogate, self.learned)
         self._resized: dict[Size, Differentiable | None] = {}
+        self._truths: dict[bytes, np.ndarray] = {}
 
     @property
     def key(self) -> str:
@@ -64,6 +66,19 @@ class FirstModel(Differentiable):
                 "learned it. Say which classes it has with `learned` in a sequence file."
             )
         return self.learned.index(target)
+
+    def true_outputs(self, places: np.ndarray) -> np.ndarray:
+        """Of those pool images. One of no learned class counts as what the model takes it for."""
+        if places.tobytes() not in self._truths:
+            pool, learned = self.pool, np.array(self.learned)
+            matches = match_classes(pool.images.class_names, self.classifier.classes())
+            labelled = np.array([*matches, -1])[pool.images.labels[places]]
+            logits = pool.map(
+                lambda x: self.answer(x).logits, self.surrogate.batch, "", among=places
+            )
+            own = learned[logits.argmax(1).numpy()]
+            self._truths[places.tobytes()] = np.where(np.isin(labelled, learned), labelled, own)
+        return self._truths[places.tobytes()]
 
     @cached_property
     def logit_spread(self) -> float:

@@ -13,9 +13,8 @@ from cil_export.common.errors import InputError
 from cil_export.common.keys import key_of
 from cil_export.common.pixels import to_images
 from saecli.attacks.first_model import FirstModel
-from saecli.attacks.passes import Gradients, Network, Waiting
+from saecli.attacks.passes import Network, Waiting
 from saecli.attacks.pool import PROBE_IMAGES, Pool
-from saecli.common.names import match_classes
 from saecli.data.dataset import spread
 from saecli.models.contest import CLEAR_MARGIN, Contest, Scores
 from saecli.models.differentiable import Differentiable
@@ -63,7 +62,7 @@ class Objective:
 
         @cache
         def truth() -> Tensor:
-            outputs = torch.tensor(_true_outputs(model, np.arange(len(model.pool))))
+            outputs = torch.tensor(model.true_outputs(np.arange(len(model.pool))))
             return torch.searchsorted(answerable, outputs.to(answerable.device))
 
         aim, source = (own if own is None else model.answerable.index(own) for own in focus[:2])
@@ -80,14 +79,14 @@ class Objective:
         of: Callable[[Contest], Tensor],
         images: Tensor,
         indices: Tensor,
-        gradients: Gradients = "plain",
+        is_soft: bool = False,
     ) -> Waiting:
         """`of(self(images, indices))`, in a pass that other attacks may share."""
 
         def finish(logits: Tensor) -> Tensor:
             return of(self.contest(self.model.for_each_output(logits)[:, self.answerable], indices))
 
-        network = Network(self.model.surrogate, gradients)
+        network = Network(self.model.surrogate, is_soft)
         return Waiting(network, self.model.through_channel(images), finish)
 
     def logits(self, images: Tensor) -> Tensor:
@@ -116,7 +115,7 @@ def try_out(
     """δ's success on those of the pool's images, and whether onnxruntime bears torch out."""
     pool, pipeline = model.pool, model.pipeline
     pixels = made.apply(pool.images.read(places, pool.size))
-    answers, truth = pipeline.answers(pipeline.uploaded(pixels), 0), _true_outputs(model, places)
+    answers, truth = pipeline.answers(pipeline.uploaded(pixels), 0), model.true_outputs(places)
     hits = goal.hits(Answers(says(answers, outputs), is_right(answers, truth)))
     if pipeline.channel.is_random:
         return float(hits.mean()), True
@@ -152,12 +151,3 @@ def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> flo
                 break
         silent += int((is_flat.any(1) & (contest_of(logits).margin() >= 0)).sum())
     return silent / len(places)
-
-
-def _true_outputs(model: FirstModel, places: np.ndarray) -> np.ndarray:
-    """An image of no learned class, as public ones are, counts as what the model takes it for."""
-    pool, learned = model.pool, np.array(model.learned)
-    matches = match_classes(pool.images.class_names, model.classifier.classes())
-    labelled = np.array([*matches, -1])[pool.images.labels[places]]
-    logits = pool.map(lambda x: model.answer(x).logits, model.surrogate.batch, "", among=places)
-    return np.where(np.isin(labelled, learned), labelled, learned[logits.argmax(1).numpy()])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,20 +10,18 @@ from torch import Tensor
 from saecli.models.soft_gradients import SoftGradients
 from saecli.models.surrogate import Surrogate
 
-# Plain ones are exact but for rounding, and may be taken in bfloat16.
-Gradients = Literal["soft", "plain", "exact"]
-
 
 class Network(NamedTuple):
     surrogate: Surrogate
-    gradients: Gradients = "plain"
+    is_soft: bool = False  # its gradients
 
     @property
     def is_in_bfloat16(self) -> bool:
-        return self.surrogate.bears_bfloat16 and self.gradients != "exact"
+        """Rounding flips some ReLUs, which only exact gradients notice."""
+        return self.is_soft and self.surrogate.bears_bfloat16
 
     def logits(self, images: Tensor) -> Tensor:
-        softening = SoftGradients() if self.gradients == "soft" else nullcontext()
+        softening = SoftGradients() if self.is_soft else nullcontext()
         with softening, self.surrogate.in_bfloat16(self.is_in_bfloat16):
             return self.surrogate(images).logits
 

@@ -21,7 +21,6 @@ from saecli.attacks.generators import export_generator
 from saecli.attacks.learner import Learner
 from saecli.attacks.loop import Optimisation, Work, alone
 from saecli.attacks.objective import WHOLE_GOAL, Focus, try_out
-from saecli.attacks.passes import Network
 from saecli.attacks.pool import PROBE_IMAGES
 from saecli.attacks.record import curves, default_name, names_a_file
 from saecli.attacks.settings import AttackSettings
@@ -232,9 +231,7 @@ class AttackRun:
         if self.start:
             read = {self.start.facts.surrogate_sha256, *self.start.facts.started_from}
             facts["started_from"] = sorted(filter(None, read - {model.file.sha256}))
-        if "objective" in settings.traits.reads and isinstance(self.made, Optimisation):
-            network = self.made.learner.network
-            network = network or Network(attacker.model(self.threat, self.given).surrogate)
+        if isinstance(self.made, Optimisation) and (network := self.made.learner.network):
             facts["precision"] = "bfloat16" if network.is_in_bfloat16 else "float32"
         if "model" in settings.traits.reads:
             facts["features"] = attacker.model(self.threat, self.given).surrogate.features_name

@@ -20,7 +20,7 @@ from saecli.attacks.catalogue import SaePlusOptions
 from saecli.attacks.first_model import FirstModel
 from saecli.attacks.forms import STRIDE, Added, Form, form_of, has_room_for_crops
 from saecli.attacks.objective import Objective
-from saecli.attacks.passes import Gradients, Network, Waiting
+from saecli.attacks.passes import Network, Waiting
 from saecli.attacks.pool import Pool
 from saecli.attacks.semantics import Semantics, out_of_distribution
 from saecli.attacks.settings import AttackSettings
@@ -101,10 +101,9 @@ class SaePlus(Universal):
             self.view_size = wanted
             self.objective_of_view = replace(self.objective, model=cropped)
         self.augments = is_augmented or self.view_size != self.form.size
-        is_soft = self.on_photos and (is_augmented or self.is_close_up)
-        self.gradients: Gradients = "soft" if is_soft else "plain"
+        self.is_soft = self.on_photos and (is_augmented or self.is_close_up)
         if not self.settings.uses_clip:  # an encoder needs all the memory for itself
-            self.network = Network(self.objective_of_view.model.surrogate, self.gradients)
+            self.network = Network(self.objective_of_view.model.surrogate, self.is_soft)
 
     def after_step(self, ends_epoch: bool) -> None:
         super().after_step(ends_epoch)
@@ -147,7 +146,7 @@ class SaePlus(Universal):
 
     def _lead_loss(self, images: Tensor, indices: Tensor) -> Waiting:
         loss = partial(lead_loss, unit=self.unit)
-        return self.objective_of_view.loss(loss, images, indices, self.gradients)
+        return self.objective_of_view.loss(loss, images, indices, self.is_soft)
 
     def _colour(self, images: Tensor, indices: Tensor) -> Tensor:
         penalty = fine_colour(self.delta * LEVELS) / (TUNED_EPS * self.settings.eps)

@@ -40,8 +40,8 @@ class SoftUap(Universal):
             odds = unit * contest.in_units_of(unit).log_odds()
             return (odds / (WIDTH * model.logit_spread)).atan()
 
-        network = Network(model.surrogate, "exact" if options.exact else "soft")
-        term = Term("surrogate", 1, partial(objective.loss, loss, gradients=network.gradients))
+        network = Network(model.surrogate, is_soft=not options.exact)
+        term = Term("surrogate", 1, partial(objective.loss, loss, is_soft=network.is_soft))
         super().__init__([term], pool.size, settings)
         self.augments, self.network = False, network
 

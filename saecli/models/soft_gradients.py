@@ -37,7 +37,8 @@ class SoftGradients(TorchFunctionMode):
 
 def _spread(values: Tensor) -> Tensor:
     sample = values.detach()[:, :, ::2, ::2].nan_to_num(neginf=0)  # a pool's padding is −∞
-    return sample.std((1, 2, 3), correction=0, keepdim=True).clamp(min=1e-6)  # of each image
+    centred = sample - sample.mean((1, 2, 3), keepdim=True)  # faster than torch's std
+    return centred.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-6)  # of each image
 
 
 def _soft_relu(values: Tensor) -> Tensor:

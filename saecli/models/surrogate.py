@@ -66,7 +66,7 @@ class Surrogate:
         self.model, self.size, self.batch, self.weights = model, size, batch, weights or {}
         self.group, self.unsquashes = model.signature.batch or 1, False
         self.device, self.compiles = torch.device("cpu"), False
-        self.bears_bfloat16 = False  # so attacks may learn in it
+        self.bears_bfloat16 = False  # so soft gradients may be taken in it
         with _refusing(model):
             self._build()
             width = self(torch.zeros(1, 3, *size)).logits.shape[1]
