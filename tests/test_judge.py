@@ -50,7 +50,7 @@ def unmeasured(threat=THREAT, steps=None, on_photos=False):
         10,
     )
     claim = Claim(threat.limits[0], 0.3, threat, -1, "new.onnx")
-    return ThreatEvidence(threat, ensembles.of(threat, [None], False, {}), [claim], [-1])
+    return ThreatEvidence(threat, ensembles.of(threat, [None], False, {}, []), [claim], [-1])
 
 
 def steps_of(case):

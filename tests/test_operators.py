@@ -171,7 +171,7 @@ def test_a_convolution_of_a_small_map_as_one_matrix_is_the_same(side, window):
     torch.testing.assert_close(
         fixed(x, weight, bias, **window), convolution(x, weight, bias, **window)
     )
-    assert fixed.rearranged is not None
+    assert fixed.prepared
 
 
 @pytest.mark.parametrize("side", [(16, 16), (9, 12)])
@@ -190,4 +190,4 @@ def test_a_first_convolution_in_blocks_is_the_same(side, kernel, window):
     torch.testing.assert_close(
         *(torch.autograd.grad(y.sin().sum(), x) for y in (ours, plain)), atol=1e-4, rtol=0
     )
-    assert fixed.rearranged is not None
+    assert fixed.prepared

@@ -167,8 +167,8 @@ def _in_whole_strides(size: Size, share: float) -> Size:
 def fine_colour(delta: Tensor) -> Tensor:
     """The mean square of δ's colour, less its local mean. Photographs have almost none."""
     colour = delta - delta.mean(0)
-    window = {"kernel_shape": [COLOUR_WINDOW] * 2, "pads": [COLOUR_WINDOW // 2] * 4}
-    return (colour - average_pool(colour[None], **window)[0]).square().mean()
+    kernel, pads = [COLOUR_WINDOW] * 2, [COLOUR_WINDOW // 2] * 4
+    return (colour - average_pool(colour[None], kernel_shape=kernel, pads=pads)[0]).square().mean()
 
 
 def lead_loss(contest: Contest, unit: float) -> Tensor:
