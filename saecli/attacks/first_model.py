@@ -73,9 +73,11 @@ class FirstModel(Differentiable):
             pool, learned = self.pool, np.array(self.learned)
             matches = match_classes(pool.images.class_names, self.classifier.classes())
             labelled = np.array([*matches, -1])[pool.images.labels[places]]
-            logits = pool.map(
-                lambda x: self.answer(x).logits, self.surrogate.batch, "", among=places
-            )
+            # Behind a random defense, it mustn't matter which attack asks first.
+            with torch.random.fork_rng([pool.device] if pool.device.type == "cuda" else []):
+                torch.manual_seed(0)
+                batch = self.surrogate.batch
+                logits = pool.map(lambda x: self.answer(x).logits, batch, "", among=places)
             own = learned[logits.argmax(1).numpy()]
             self._truths[places.tobytes()] = np.where(np.isin(labelled, learned), labelled, own)
         return self._truths[places.tobytes()]

@@ -25,7 +25,7 @@ def smooth_jpeg(images: Tensor, quality: int, is_per_image: bool = False) -> Ten
 
 
 def _rounded(planes: Tensor, cosines: Tensor, steps: Tensor, is_per_image: bool) -> Tensor:
-    """With the slope of Shin and Song's cubic (2017), so δ goes where it tips the rounding."""
+    """With a cubic's slope, after Shin and Song (2017), so δ goes where it tips the rounding."""
     height, width = planes.shape[2:]
     padded = F.pad(planes, (0, -width % BLOCK, 0, -height % BLOCK), mode="replicate")
     blocks = padded.unflatten(2, (-1, BLOCK)).unflatten(4, (-1, BLOCK)).transpose(3, 4)
