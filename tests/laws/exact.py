@@ -148,7 +148,7 @@ class Linear:
             unit = node("Relu", layer(self.texture[None] / self.texture.size, [-EPS / 2]))
             scores = node("Gemm", unit, 4 * fragility * (self.bias[None] != 0), scores)
         if is_capped:
-            shared = layer(self.texture[None] * 2 * CEILING / EPS / self.texture.size, [0])
+            shared = layer(self.texture[None] * 1.3 * CEILING / EPS / self.texture.size, [0])
             scores = node("Min", node("Add", scores, shared), CEILING)
         _squash(self.world.squashing, node, node("Mul", scores, SHARPNESS))
         images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, SIDE, SIDE])
