@@ -9,6 +9,8 @@ from torch import Tensor
 from saecli.models.contest import Contest
 from saecli.models.differentiable import Differentiable
 
+MASK_BELOW = -1000  # a constant logit that is lower switches its class off
+
 
 class Survey(NamedTuple):
     reach: Tensor  # each of `Contest.margins`, at the best δ for it, if the model were linear
@@ -35,6 +37,8 @@ def varying(model: Differentiable, probe: Tensor, columns: list[int], named: lis
     parts = images.split(model.surrogate.batch)
     logits = torch.cat([model.answer(part, every_output=True).logits for part in parts])[:, columns]
     varies = (logits != logits[:1]).any(0)
+    if model.pipeline.model.may_tie:  # a score may rest on its floor on all of these
+        varies |= logits[0] > MASK_BELOW
     varies[named] = True  # even if it is squashed flat on all of these
     return varies.float()
 

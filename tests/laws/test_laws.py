@@ -102,6 +102,7 @@ EXACT_SAMPLE = [
     "goal=evasion constraint=universal classes=13 squashing=ensemble",
     "goal=target squashing=clipped-log photos=mixed",
     "classes=13 squashing=clipped",
+    "goal=evasion squashing=clipped",
     "goal=target constraint=universal squashing=twice",
     "squashing=by-hand names=misspelt",
     "history=changed-test-set",
