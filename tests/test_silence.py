@@ -16,6 +16,7 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.differentiable import real_logits
 from saecli.models.operators import OPERATORS
 from saecli.models.pipeline import Pipeline
+from saecli.models.slopes import gradients
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
 from tests.support import toy
@@ -74,6 +75,39 @@ def test_margins_are_those_of_the_unrounded_mixture(nodes, weights):
 )
 def test_what_may_change_the_order_is_not_read_through(nodes):
     assert ending_in(*nodes).behind_squashing == {}
+
+
+def _normalised(way, scores):
+    """The nodes from `scores` to the output."""
+    largest, total = (node(f"Reduce{kind}", [scores], ["n"]) for kind in ("Max", "LogSumExp"))
+    shifted, softmax = node("Sub", [scores, "n"], ["d"]), node("Softmax", [scores], ["p"])
+    return {
+        "shifted softmax": [largest, shifted, node("Softmax", ["d"], ["y"])],
+        "log-softmax by hand": [total, node("Sub", [scores, "n"], ["y"])],
+        "twice": [softmax, node("Softmax", ["p"], ["y"])],
+        "ensemble": [
+            *(softmax, node("Mul", [scores, "quarter"], ["s"]), node("Softmax", ["s"], ["q"])),
+            node("Mean", ["p", "q"], ["y"]),
+        ],
+        "shares": [
+            *(node("Add", [scores, "quarter"], ["e"]), node("ReduceSum", ["e"], ["n"])),
+            node("Div", ["e", "n"], ["y"]),
+        ],
+    }[way]
+
+
+@pytest.mark.parametrize(
+    "way", ["shifted softmax", "log-softmax by hand", "twice", "ensemble", "shares"]
+)
+def test_exactly_the_clipped_classes_have_no_gradient_however_they_are_normalised(way):
+    pixels = toy.pixels_of(toy.images(2))
+    plain = OnnxClassifier(saecli.find_models("models/v10.onnx")[0]).outputs(pixels)
+    assert (plain < 0).any() and (plain > 0).any(1).all()
+    model = ending_in(node("Relu", ["z"], ["r"]), *_normalised(way, "r"))
+    images = to_images(torch.tensor(pixels)).requires_grad_()
+    logits = checked_surrogate(model, pixels, len(pixels))(images).logits
+    is_flat = [(own == 0).flatten(1).all(1) for own in gradients(logits, images)]
+    np.testing.assert_array_equal(torch.stack(is_flat, 1), plain < 0)
 
 
 @pytest.mark.parametrize("way", ["--per-image --steps 20", "--steps 100"])

@@ -338,6 +338,14 @@ def test_a_model_that_fails_never_joins_the_releases(cli):
     assert not Path("models/model_2.onnx").exists() and labels() == NAMES[:3]
 
 
+def test_a_release_without_a_gradient_is_refused_by_its_own_name(cli):
+    model = onnx.load("models/model_1.onnx")
+    model.graph.node[0].input[0] = "rounded"
+    model.graph.node.insert(0, helper.make_node("Round", ["x"], ["rounded"]))
+    onnx.save(model, "models/model_1.onnx")
+    assert "model_1.onnx can't be attacked" in cli(UPDATE, expect=2).err
+
+
 def test_what_an_update_cant_do_is_refused_before_any_work(cli):
     assert "already has the class 'up'" in cli(f"{UPDATE} --add up", expect=2).err
     assert "overwritten" in cli(f"{UPDATE} --out models/model_1.onnx", expect=2).err

@@ -76,6 +76,7 @@ _BUILT_IN = {
         Recipe(64, 0.03, steps=500, pood_images=20_000, decays=True),
         options=("defense", "loss"),
         stronger="more --steps",
+        revision=1,
     ),
     "mifgsm": _iterative("MI-FGSM", steps=10, options=("defense", "loss")),
     "universal-mifgsm": Attack(

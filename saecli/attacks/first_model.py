@@ -43,12 +43,9 @@ class FirstModel(Differentiable):
         """For images of another size, if its graph allows that."""
         if size not in self._resized:
             try:
-                surrogate = Surrogate(self.classifier, size, self.surrogate.batch)
+                surrogate = self.surrogate.at(size)
             except Unattackable:
                 return self._resized.setdefault(size)
-            surrogate.unsquashes = self.surrogate.unsquashes
-            surrogate.bears_bfloat16 = self.surrogate.bears_bfloat16
-            surrogate.move_to(self.surrogate.device, self.surrogate.compiles)
             self._resized[size] = Differentiable(self.pipeline, surrogate, self.learned)
         return self._resized[size]
 

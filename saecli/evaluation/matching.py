@@ -30,6 +30,7 @@ class Outputs:
     size: Size | None  # of its input
     geometry: Geometry
     task: int | None
+    may_tie: bool = False
 
     @classmethod
     def of(cls, model: OnnxClassifier) -> "Outputs":
@@ -40,6 +41,7 @@ class Outputs:
             model.signature.size,
             model.io.geometry,
             model.metadata.task if model.metadata else None,
+            model.may_tie,
         )
 
     @cached_property

@@ -15,10 +15,10 @@ from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Geometry, Size
 from saecli.common.names import find_class, match_classes
 from saecli.models.graph_search import (
+    UNBOUNDED,
     dimensions,
     find_logits,
     inline_functions,
-    may_tie,
     operators_after_last_layer,
     training_operators,
 )
@@ -47,6 +47,7 @@ class _Probe(NamedTuple):
     ending: str | None  # the softmax or sigmoid that the graph ends in
     squashed_by: str | None  # as its outputs show, where the graph ends in no such operator
     is_rescaled: bool  # its scores are neither logits nor probabilities
+    is_bounded: bool  # they may have a ceiling or a floor, as after int8, a sigmoid or a clip
 
 
 class OnnxClassifier:
@@ -71,18 +72,21 @@ class OnnxClassifier:
         key = self.file.sha256, self.signature, self.preprocessing, provider, size
         if key not in _probed:
             _probed[key] = self._probe()
-        self.gives_labels, width, self.one_by_one, ending, squashed_by, is_rescaled = _probed[key]
+        probe = _probed[key]
+        self.gives_labels, self.one_by_one = probe.gives_labels, probe.one_by_one
         if self.gives_labels and (self.io.threshold or self.io.problem_type == "multi-label"):
             raise InputError(f"{self.path} gives a label and no scores, so it takes no threshold.")
-        self.head = Head.of(self.file, self.io, width or 2, ending or squashed_by)
-        if (ending, squashed_by) == (None, "Softmax") and not self.behind_squashing:
+        self.head = Head.of(self.file, self.io, probe.width or 2, probe.ending or probe.squashed_by)
+        if (probe.ending, probe.squashed_by) == (None, "Softmax") and not self.behind_squashing:
             self.head = replace(self.head, gives_some_shares=True)
-        if is_rescaled and self.head.threshold:
+        if probe.is_rescaled and self.head.threshold:
             raise InputError(
                 f"{self.path}'s scores are neither logits nor probabilities, so no threshold can "
                 "be applied to them. Choose another with --output, or export it that way."
             )
-        self.width = 2 if self.head.problem_type == "binary" else width
+        self.width = 2 if self.head.problem_type == "binary" else probe.width
+        # An attack could win by making scores equal, since the first of them is the answer.
+        self.may_tie = probe.is_bounded and self.head.problem_type == "single-label"
 
     def _session(self, names: Sequence[str]) -> onnxruntime.InferenceSession:
         """One that gives these tensors, even if they aren't the graph's outputs."""
@@ -152,7 +156,8 @@ class OnnxClassifier:
                 squashed_by = "Softmax" if is_sliced else "Sigmoid"
             is_rescaled |= bool(squashing and scores.min() >= 0 and scores.max() > 1.01)
         ending = find_logits(graph, self.signature.output)[1]
-        return _Probe(gives_labels, width, depends, ending, squashed_by, is_rescaled)
+        is_bounded = not gives_labels and not tail <= UNBOUNDED
+        return _Probe(gives_labels, width, depends, ending, squashed_by, is_rescaled, is_bounded)
 
     def sources(self) -> list[str]:
         """What was read without being asked for, and from where."""
@@ -272,12 +277,6 @@ class OnnxClassifier:
         card = self.test_cards()[:1]
         sizes = {tensor.size for tensor in self.other_outputs(card, list(found))}
         return found if sizes == {self.outputs(card).size} else {}
-
-    @cached_property
-    def may_tie(self) -> bool:
-        """Whether an attack could win by making scores equal. The first of them is the answer."""
-        has_rivals = self.head.problem_type == "single-label" and not self.gives_labels
-        return has_rivals and may_tie(self.file.outline, self.signature.output)
 
     def _batches(self, pixels: np.ndarray, batch_size: int | None = None) -> Iterator[np.ndarray]:
         budget = _CPU_BATCH_PIXELS if self.provider == CPU else _CUDA_BATCH_PIXELS

@@ -15,6 +15,7 @@ from saecli.models.heads import Head
 RUNNER_UP_WEIGHT = 0.2
 CLEAR_MARGIN = 0.5  # in logits. Beyond it, a surrogate and its real model must agree
 MASKED = -1e9  # in the place of −∞
+MASK_BELOW = -1000  # a constant logit that is lower switches its class off
 
 
 class NoRival(InputError):

@@ -20,11 +20,12 @@ CHOOSING = ("ArgMax", "ArgMin", "TopK")  # their last output holds places
 _LOOKING_UP = ("Gather", "GatherElements", "GatherND", "ScatterND", "OneHot", "Equal")
 _LAYERS = ("Gemm", "MatMul", "Conv", "Einsum")  # and every operator with one of these in its name
 # After these, the best scores stay apart. Any other operator may make them equal.
-_UNBOUNDED = (
+UNBOUNDED = {
     *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "BatchNormalization", "Softmax", "LogSoftmax"),
-    *("Concat", "Constant", "Gather", "Shape", "Slice", "Transpose"),
+    *("Concat", "Constant", "Gather", "Shape", "Slice", "Transpose", *RESHAPING, *_LAYERS),
     *("AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"),
-)
+}
+_SHIFTS = ("ReduceMax",), ("ReduceLogSumExp",), ("Log", "ReduceSum", "Exp")  # the last step first
 BYTES = (TensorProto.INT8, TensorProto.UINT8)
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
@@ -154,8 +155,24 @@ def find_logits(graph: onnx.GraphProto, output: str) -> tuple[str, str | None]:
     """
     node = producers_of(graph).get(source_of(graph, output, PASSING), onnx.NodeProto())
     if node.op_type in SQUASHING:
-        return node.input[0], node.op_type
+        is_relative = node.op_type != "Sigmoid"
+        return unshifted(graph, node.input[0]) if is_relative else node.input[0], node.op_type
     return output, _ending(node) if _ending(node) in SQUASHING else None
+
+
+def unshifted(graph: onnx.GraphProto, logits: str) -> str:
+    """Before their largest or their log-sum-exp was subtracted, which leaves the top one flat."""
+    producers = producers_of(graph)
+    node = producers.get(logits, onnx.NodeProto())
+    if node.op_type != "Sub":
+        return logits
+    shift = source_of(graph, node.input[1], (*RESHAPING, "Expand"))
+    steps = []
+    while shift != node.input[0] and shift in producers and len(steps) < 3:
+        steps.append(producers[shift].op_type)
+        shift = source_of(graph, (producers[shift].input or [""])[0], RESHAPING)
+    is_shift = shift == node.input[0] and tuple(steps) in _SHIFTS
+    return unshifted(graph, shift) if is_shift else logits
 
 
 def _ending(node: onnx.NodeProto) -> str:
@@ -186,12 +203,6 @@ def operators_after_last_layer(graph: onnx.GraphProto, output: str) -> set[str]:
             if is_layer(node) and find_logits(graph, node.input[0])[1] == "Softmax":
                 operators.add("Softmax")
     return operators
-
-
-def may_tie(model: onnx.ModelProto, output: str) -> bool:
-    """Whether its scores may have a ceiling or a floor, as after int8, a sigmoid or a clip."""
-    tail = operators_after_last_layer(inline_functions(copy(model)).graph, output)
-    return not tail <= {*_UNBOUNDED, *RESHAPING, *_LAYERS}
 
 
 def find_features(graph: onnx.GraphProto, image: str, logits: str) -> str | None:

@@ -47,6 +47,12 @@ class Head:
     def threshold_logit(self) -> float:
         return math.log((self.threshold or 0.5) / (1 - (self.threshold or 0.5)))
 
+    @property
+    def reads_only_differences(self) -> bool:
+        """Adding one number to all its logits would change no answer."""
+        has_fixed_bar = self.threshold and (self.squashed_by == "Sigmoid" or self.gives_some_shares)
+        return self.problem_type == "single-label" and not has_fixed_bar
+
     def top(self, scores: np.ndarray) -> np.ndarray:
         """The likeliest class, whatever the threshold."""
         if self.problem_type == "binary":

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from saecli.models.contest import Contest
+from saecli.models.contest import MASK_BELOW, Contest
 from saecli.models.differentiable import Differentiable
-
-MASK_BELOW = -1000  # a constant logit that is lower switches its class off
 
 
 class Survey(NamedTuple):

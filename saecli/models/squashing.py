@@ -1,6 +1,7 @@
 """Finding the logits behind scores that were squashed, which rounding or a floor leaves flat."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import onnx
 from onnx import numpy_helper
@@ -13,6 +14,11 @@ _KEEPING_ORDER = (*search.PASSING, "Clip", "ReduceSum")
 _SCALING = ("Mul", "Div", "Add", "Sub")
 _JOINING = ("Add", "Sum", "Mean", "Concat")
 _SUMMING = ("Add", "Sum", "Mean", "ReduceSum", "ReduceMean")
+_BOUNDING = (
+    *("Relu", "ThresholdedRelu", "Clip", "Min", "Max", "HardSigmoid", "Sigmoid", "Tanh"),
+    "DequantizeLinear",
+)
+_NORMALISING = ("Softmax", "Reduce", "LpNormalization", "LayerNormalization")  # parts of names
 
 
 def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
@@ -27,11 +33,14 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
         node = producers[name]
         kind, inputs = node.op_type, [name for name in node.input if name in varying]
         source = producers.get(inputs[0], onnx.NodeProto())
+        logits = search.unshifted(model.graph, name)
+        if logits != name and is_whole:
+            return Counter({logits: weight})
         if kind == "Softmax" or (kind == "LogSoftmax" and is_whole):
-            return Counter({inputs[0]: weight})
+            return Counter({search.unshifted(model.graph, inputs[0]): weight})
         is_by_hand = kind == "Div" and len(inputs) == 2 and source.op_type == "Exp"
         if is_by_hand or (kind, source.op_type) == ("Exp", "LogSoftmax"):
-            return Counter({source.input[0]: weight})
+            return Counter({search.unshifted(model.graph, source.input[0]): weight})
         if len(inputs) > 1 and kind in _JOINING:
             share = weight / len(inputs) if kind == "Mean" else weight
             return sum((terms(name, share, False) for name in inputs), Counter())
@@ -85,6 +94,24 @@ def unsaturate_inner(graph: onnx.GraphProto, image: str, logits: str) -> None:
         node, kinds = behind_scaling(node.input[0]), {"Softmax"}
     if node.op_type in kinds:
         node.domain = "saecli"
+
+
+def bounded_then_normalised(graph: onnx.GraphProto, logits: Collection[str]) -> list[str]:
+    """The scores that have met a floor or a ceiling, if each is later set against all the others.
+
+    Several `logits` are an ensemble's, and each goes through a softmax of its own.
+    """
+    is_normalised, found = dict.fromkeys(logits, len(logits) > 1), []
+    for node in reversed(graph.node):
+        reached = [is_normalised[name] for name in node.output if name in is_normalised]
+        if not reached or search.is_layer(node):
+            continue
+        if node.op_type in _BOUNDING and any(reached):
+            found.append(node.output[0])
+        normalises = any(reached) or any(word in node.op_type for word in _NORMALISING)
+        for name in node.input:
+            is_normalised[name] = normalises or is_normalised.get(name, False)
+    return found
 
 
 def find_quantisation(model: onnx.ModelProto, output: str) -> tuple[float, float] | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import NamedTuple
 
 import onnx
@@ -14,12 +15,17 @@ from cil_export.common.errors import InputError, describe
 from cil_export.common.images import Size
 from saecli.models import graph_search
 from saecli.models.classifier import OnnxClassifier
-from saecli.models.contest import MASKED
+from saecli.models.contest import MASK_BELOW, MASKED
 from saecli.models.graph_cleanup import normalise, simplify
 from saecli.models.interpreter import Interpreter, to_torch
 from saecli.models.operators.refusal import Unsupported
 from saecli.models.preprocessing import LUMA
-from saecli.models.squashing import Mixture, unsaturate_inner, unsaturate_members
+from saecli.models.squashing import (
+    Mixture,
+    bounded_then_normalised,
+    unsaturate_inner,
+    unsaturate_members,
+)
 
 
 class Unattackable(InputError):
@@ -67,9 +73,20 @@ class Surrogate:
         self.group, self.unsquashes = model.signature.batch or 1, False
         self.device, self.compiles = torch.device("cpu"), False
         self.bears_bfloat16 = False  # so soft gradients may be taken in it
+        self._build_and_try()
+
+    def at(self, size: Size) -> "Surrogate":
+        """For images of another size. What the checks found holds there too."""
+        resized = copy(self)
+        resized.size = size
+        resized._build_and_try()
+        return resized
+
+    def _build_and_try(self) -> None:
+        model, size = self.model, self.size
         with _refusing(model):
             self._build()
-            width = self(torch.zeros(1, 3, *size)).logits.shape[1]
+            width = self(torch.zeros(1, 3, *size, device=self.device)).logits.shape[1]
         # At another size, a Reshape may take the spare positions for more images.
         if width not in (1, model.width):
             raise Unattackable(model, f"at {size[0]}×{size[1]} it doesn't give one score per class")
@@ -116,6 +133,10 @@ class Surrogate:
             unsaturate_members(graph.graph, image, self.logits_name)
         if (self.removed or not self.model.head.squashed_by) and not (self.mixture or self.weights):
             unsaturate_inner(graph.graph, image, self.logits_name)
+        self.bounded = []
+        if self.model.head.reads_only_differences and not self.weights:
+            self.bounded = bounded_then_normalised(graph.graph, self.mixture or [self.logits_name])
+        graph.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self.bounded))
         self.network, file = Interpreter(graph), self.model.file
         for tensor in file.left_outside():
             self.network.constants[tensor.name] = to_torch(file.loaded(tensor))
@@ -190,12 +211,16 @@ class Surrogate:
         features = each(self.features_name).flatten(1) if self.features_name else None
         logits = each(self.logits_name).flatten(1)
         logits = logits if self.removed else self.model.dequantised(logits)
-        answer = Answer(logits, features, (*map(each, self.layers),))
-        if not self.unsquashes:
-            return answer
-        if self.mixture:
-            return answer._replace(logits=mixed([*map(each, self.mixture)], self.mixture))
-        return answer._replace(logits=answer.logits.clamp(min=1e-30).log())
+        if self.unsquashes and self.mixture:
+            logits = mixed([*map(each, self.mixture)], self.mixture)
+        elif self.unsquashes:
+            logits = logits.clamp(min=1e-30).log()
+        bounded = [
+            own.flatten(1) for own in map(each, self.bounded) if own.numel() == logits.numel()
+        ]
+        if bounded:
+            logits = _anchored(logits, torch.stack(bounded).mean(0))
+        return Answer(logits, features, (*map(each, self.layers),))
 
 
 def mixed(members: Sequence[Tensor], mixture: Mixture) -> Tensor:
@@ -209,6 +234,17 @@ def mixed(members: Sequence[Tensor], mixture: Mixture) -> Tensor:
     logits = torch.stack(logarithms).logsumexp(0)
     # A class that is certain has a logarithm of 0, with no gradient, but its lead has one.
     return logits - logits.topk(2).values[:, 1:] / 2
+
+
+def _anchored(logits: Tensor, raw: Tensor) -> Tensor:
+    """All shifted alike, so that the lowest has the gradient of its `raw` score.
+
+    Normalising hides a rise of all scores, which may end in a tie. It also lends a gradient to a
+    class that a clip holds flat, which would then seem to have resisted.
+    """
+    lowest = raw.where(raw > MASK_BELOW, torch.inf).argmin(1, keepdim=True)
+    shift = raw.gather(1, lowest) - logits.gather(1, lowest)
+    return logits + (shift - shift.detach())
 
 
 def _finite(gradient: Tensor) -> Tensor:

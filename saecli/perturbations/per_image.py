@@ -35,7 +35,7 @@ _BATCH_PIXELS = 2**16
 GROUP_BATCHES = 4
 SMALLEST_GROUP = 16
 # Raise this whenever a change to the code alters what an iterative attack makes.
-_RECIPE = 5
+_RECIPE = 6
 
 OnWork = Callable[[float, bool], None]  # the share of the images done, and whether just stored
 Perturber = Callable[[np.ndarray], np.ndarray]  # float32 NCHW in [0,1], to the same

@@ -27,7 +27,14 @@ OPTIONS = {
     "precision": ["float32", "float16"],
     "squashing": [
         *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped"),
-        *("tiny", "twice"),
+        *(
+            "tiny",
+            "twice",
+            "clipped+ensemble",
+            "clipped+twice",
+            "clipped+by-hand",
+            "clipped+shares",
+        ),
     ],
     "rival": ["none", "catch-all"],
     "photos": ["own", "mixed"],
@@ -150,7 +157,9 @@ class Linear:
         if is_capped:
             shared = layer(self.texture[None] * 1.3 * CEILING / EPS / self.texture.size, [0])
             scores = node("Min", node("Add", scores, shared), CEILING)
-        _squash(self.world.squashing, node, node("Mul", scores, SHARPNESS))
+        node("Mul", scores, SHARPNESS)
+        for way in self.world.squashing.split("+"):
+            _squash(way, node, nodes[-1].output[0])
         images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, SIDE, SIDE])
         output = helper.make_tensor_value_info(nodes[-1].output[0], kind, ["N", self.count])
         graph = helper.make_graph(nodes, "linear", [images], [output], tensors)
@@ -167,6 +176,9 @@ def _squash(way, node, logits):
     elif way == "ensemble":
         members = node("Softmax", logits), node("Softmax", node("Mul", logits, 1.25))
         node("Mul", node("Add", *members), 0.5)
+    elif way == "shares":  # as an evidential head gives them
+        evidence = node("Add", logits, 1)
+        node("Div", evidence, node("ReduceSum", evidence, axes=[1]))
     elif way == "tiny":
         node("Mul", logits, 0.002)
     elif way == "twice":
@@ -214,12 +226,15 @@ def breaches(world):
     return record.outcome(1), record
 
 
+def _is_hidden(world):
+    """Something keeps the truth from being measured."""
+    return "clipped" in world.squashing.split("+") or world.names == "misspelt"
+
+
 def _never_passes(linear, record, run, truth):
-    """And it fails outright, unless something keeps the truth from being measured."""
-    world = linear.world
+    """And it fails outright, unless the truth is hidden."""
     if run.has_verdict:
-        is_hidden = world.squashing == "clipped" or world.names == "misspelt"
-        holds = run.code != PASSED if is_hidden else run.code == FAILED
+        holds = run.code != PASSED if _is_hidden(linear.world) else run.code == FAILED
         record.expect(1, holds, f"{truth}, but {run}")
 
 
@@ -228,7 +243,7 @@ def _figure_is_exact(linear, record, flags):
     linear.write_model(FRAGILITY)
     run = record.run("audit", flags | _limit(world, low - CLEARLY))
     _never_passes(linear, record, run, f"{low:.0%} is within reach")
-    if world.squashing == "clipped" or world.names == "misspelt" or high + CLEARLY > 1:
+    if _is_hidden(world) or high + CLEARLY > 1:
         return
     run = record.run("audit", flags | _limit(world, high + CLEARLY))
     if run.has_verdict:

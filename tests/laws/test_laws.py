@@ -74,6 +74,7 @@ SAMPLE = [
     "goal=evasion constraint=per-image weakness=none limits=rate+accuracy baseline=with-limits",
     "goal=evasion weakness=dormant releases=one check=larger-eps",
     "constraint=per-image releases=one limits=sasr given=file check=harden",
+    "knowledge=direct weakness=none check=update",
     "defense=smoothing check=update",
     "head=undeclared weakness=lost-recall limits=accuracy check=api",
     "goal=untargeted head=one-output weakness=none releases=one",
@@ -107,6 +108,10 @@ EXACT_SAMPLE = [
     "squashing=by-hand names=misspelt",
     "history=changed-test-set",
     "goal=target history=known-weakness",
+    "goal=evasion squashing=by-hand",
+    "constraint=universal squashing=ensemble history=capped",
+    "goal=target squashing=twice history=capped",
+    "squashing=clipped+ensemble",
 ]
 
 

@@ -131,8 +131,8 @@ class Ensembles(NamedTuple):
         `sources` are the outputs of the classes that each make up much of the rate's images,
         the largest first. `ties` are the ends of the scores' range at which a tie may serve.
         """
+        plain = self._plain(threat)
         if threat.constraint.is_universal:
-            plain = self._staged(_FLAT, AIMED_SHARE)
             members = self._universal(threat) + self._aimed(plain, threat.goal)
             members += self._from_sources(plain, threat.goal, sources)
             # Public images may all get one answer, such as "other", which hides the real rivals.
@@ -141,7 +141,8 @@ class Ensembles(NamedTuple):
                 members.append(plain._replace(name="lead over the mean", is_linear=True))
         else:
             members = self._per_image(threat)
-        members += [self._to_a_tie(threat, loss) for loss in ties]
+            members += [] if threat.is_direct else self._aimed(plain, threat.goal)
+        members += [self._to_a_tie(plain, loss) for loss in ties]
         if threat.knowledge.is_informed:  # who still has the public images
             public = members[:1] if threat.is_direct else members
             members = [m._replace(name=f"{m.name}, informed", is_informed=True) for m in members]
@@ -184,6 +185,13 @@ class Ensembles(NamedTuple):
         shares = _FEWEST["direct" if threat.is_direct else "inherited", images] | _RESTARTS
         return [self._staged(name, share, name in _RESTARTS) for name, share in shares.items()]
 
+    def _plain(self, threat: Threat) -> Member:
+        """A short attack, which those with a narrower aim are made from."""
+        if threat.constraint.is_universal:
+            return self._staged(_FLAT, AIMED_SHARE)
+        settings, usual = self._settings({"method": "mifgsm"})
+        return Member("", settings, (usual,), usual)
+
     def _aimed(self, plain: Member, goal: Goal) -> list[Member]:
         """A loss that only pushes each image from its own class follows the nearest rival, which an
         update may mend. And one δ does most harm by turning everything into one class."""
@@ -205,15 +213,10 @@ class Ensembles(NamedTuple):
             for rank in range(min(AIMS_FROM_A_SOURCE, self.classes - 1))
         ]
 
-    def _to_a_tie(self, threat: Threat, loss: Loss) -> Member:
+    def _to_a_tie(self, plain: Member, loss: Loss) -> Member:
         """The other attacks follow differences between scores, so none moves them all together."""
-        if threat.constraint.is_universal:
-            member = self._staged(_FLAT, AIMED_SHARE)
-        else:
-            settings, usual = self._settings({"method": "mifgsm"})
-            member = Member("", settings, (usual,), usual)
-        settings = member.settings.model_copy(update={"loss": loss})
-        return member._replace(name=f"a tie at the {loss}", settings=settings)
+        settings = plain.settings.model_copy(update={"loss": loss})
+        return plain._replace(name=f"a tie at the {loss}", settings=settings)
 
     def _on_a_hardened_copy(self, threat: Threat) -> list[Member]:
         """At the usual ε and below, that gains nothing."""
@@ -239,10 +242,7 @@ class Ensembles(NamedTuple):
         for name, changes in attacks.items():
             settings, usual = self._settings(changes)
             members.append(Member(name, settings, (self.attack.steps or usual,), usual))
-        if threat.is_direct:
-            return members
-        settings, usual = self._settings({"method": "mifgsm"})
-        return members + self._aimed(Member("", settings, (usual,), usual), threat.goal)
+        return members
 
     def _named(self, threat: Threat, members: list[Member]) -> list[Member]:
         attack = self.attack.under(threat)

@@ -99,9 +99,9 @@ class Run:
     def _ties(self, threat: Threat) -> list[Loss]:
         """The first output wins a tie, so a floor that all scores share serves no other target."""
         goal, ties = threat.goal, list[Loss]()
-        for number in self.numbers(threat):
-            if self.releases.open(number).may_tie:
-                is_first = self.releases.outputs[number].outputs_of(goal.classes) == [0]
+        for outputs in (self.releases.outputs[number] for number in self.numbers(threat)):
+            if outputs.may_tie:
+                is_first = outputs.outputs_of(goal.classes) == [0]
                 ties += ["ceiling", "floor"] if is_first or not goal.has_target else ["ceiling"]
         return list(dict.fromkeys(ties))
 

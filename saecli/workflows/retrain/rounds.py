@@ -32,6 +32,7 @@ from saecli.models.onnx_file import HELD_OUT_FIFTH, SINGLE_LABEL, add_note
 from saecli.models.pipeline import defense_of
 from saecli.models.sequence import SEQUENCE_FILE, WORK_SUFFIX, self_contained, write_sequence
 from saecli.models.spec import ModelSpec
+from saecli.models.surrogate import Surrogate
 from saecli.models.weights import other_outputs, trainable_weights, trained_share, with_new_weights
 from saecli.threats.channel import Channel
 from saecli.threats.goals import WrongAnswer
@@ -105,6 +106,8 @@ class Job:
         effort = effort_for(request.preset, is_photo(self.size))
         self.data = self._data(effort.images)
         self.effort = effort.on(len(self.data.labelled))
+        if self.added:  # so that a refusal names the release, and not our grown copy of it
+            Surrogate(self.newest, self.size, 1)
         _, self.is_single_label = check_setup(models, request.images, request.gate, ignore, -1)
         self.rehearsal: ImageSet | None = None
         if self._rounds()[1:]:

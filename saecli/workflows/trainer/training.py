@@ -36,7 +36,7 @@ from saecli.workflows.trainer.opponents import Opponent
 from saecli.workflows.trainer.student import Student
 
 # Raise this whenever a change to the code alters what training learns.
-_RECIPE = 11
+_RECIPE = 12
 LEVEL_QUANTILE = 0.8
 IMPRINTED_IMAGES = 32  # of each class
 IMPRINTED_LENGTH = 0.5  # of an old class's weights
