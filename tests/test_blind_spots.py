@@ -5,6 +5,7 @@ Where the best δ has a closed form, a test first shows that it works.
 
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from saecli.models.classifier import OnnxClassifier
 from saecli.models.defenses import jpeg
 from saecli.models.pipeline import View
 from saecli.models.smooth_jpeg import smooth_jpeg
-from saecli.models.surrogate import Surrogate
+from saecli.models.surrogate_checks import checked_surrogate
 from tests.support import toy
 from tests.support.graphs import graph
 
@@ -309,7 +310,8 @@ def test_the_largest_class_is_attacked_by_itself_for_any_wrong_answer(cli):
 
 
 @pytest.mark.parametrize("inner", ["Softmax", "Sigmoid", "layer", "temperature"])
-def test_a_head_that_squashes_twice_keeps_a_weak_classs_gradient(inner):
+@pytest.mark.parametrize("threshold", [None, 0.3])
+def test_a_head_that_squashes_twice_keeps_a_weak_classs_gradient(inner, threshold):
     world = World(4)
     tail = [helper.make_node("Sigmoid" if inner == "Sigmoid" else "Softmax", ["z"], ["p"])]
     tail += [helper.make_node("Mul", ["t", "p"], ["s"])] * (inner == "temperature")
@@ -317,7 +319,8 @@ def test_a_head_that_squashes_twice_keeps_a_weak_classs_gradient(inner):
     tail.append(helper.make_node("Softmax", tail[-1].output, ["y"]))
     world.save(scale=20, tail=tail, m=5 * np.eye(4, dtype="f"), t=np.array(5, "f"))
     images = torch.tensor(world.pixels(0)[60:61]).permute(0, 3, 1, 2) / 255
-    surrogate = Surrogate(OnnxClassifier(saecli.find_models("models")[0]), (16, 16), 1)
+    spec = replace(saecli.find_models("models")[0], io=saecli.ModelIO(threshold=threshold))
+    surrogate = checked_surrogate(OnnxClassifier(spec), world.pixels(0)[::30], 1)
     logits = surrogate(images.requires_grad_()).logits
     (gradient,) = torch.autograd.grad(logits[0, 0] - logits[0, 1], images)
     wanted = world.weights[0] - world.weights[1]

@@ -1,6 +1,7 @@
 """Squashed scores are read from before the squashing, and what stays flat is no evidence."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from saecli.models.pipeline import Pipeline
 from saecli.models.slopes import gradients
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
+from saecli.models.weights import trainable_weights
 from tests.support import toy
 from tests.test_claims import with_ending
 from tests.test_robust_accuracy import exactly
@@ -75,6 +77,22 @@ def test_margins_are_those_of_the_unrounded_mixture(nodes, weights):
 )
 def test_what_may_change_the_order_is_not_read_through(nodes):
     assert ending_in(*nodes).behind_squashing == {}
+
+
+def test_a_rising_function_is_read_through_only_where_the_order_alone_counts():
+    pixels = toy.pixels_of(toy.images(2))
+    plain = OnnxClassifier(saecli.find_models("models/v10.onnx")[0]).outputs(pixels)
+    model = ending_in(node("Softplus", ["z"], ["s"]), node("Softmax", ["s"], ["y"]))
+    with_threshold = OnnxClassifier(replace(model.spec, io=saecli.ModelIO(threshold=0.3)))
+    trained = {name: torch.tensor(own) for name, own in trainable_weights(model).items()}
+    for read, weights, expected in (
+        (model, None, plain),
+        (with_threshold, None, np.logaddexp(plain, 0)),
+        (model, trained, np.logaddexp(plain, 0)),
+    ):
+        surrogate = checked_surrogate(read, pixels, len(pixels), weights)
+        logits = surrogate(to_images(torch.tensor(pixels))).logits
+        np.testing.assert_allclose(logits, expected, atol=1e-4)
 
 
 def _normalised(way, scores):

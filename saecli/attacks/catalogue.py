@@ -55,7 +55,7 @@ _BUILT_IN = {
         own_options=SaePlusOptions,
         encoder_stride=4,
         encoder_work=64e9,
-        revision=4,
+        revision=5,
         stronger="more --steps",
         quick_on_photos=Recipe(4, 0.03, steps=1400, pood_images=3000, decays=True),
     ),
@@ -67,7 +67,7 @@ _BUILT_IN = {
         own_options=SoftOptions,
         options=("defense",),
         stronger="more --steps",
-        revision=3,
+        revision=4,
     ),
     "uap": Attack(
         "Plain UAP",

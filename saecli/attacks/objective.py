@@ -135,7 +135,8 @@ def try_out(
 
 def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> float:
     """Of a few of the pool's images, those that resist δ but have no gradient, with it or not."""
-    places, batch = spread(pool.some(), PROBE_IMAGES), objective.model.surrogate.batch
+    surrogate = objective.model.surrogate
+    places, batch = spread(pool.some(), PROBE_IMAGES), surrogate.batch
     varies = varying(
         objective.model, pool.take(places), objective.answerable.tolist(), objective.named
     )
@@ -146,7 +147,8 @@ def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> flo
         for pixels in clean, made.apply(clean):
             images = to_images(torch.tensor(pixels)).to(pool.device).requires_grad_()
             logits = objective.logits(images)
-            is_flat = is_flat & survey(images, logits, contest_of, varies, 0).is_flat
+            found = survey(images, logits, contest_of, varies, 0, surrogate.may_fade)
+            is_flat = is_flat & found.is_flat
             if not is_flat.any():
                 break
         silent += int((is_flat.any(1) & (contest_of(logits).margin() >= 0)).sum())

@@ -268,15 +268,21 @@ class OnnxClassifier:
     @cached_property
     def behind_squashing(self) -> Mixture:
         """The inner tensors that hold its logits. Empty if it gives them, or they can't be read."""
+        return self.inner_logits(by_rank=self.head.threshold is None)
+
+    def inner_logits(self, by_rank: bool) -> Mixture:
+        """Unless `by_rank`, they give its shares too, and not only its order of the classes."""
         outline, output = self.file.outline, self.signature.output
-        logits = find_logits(outline.graph, output)[0]
-        found = {logits: 1.0} if logits != output else {}
-        found = found or find_mixture(outline, self.signature.input, output)
-        if not found or self.gives_labels:
+        if self.gives_labels:
             return {}
+        logits = find_logits(outline.graph, output)[0]
+        last = {logits: 1.0} if logits != output else {}
+        found = find_mixture(outline, self.signature.input, output, by_rank)
+        if not found or found.keys() == last.keys():
+            return last
         card = self.test_cards()[:1]
         sizes = {tensor.size for tensor in self.other_outputs(card, list(found))}
-        return found if sizes == {self.outputs(card).size} else {}
+        return found if sizes == {self.outputs(card).size} else last
 
     def _batches(self, pixels: np.ndarray, batch_size: int | None = None) -> Iterator[np.ndarray]:
         budget = _CPU_BATCH_PIXELS if self.provider == CPU else _CUDA_BATCH_PIXELS

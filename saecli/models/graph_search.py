@@ -13,6 +13,7 @@ from saecli.models.runtime import sample
 
 SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid")
 RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+SPREADING = (*RESHAPING, "Expand")
 PASSING = (*RESHAPING, "QuantizeLinear", "DequantizeLinear")
 _STEPS = ("Ceil", "Floor", "Hardmax", "Round", "Sign")
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -166,8 +167,8 @@ def unshifted(graph: onnx.GraphProto, logits: str) -> str:
     node = producers.get(logits, onnx.NodeProto())
     if node.op_type != "Sub":
         return logits
-    shift = source_of(graph, node.input[1], (*RESHAPING, "Expand"))
-    steps = []
+    shift = source_of(graph, node.input[1], SPREADING)
+    steps: list[str] = []
     while shift != node.input[0] and shift in producers and len(steps) < 3:
         steps.append(producers[shift].op_type)
         shift = source_of(graph, (producers[shift].input or [""])[0], RESHAPING)

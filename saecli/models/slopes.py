@@ -9,6 +9,8 @@ from torch import Tensor
 from saecli.models.contest import MASK_BELOW, Contest
 from saecli.models.differentiable import Differentiable
 
+FAINT = 0.01  # of its opponent's gradient. Behind a slope that fades, less than this shows nothing
+
 
 class Survey(NamedTuple):
     reach: Tensor  # each of `Contest.margins`, at the best δ for it, if the model were linear
@@ -47,6 +49,7 @@ def survey(
     contest_of: Callable[[Tensor], Contest],
     varies: Tensor,
     bound: float,
+    may_fade: bool,
 ) -> Survey:
     """`logits` were computed from `images`, and `varies` has an entry for each."""
     contest = contest_of(logits)
@@ -54,15 +57,15 @@ def survey(
     moved_wanted, moved_unwanted = contest_of(fixed + varies).sides()
     (of_unwanted,) = gradients(unwanted, images)
     up, down = (1 - images.detach()).clamp(max=bound), images.detach().clamp(max=bound)
-    gains, are_zero = [], []
+    faint, gains, are_zero = FAINT * _size(of_unwanted) if may_fade else 0, [], []
     for gradient in gradients(wanted, images):
         slope = gradient - of_unwanted
         gains.append((slope * up).maximum(-slope * down).sum((1, 2, 3)))
-        are_zero.append(_is_zero(gradient))
+        are_zero.append(_size(gradient) <= faint)
     is_flat = torch.stack(are_zero, 1) & (moved_wanted != wanted)
-    is_flat |= _is_zero(of_unwanted)[:, None] & (moved_unwanted != unwanted)
+    is_flat |= (_size(of_unwanted) == 0)[:, None] & (moved_unwanted != unwanted)
     return Survey(contest.margins().detach() - torch.stack(gains, 1), is_flat)
 
 
-def _is_zero(gradient: Tensor) -> Tensor:
-    return (gradient == 0).flatten(1).all(1)
+def _size(gradient: Tensor) -> Tensor:
+    return gradient.abs().sum((1, 2, 3))

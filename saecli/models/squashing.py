@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 
 import onnx
 from onnx import numpy_helper
@@ -14,17 +15,21 @@ _KEEPING_ORDER = (*search.PASSING, "Clip", "ReduceSum")
 _SCALING = ("Mul", "Div", "Add", "Sub")
 _JOINING = ("Add", "Sum", "Mean", "Concat")
 _SUMMING = ("Add", "Sum", "Mean", "ReduceSum", "ReduceMean")
-_BOUNDING = (
-    *("Relu", "ThresholdedRelu", "Clip", "Min", "Max", "HardSigmoid", "Sigmoid", "Tanh"),
-    "DequantizeLinear",
-)
+_RISING = ("Softplus", "Softsign", "Elu", "Selu", "Celu", "LeakyRelu", "Sigmoid", "Tanh", "Exp")
+# Their slopes fade away, so that a class's gradient may be lost beside another's without being 0.
+_FADING = {*_RISING, "Gelu", "Mish"}
+_BOUNDING = {
+    *("Relu", "ThresholdedRelu", "HardSigmoid", "HardSwish", "Clip", "Min", "Max"),
+    *("DequantizeLinear", *_FADING),
+}
 _NORMALISING = ("Softmax", "Reduce", "LpNormalization", "LayerNormalization")  # parts of names
 
 
-def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
+def find_mixture(model: onnx.ModelProto, image: str, output: str, by_rank: bool) -> Mixture:
     """Empty unless `output` ranks the classes as a weighted sum of softmaxes does.
 
     That covers a logarithm, a floor, a softmax that is written out by hand, and an ensemble.
+    If the answer goes `by_rank` alone, any rising function may stand in the place of one softmax.
     """
     producers, varying = search.producers_of(model.graph), search.from_image(model.graph, image)
 
@@ -36,11 +41,20 @@ def find_mixture(model: onnx.ModelProto, image: str, output: str) -> Mixture:
         logits = search.unshifted(model.graph, name)
         if logits != name and is_whole:
             return Counter({logits: weight})
+        if by_rank and is_whole and kind in (*_RISING, "Softmax", "LogSoftmax"):
+            with suppress(LookupError):
+                return terms(inputs[0], weight, is_whole)
         if kind == "Softmax" or (kind == "LogSoftmax" and is_whole):
             return Counter({search.unshifted(model.graph, inputs[0]): weight})
         is_by_hand = kind == "Div" and len(inputs) == 2 and source.op_type == "Exp"
         if is_by_hand or (kind, source.op_type) == ("Exp", "LogSoftmax"):
             return Counter({search.unshifted(model.graph, source.input[0]): weight})
+        if by_rank and is_whole and kind in _RISING:
+            return Counter({inputs[0]: weight})
+        if by_rank and is_whole and kind == "Div" and len(inputs) == 2:
+            divisor = producers[search.source_of(model.graph, inputs[1], search.SPREADING)]
+            if divisor.op_type == "ReduceSum" and divisor.input[0] == inputs[0]:
+                return terms(inputs[0], weight, is_whole)
         if len(inputs) > 1 and kind in _JOINING:
             share = weight / len(inputs) if kind == "Mean" else weight
             return sum((terms(name, share, False) for name in inputs), Counter())
@@ -112,6 +126,11 @@ def bounded_then_normalised(graph: onnx.GraphProto, logits: Collection[str]) -> 
         for name in node.input:
             is_normalised[name] = normalises or is_normalised.get(name, False)
     return found
+
+
+def may_fade(graph: onnx.GraphProto, logits: Collection[str]) -> bool:
+    tails = (search.operators_after_last_layer(graph, name) for name in logits)
+    return any(tail & {"Softmax", *_FADING} for tail in tails)
 
 
 def find_quantisation(model: onnx.ModelProto, output: str) -> tuple[float, float] | None:

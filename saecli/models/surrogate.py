@@ -23,6 +23,7 @@ from saecli.models.preprocessing import LUMA
 from saecli.models.squashing import (
     Mixture,
     bounded_then_normalised,
+    may_fade,
     unsaturate_inner,
     unsaturate_members,
 )
@@ -133,9 +134,10 @@ class Surrogate:
             unsaturate_members(graph.graph, image, self.logits_name)
         if (self.removed or not self.model.head.squashed_by) and not (self.mixture or self.weights):
             unsaturate_inner(graph.graph, image, self.logits_name)
-        self.bounded = []
-        if self.model.head.reads_only_differences and not self.weights:
-            self.bounded = bounded_then_normalised(graph.graph, self.mixture or [self.logits_name])
+        logits = [*self.mixture] or [self.logits_name]
+        is_ranked = self.model.head.reads_only_differences and not self.weights
+        self.bounded = bounded_then_normalised(graph.graph, logits) if is_ranked else []
+        self.may_fade = may_fade(graph.graph, logits)
         graph.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self.bounded))
         self.network, file = Interpreter(graph), self.model.file
         for tensor in file.left_outside():
@@ -148,8 +150,10 @@ class Surrogate:
             raise Unattackable(model, "it gives only a label, which has no gradient")
         proto = normalise(model.file.with_weights())
         logits, self.removed = graph_search.find_logits(proto.graph, model.signature.output)
-        inner = {} if self.removed else model.behind_squashing
-        self.mixture = inner if inner.keys() <= graph_search.from_image(proto.graph, image) else {}
+        # Training needs the logits' scale too.
+        inner = model.inner_logits(by_rank=False) if self.weights else model.behind_squashing
+        is_deeper = inner.keys() <= graph_search.from_image(proto.graph, image) - {logits}
+        self.mixture = inner if is_deeper else {}
         breakers = graph_search.gradient_breakers(proto.graph, image, logits)
         if breakers:
             raise Unattackable(model, f"no useful gradient passes {', '.join(sorted(breakers))}")

@@ -46,7 +46,7 @@ def checked_surrogate(
     images = to_images(torch.from_numpy(pixels)).requires_grad_()
     logits = surrogate(images.to(device)).logits.cpu()
     _check_outputs(model, _SQUASH[surrogate.removed](logits).detach().numpy(), expected)
-    if surrogate.removed is None and (surrogate.mixture or model.head.squashed_by == "Softmax"):
+    if surrogate.mixture or (surrogate.removed is None and model.head.squashed_by == "Softmax"):
         surrogate.unsquashes = True
         logits = surrogate(images.to(device)).logits.cpu()
     _check_gradients(surrogate, pixels, images, logits)
@@ -92,10 +92,13 @@ def _check_gradients(
         return first - sum(second)  # a binary head has no runner-up
 
     def real_lead(step: np.ndarray) -> Tensor:
-        outputs = model.outputs((pixels + step).clip(0, 255).astype(np.uint8))
-        scores = torch.from_numpy(outputs.astype(np.float64))
-        # Two sigmoids may draw closer while their logits move apart.
-        return lead(scores.logit() if surrogate.removed == "Sigmoid" else scores)
+        # Two sigmoids, or the like, may draw closer while their logits move apart.
+        moved, inner = (pixels + step).clip(0, 255).astype(np.uint8), [*surrogate.mixture]
+        outputs = model.other_outputs(moved, inner)[0] if len(inner) == 1 else model.outputs(moved)
+        scores = torch.from_numpy(outputs.astype(np.float64)).flatten(1)
+        return lead(
+            scores.logit() if surrogate.removed == "Sigmoid" and len(inner) != 1 else scores
+        )
 
     total = lead(logits).sum()
     gradient = torch.autograd.grad(total, images)[0] if total.requires_grad else 0 * images

@@ -63,11 +63,13 @@ class Victim:
         return self._contest(self._logits(images), truth)
 
     def survey(self, pixels: np.ndarray, truth: Tensor, bound: float) -> Survey:
-        parts = []
+        assert self.differentiable
+        parts, may_fade = [], self.differentiable.surrogate.may_fade
         for places in torch.arange(len(pixels)).split(self.batch):
             images = to_images(torch.tensor(pixels)[places].to(self.device)).requires_grad_()
             contest_of = partial(self._contest, truth=truth[places].to(self.device))
-            parts.append(survey(images, self._logits(images), contest_of, self.varies, bound))
+            logits = self._logits(images)
+            parts.append(survey(images, logits, contest_of, self.varies, bound, may_fade))
         return Survey(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
     def real_contest(self, pixels: np.ndarray, truth: Tensor) -> Contest:

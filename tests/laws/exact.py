@@ -26,15 +26,9 @@ OPTIONS = {
     "classes": ["4", "13", "40"],
     "precision": ["float32", "float16"],
     "squashing": [
-        *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped"),
-        *(
-            "tiny",
-            "twice",
-            "clipped+ensemble",
-            "clipped+twice",
-            "clipped+by-hand",
-            "clipped+shares",
-        ),
+        *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped", "tiny", "twice"),
+        *("softplus", "softplus+shares", "softplus+ensemble"),
+        *("clipped+ensemble", "clipped+twice", "clipped+by-hand", "clipped+shares"),
     ],
     "rival": ["none", "catch-all"],
     "photos": ["own", "mixed"],
@@ -179,6 +173,8 @@ def _squash(way, node, logits):
     elif way == "shares":  # as an evidential head gives them
         evidence = node("Add", logits, 1)
         node("Div", evidence, node("ReduceSum", evidence, axes=[1]))
+    elif way == "softplus":  # all but the top class have a slope near 0.001
+        node("Softplus", node("Mul", node("Sub", logits, 25 * SHARPNESS), 0.15))
     elif way == "tiny":
         node("Mul", logits, 0.002)
     elif way == "twice":
@@ -228,7 +224,8 @@ def breaches(world):
 
 def _is_hidden(world):
     """Something keeps the truth from being measured."""
-    return "clipped" in world.squashing.split("+") or world.names == "misspelt"
+    is_flat = "clipped" in world.squashing.split("+") or world.squashing == "softplus+ensemble"
+    return is_flat or world.names == "misspelt"
 
 
 def _never_passes(linear, record, run, truth):

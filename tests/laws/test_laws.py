@@ -112,6 +112,8 @@ EXACT_SAMPLE = [
     "constraint=universal squashing=ensemble history=capped",
     "goal=target squashing=twice history=capped",
     "squashing=clipped+ensemble",
+    "squashing=softplus+shares",
+    "squashing=softplus+ensemble",
 ]
 
 
