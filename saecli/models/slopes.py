@@ -57,12 +57,13 @@ def survey(
     moved_wanted, moved_unwanted = contest_of(fixed + varies).sides()
     (of_unwanted,) = gradients(unwanted, images)
     up, down = (1 - images.detach()).clamp(max=bound), images.detach().clamp(max=bound)
-    faint, gains, are_zero = FAINT * _size(of_unwanted) if may_fade else 0, [], []
+    faint = FAINT * _size(of_unwanted) if may_fade else 0
+    gains, are_faint = [], []
     for gradient in gradients(wanted, images):
         slope = gradient - of_unwanted
         gains.append((slope * up).maximum(-slope * down).sum((1, 2, 3)))
-        are_zero.append(_size(gradient) <= faint)
-    is_flat = torch.stack(are_zero, 1) & (moved_wanted != wanted)
+        are_faint.append(_size(gradient) <= faint)
+    is_flat = torch.stack(are_faint, 1) & (moved_wanted != wanted)
     is_flat |= (_size(of_unwanted) == 0)[:, None] & (moved_unwanted != unwanted)
     return Survey(contest.margins().detach() - torch.stack(gains, 1), is_flat)
 

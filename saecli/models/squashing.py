@@ -115,16 +115,18 @@ def bounded_then_normalised(graph: onnx.GraphProto, logits: Collection[str]) -> 
 
     Several `logits` are an ensemble's, and each goes through a softmax of its own.
     """
-    is_normalised, found = dict.fromkeys(logits, len(logits) > 1), []
+    scores = set(logits)  # unlike a cosine head's features, which only its norm reads
+    normalised, found = set(logits if len(logits) > 1 else ()), []
     for node in reversed(graph.node):
-        reached = [is_normalised[name] for name in node.output if name in is_normalised]
-        if not reached or search.is_layer(node):
+        if search.is_layer(node):
             continue
-        if node.op_type in _BOUNDING and any(reached):
+        is_score, is_normalised = (not own.isdisjoint(node.output) for own in (scores, normalised))
+        if is_score and is_normalised and node.op_type in _BOUNDING:
             found.append(node.output[0])
-        normalises = any(reached) or any(word in node.op_type for word in _NORMALISING)
-        for name in node.input:
-            is_normalised[name] = normalises or is_normalised.get(name, False)
+        if is_score and "Reduce" not in node.op_type:
+            scores.update(node.input)
+        if is_normalised or (is_score and any(word in node.op_type for word in _NORMALISING)):
+            normalised.update(node.input)
     return found
 
 

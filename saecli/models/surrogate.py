@@ -219,9 +219,8 @@ class Surrogate:
             logits = mixed([*map(each, self.mixture)], self.mixture)
         elif self.unsquashes:
             logits = logits.clamp(min=1e-30).log()
-        bounded = [
-            own.flatten(1) for own in map(each, self.bounded) if own.numel() == logits.numel()
-        ]
+        bounded = [each(name).flatten(1) for name in self.bounded]
+        bounded = [scores for scores in bounded if scores.shape == logits.shape]
         if bounded:
             logits = _anchored(logits, torch.stack(bounded).mean(0))
         return Answer(logits, features, (*map(each, self.layers),))

@@ -93,12 +93,12 @@ def _check_gradients(
 
     def real_lead(step: np.ndarray) -> Tensor:
         # Two sigmoids, or the like, may draw closer while their logits move apart.
-        moved, inner = (pixels + step).clip(0, 255).astype(np.uint8), [*surrogate.mixture]
-        outputs = model.other_outputs(moved, inner)[0] if len(inner) == 1 else model.outputs(moved)
-        scores = torch.from_numpy(outputs.astype(np.float64)).flatten(1)
-        return lead(
-            scores.logit() if surrogate.removed == "Sigmoid" and len(inner) != 1 else scores
-        )
+        moved = (pixels + step).clip(0, 255).astype(np.uint8)
+        if len(surrogate.mixture) == 1:
+            (inner,) = model.other_outputs(moved, [*surrogate.mixture])
+            return lead(torch.from_numpy(inner.astype(np.float64)).flatten(1))
+        scores = torch.from_numpy(model.outputs(moved).astype(np.float64))
+        return lead(scores.logit() if surrogate.removed == "Sigmoid" else scores)
 
     total = lead(logits).sum()
     gradient = torch.autograd.grad(total, images)[0] if total.requires_grad else 0 * images
