@@ -219,6 +219,14 @@ def test_fail_fast_stops_at_the_first_failure(cli):
     assert len(found["covered"]) == len(found["uncovered"]) == 1 and not found["direct"]
 
 
+def test_fail_fast_without_a_limit_is_refused_in_python_too(cli):
+    assert "no effect without a limit" in cli(f"{AUDIT} --fail-fast", expect=2).err
+    given = saecli.find_models("models"), toy.images(), toy.pood()
+    attack = saecli.AttackSettings(target="bicycle", clip="none", steps=2)
+    with pytest.raises(ValueError, match="no effect without a limit"):
+        saecli.audit(*given, attack, saecli.AuditSettings(fail_fast=True))
+
+
 @pytest.mark.slow
 def test_the_classes_advance_together_under_one_progress_bar(monkeypatch):
     order, make, events = [], Attackers.make, []

@@ -14,10 +14,12 @@ from scipy.special import log_softmax, logsumexp, softmax
 import saecli
 from cil_export.common.pixels import to_images
 from saecli.models.classifier import OnnxClassifier
+from saecli.models.contest import Scores
 from saecli.models.differentiable import real_logits
+from saecli.models.heads import Head
 from saecli.models.operators import OPERATORS
 from saecli.models.pipeline import Pipeline
-from saecli.models.slopes import gradients
+from saecli.models.slopes import gradients, survey
 from saecli.models.surrogate import Surrogate
 from saecli.models.surrogate_checks import checked_surrogate
 from saecli.models.weights import trainable_weights
@@ -93,6 +95,17 @@ def test_a_rising_function_is_read_through_only_where_the_order_alone_counts():
         surrogate = checked_surrogate(read, pixels, len(pixels), weights)
         logits = surrogate(to_images(torch.tensor(pixels))).logits
         np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rival", "is_flat"), [(-0.5, False), (0.5, True)])
+def test_a_flat_rival_is_silent_only_if_it_beats_the_threshold(rival, is_flat):
+    images, head = torch.ones(1, 3, 2, 2, requires_grad=True), Head("single-label", 0.5, "Sigmoid")
+    logits = torch.stack([-images.sum(), torch.tensor(rival)])[None]
+
+    def contest_of(logits):
+        return Scores(logits, head, [0], None).for_named_classes()
+
+    assert survey(images, logits, contest_of, torch.ones(2), 0, False).is_flat.item() == is_flat
 
 
 def _normalised(way, scores):

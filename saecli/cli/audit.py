@@ -38,8 +38,7 @@ def audit(context: Context, flags: Flags) -> None:
         inputs = Inputs(context, flags.models, display)
         request = AuditFlags(context, flags, inputs)
         gate, compares = request.gate, request.settings.compares
-        if flags.fail_fast and not gate.judges:
-            raise InputError("--fail-fast has no effect without a limit, such as --max-asr.")
+        request.settings.require_limit(gate)
         if compares and gate.baseline:
             raise InputError("--baseline compares with one audit, so give at most one --defense.")
         images = inputs.test_images()

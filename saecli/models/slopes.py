@@ -53,8 +53,11 @@ def survey(
 ) -> Survey:
     """`logits` were computed from `images`, and `varies` has an entry for each."""
     contest = contest_of(logits)
-    (wanted, unwanted), fixed = contest.sides(), logits.detach()
-    moved_wanted, moved_unwanted = contest_of(fixed + varies).sides()
+    (wanted, unwanted), fixed = contest.sides(), logits.detach().requires_grad_()
+    moved_wanted, _ = contest_of(fixed + varies).sides()
+    # The best of them may be a threshold, which is flat by right.
+    (read,) = gradients(contest_of(fixed).sides()[1], fixed)
+    unwanted_varies = (read * varies != 0).any(1)
     (of_unwanted,) = gradients(unwanted, images)
     up, down = (1 - images.detach()).clamp(max=bound), images.detach().clamp(max=bound)
     faint = FAINT * _size(of_unwanted) if may_fade else 0
@@ -64,7 +67,7 @@ def survey(
         gains.append((slope * up).maximum(-slope * down).sum((1, 2, 3)))
         are_faint.append(_size(gradient) <= faint)
     is_flat = torch.stack(are_faint, 1) & (moved_wanted != wanted)
-    is_flat |= (_size(of_unwanted) == 0)[:, None] & (moved_unwanted != unwanted)
+    is_flat |= ((_size(of_unwanted) == 0) & unwanted_varies)[:, None]
     return Survey(contest.margins().detach() - torch.stack(gains, 1), is_flat)
 
 

@@ -80,7 +80,9 @@ def audit(
     each δ and result, so that a repeated audit resumes.
     """
     given = images, pood, informed, train, attack, settings, gate, evaluation
-    return Request.of(*given, Path(out), device, listener, note).audit(models)
+    request = Request.of(*given, Path(out), device, listener, note)
+    request.settings.require_limit(request.gate)
+    return request.audit(models)
 
 
 @dataclass(frozen=True)

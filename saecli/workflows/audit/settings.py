@@ -6,11 +6,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from cil_export.common.errors import InputError
 from cil_export.common.settings import Frozen, added_later
 from cil_export.plan import TIMM, BackboneName
 from saecli.attacks.settings import AttackSettings
 from saecli.common.budget import parse_eps
-from saecli.judge.gate import Limits
+from saecli.judge.gate import Gate, Limits
 from saecli.threats.goals import Target, goals_implied_by
 
 DEFAULT_FOLDER = Path("sae-audit")
@@ -49,6 +50,10 @@ class AuditSettings(Frozen):
         if self.backbone and self.leaked:
             raise ValueError("--backbone is for an attacker who has no release, so not --leaked")
         return self
+
+    def require_limit(self, gate: Gate) -> None:
+        if self.fail_fast and not gate.judges:
+            raise InputError("--fail-fast has no effect without a limit, such as --max-asr.")
 
 
 def typed_targets(attack: AttackSettings, settings: AuditSettings, limits: Limits) -> list[str]:
