@@ -74,6 +74,10 @@ def test_margins_are_those_of_the_unrounded_mixture(nodes, weights):
     [
         [*_SHARP, node("Add", ["p", "prior"], ["y"])],
         [*_SHARP, node("Mul", ["p", "minus"], ["y"])],
+        [
+            *(*_SHARP, node("Add", ["p", "minus"], ["e"]), node("ReduceSum", ["e"], ["n"])),
+            node("Div", ["e", "n"], ["y"]),
+        ],
         [*_PAIR, *(node("Log", [n], [n * 2]) for n in "pq"), node("Add", ["pp", "qq"], ["y"])],
     ],
 )

@@ -280,9 +280,19 @@ class OnnxClassifier:
         found = find_mixture(outline, self.signature.input, output, by_rank)
         if not found or found.keys() == last.keys():
             return last
-        card = self.test_cards()[:1]
-        sizes = {tensor.size for tensor in self.other_outputs(card, list(found))}
-        return found if sizes == {self.outputs(card).size} else last
+        return found if self._ranks_as_its_output(found) else last
+
+    def _ranks_as_its_output(self, mixture: Mixture) -> bool:
+        """The graph only suggests that. A division by a negative sum reverses the order."""
+        cards = self.test_cards()
+        members, outputs = self.other_outputs(cards, list(mixture)), self.outputs(cards)
+        if any(member.size != outputs.size for member in members):
+            return False
+        if len(members) > 1:  # their sum's gradients are checked against the output's
+            return True
+        order = members[0].reshape(outputs.shape).argsort(1)
+        ranked = np.take_along_axis(outputs, order, 1).astype(np.float64)
+        return agree(ranked, np.sort(ranked))
 
     def _batches(self, pixels: np.ndarray, batch_size: int | None = None) -> Iterator[np.ndarray]:
         budget = _CPU_BATCH_PIXELS if self.provider == CPU else _CUDA_BATCH_PIXELS
