@@ -12,6 +12,7 @@ import saecli
 from cil_export.common.images import Geometry
 from saecli import load_perturbation
 from saecli.models.pipeline import View
+from saecli.perturbations.per_image import PerImageAttack
 from tests.support import toy
 
 AUDIT = "audit models --dataset images --pood pood --clip none --steps 20 --json a.json"
@@ -103,6 +104,23 @@ def test_the_upload_path_acts_on_the_whole_photo_with_delta_enlarged(cli, measur
     received = np.stack([*map(uploaded, (photos + levels).clip(0, 255).astype(np.uint8))])
     assert 0.1 < result["models"][-1]["asr"] == pytest.approx(asr_of(received, small, 6))
     assert "wasn't adapted to the upload path" in " ".join(result["warnings"])
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
+def test_the_photo_that_an_attack_simulates_is_as_sharp_as_the_real_one(interpolation):
+    geometry, given = Geometry("squash", 1, interpolation), []
+    coarse = np.random.default_rng(0).integers(80, 176, (24, 24, 3), np.uint8)
+    photo = np.array(Image.fromarray(coarse).resize((48, 48), Image.BICUBIC))
+    attack = PerImageAttack(
+        b"", (16, 16), "bicycle", 8, {"kind": "iterative", "geometry": geometry}
+    )
+    (sent,) = attack.apply_to_photos([photo], lambda pixels: given.append(pixels[0]) or pixels + 8)
+    assert np.array_equal(sent, photo + 8)
+    real, simulated = (
+        np.array(geometry.fit(Image.fromarray(own), (16, 16)), float)
+        for own in (photo, given[0].repeat(3, 0).repeat(3, 1))
+    )
+    assert np.abs(simulated - real).mean() < 0.5
 
 
 @pytest.mark.slow

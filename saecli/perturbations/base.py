@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from PIL import Image
 
 from cil_export.common.images import Size
 from saecli.common.budget import LEVELS
@@ -72,9 +71,7 @@ class AnyPerturbation:
         ]
 
     def _changes_for(self, photos: list[np.ndarray], apply: Applier) -> list[np.ndarray]:
-        size, bilinear = self.size[::-1], Image.Resampling.BILINEAR
-        small = np.array([Image.fromarray(photo).resize(size, bilinear) for photo in photos])
-        return list(apply(small).astype(np.int16) - small)
+        raise NotImplementedError
 
 
 def enlarged(levels: np.ndarray, size: Size) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
+from PIL import Image
 from safetensors.numpy import save
 
 from cil_export.common.errors import InputError, reading
@@ -20,8 +21,9 @@ from saecli.common.budget import LEVELS, parse_eps
 from saecli.common.cache import recall, remember
 from saecli.common.names import match_classes
 from saecli.data.dataset import ImageSet
+from saecli.models.pipeline import MOST_ENLARGEMENT
 from saecli.models.runtime import CPU, open_session
-from saecli.perturbations.base import AnyPerturbation, add_levels, to_metadata
+from saecli.perturbations.base import AnyPerturbation, Applier, add_levels, enlarged, to_metadata
 from saecli.perturbations.iteration import Iteration
 from saecli.perturbations.kinds import PER_IMAGE
 
@@ -34,6 +36,7 @@ _BATCH_PIXELS = 2**16
 # Images are attacked in groups of several batches, so that those that are left still fill one.
 GROUP_BATCHES = 4
 SMALLEST_GROUP = 16
+SHARPENINGS = 3
 # Raise this whenever a change to the code alters what an iterative attack makes.
 _RECIPE = 6
 
@@ -77,6 +80,27 @@ class PerImageAttack(AnyPerturbation):
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         """uint8 [N,H,W,3] images, attacked, exactly as a PNG would hold them."""
         return self._enforcer.apply(pixels)
+
+    def _changes_for(self, photos: list[np.ndarray], apply: Applier) -> list[np.ndarray]:
+        small = np.array([self._stand_in(photo) for photo in photos])
+        return list(apply(small).astype(np.int16) - small)
+
+    def _stand_in(self, photo: np.ndarray) -> np.ndarray:
+        """At our size. To simulate an upload, an attack enlarges this and shrinks it again.
+
+        That blurs it, and a blurred image is fooled where the photo isn't. So it is sharpened.
+        """
+        resample = Image.Resampling[self.facts.geometry.interpolation.upper()]
+
+        def shrunk(pixels: np.ndarray) -> np.ndarray:
+            return np.asarray(Image.fromarray(pixels).resize(self.size[::-1], resample))
+
+        height, width = np.minimum(photo.shape[:2], MOST_ENLARGEMENT * np.array(self.size))
+        small = seen = shrunk(photo)
+        for _ in range(SHARPENINGS if self.iterates else 0):
+            simulated = shrunk(enlarged(small, (height, width)))
+            small = add_levels(small, seen.astype(np.int16) - simulated)
+        return small
 
     @cached_property
     def _enforcer(self) -> "Enforcer":

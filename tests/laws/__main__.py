@@ -58,6 +58,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--keep", type=os.path.abspath, help="a folder for each world's files")
     given = parser.parse_args()
+    if given.keep:
+        Path(given.keep).mkdir(parents=True, exist_ok=True)
     drawn, counts = family(given.exact)[1], Counter()
     pairs = left = draw.all_pairs(drawn.OPTIONS)
     with Pool(given.jobs, maxtasksperchild=10) as pool:

@@ -112,6 +112,7 @@ EXACT_SAMPLE = [
     "constraint=universal squashing=ensemble history=capped",
     "goal=target squashing=twice history=capped",
     "squashing=clipped+ensemble",
+    "goal=target classes=13 rival=catch-all photos=mixed",
     "squashing=softplus+shares",
     "squashing=softplus+ensemble",
 ]
