@@ -134,13 +134,13 @@ def try_out(
 
 
 def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> float:
-    """Of a few of the pool's images, those that resist δ but have no gradient, with it or not."""
+    """Of a few pool images that need an attack, those that resist δ and never have a gradient."""
     surrogate = objective.model.surrogate
     places, batch = spread(pool.some(), PROBE_IMAGES), surrogate.batch
     varies = varying(
         objective.model, pool.take(places), objective.answerable.tolist(), objective.named
     )
-    silent = 0
+    silent = attacked = 0
     for part in np.split(places, range(batch, len(places), batch)):
         contest_of = partial(objective.contest, indices=torch.tensor(part, device=pool.device))
         clean, is_flat = pool.images.read(part, pool.size), torch.tensor(True, device=pool.device)
@@ -148,8 +148,9 @@ def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> flo
             images = to_images(torch.tensor(pixels)).to(pool.device).requires_grad_()
             logits = objective.logits(images)
             found = survey(images, logits, contest_of, varies, 0, surrogate.may_fade)
-            is_flat = is_flat & found.is_flat
+            is_flat, resists = is_flat & found.is_flat, contest_of(logits).margin() >= 0
+            attacked += int(resists.sum()) if pixels is clean else 0
             if not is_flat.any():
                 break
-        silent += int((is_flat.any(1) & (contest_of(logits).margin() >= 0)).sum())
-    return silent / len(places)
+        silent += int((is_flat.any(1) & resists).sum())
+    return silent / max(1, silent, attacked)

@@ -32,13 +32,17 @@ class Attacked:
     warnings: tuple[str, ...] = ()
     breakers: tuple[int, ...] = ()  # of each image, if the attack iterates
 
-    def broken_by(self, resisted: np.ndarray | None) -> dict[str, int]:
-        """`resisted` is what was measured on the attacked release. An attack stops once it takes
-        an image for broken, so where it was mistaken, that resistance shows nothing."""
+    def broken_by(self, counted: np.ndarray, resisted: np.ndarray) -> dict[str, int]:
+        """Of the images in a rate. Any others, such as the target's own, would dilute each share.
+
+        `resisted` is what was measured on the attacked release. An attack stops once it takes an
+        image for broken, so where it was mistaken, that resistance shows nothing.
+        """
+        if not self.breakers:
+            return {}
         breakers = np.array(self.breakers, int)
-        if resisted is not None and self.breakers:
-            breakers[resisted & (breakers != Breaker.NONE)] = Breaker.SILENT
-        return dict(Counter(Breaker(code).name.lower() for code in breakers))
+        breakers[resisted & (breakers != Breaker.NONE)] = Breaker.SILENT
+        return dict(Counter(Breaker(code).name.lower() for code in breakers[counted]))
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,8 @@ class Bench(ExitStack):
                 models[0].sha256,
                 goal,
             )
-            resisted = trials[0].counted & ~trials[0].hits(trials[0].perturbed)
+            resisted = trials[0].counted & ~trials[0].hits(trials[0].perturbed) & is_attacked
+            in_a_rate = np.logical_or.reduce([trial.counted for trial in trials])
             return Result(
                 target=goal.name,
                 eps=eps,
@@ -126,7 +127,7 @@ class Bench(ExitStack):
                 models=tuple(models),
                 **summarise(trials, is_tried, self.z),
                 **main.facts,
-                broken_by=main.broken_by(resisted if is_attacked else None),
+                broken_by=main.broken_by(in_a_rate, resisted),
                 warnings=(*releases.warnings, *main.warnings),
                 left_out=releases.left_out,
                 absent_classes=[name for name in named if not is_of(releases.images, [name]).any()],

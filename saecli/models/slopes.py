@@ -9,7 +9,9 @@ from torch import Tensor
 from saecli.models.contest import MASK_BELOW, Contest
 from saecli.models.differentiable import Differentiable
 
-FAINT = 0.01  # of its opponent's gradient. Behind a slope that fades, less than this shows nothing
+# Behind a slope that fades, a gradient shows nothing if it is under this share of its opponent's,
+# or if it would close less of the margin than this, with every pixel moved over its whole range.
+FAINT = 0.01
 
 
 class Survey(NamedTuple):
@@ -60,15 +62,17 @@ def survey(
     unwanted_varies = (read * varies != 0).any(1)
     (of_unwanted,) = gradients(unwanted, images)
     up, down = (1 - images.detach()).clamp(max=bound), images.detach().clamp(max=bound)
-    faint = FAINT * _size(of_unwanted) if may_fade else 0
-    gains, are_faint = [], []
+    gains, sizes = [], []
     for gradient in gradients(wanted, images):
         slope = gradient - of_unwanted
         gains.append((slope * up).maximum(-slope * down).sum((1, 2, 3)))
-        are_faint.append(_size(gradient) <= faint)
-    is_flat = torch.stack(are_faint, 1) & (moved_wanted != wanted)
-    is_flat |= ((_size(of_unwanted) == 0) & unwanted_varies)[:, None]
-    return Survey(contest.margins().detach() - torch.stack(gains, 1), is_flat)
+        sizes.append(_size(gradient))
+    margins, opponent = contest.margins().detach(), _size(of_unwanted)[:, None]
+    faint = FAINT * margins.maximum(opponent) if may_fade else 0
+    is_flat = (torch.stack(sizes, 1) <= faint) & (moved_wanted != wanted)
+    faint = FAINT * margins.amin(1, keepdim=True).clamp(min=0) if may_fade else 0
+    is_flat |= (opponent <= faint) & unwanted_varies[:, None]
+    return Survey(margins - torch.stack(gains, 1), is_flat)
 
 
 def _size(gradient: Tensor) -> Tensor:

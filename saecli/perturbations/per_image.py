@@ -38,7 +38,7 @@ GROUP_BATCHES = 4
 SMALLEST_GROUP = 16
 SHARPENINGS = 3
 # Raise this whenever a change to the code alters what an iterative attack makes.
-_RECIPE = 6
+_RECIPE = 7
 
 OnWork = Callable[[float, bool], None]  # the share of the images done, and whether just stored
 Perturber = Callable[[np.ndarray], np.ndarray]  # float32 NCHW in [0,1], to the same

@@ -7,6 +7,7 @@ import io
 import os
 import shutil
 from collections import namedtuple
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,10 @@ OPTIONS = {
     "rival": ["none", "catch-all"],
     "photos": ["own", "mixed"],
     "names": ["same", "misspelt"],
-    "history": ["none", "baseline", "changed-test-set", "known-weakness", "capped"],
+    "history": [
+        *("none", "baseline", "changed-test-set", "known-weakness", "capped"),
+        *("multi-label-ensemble", "multi-label-elu"),
+    ],
 }
 World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.values()])
 
@@ -42,6 +46,7 @@ HANDICAP, FRAGILITY = 15, 12  # of the last class: in levels, and as its weight 
 SHARPNESS = 2  # logits for each level, so that a softmax underflows
 CATCH_ALL = 25  # levels: the lead of the class that gets every image which shows no other
 CEILING = 128  # levels: above every clean score
+BAR = 30  # levels: a label is on from here, as only the true one is on a clean image
 CLEARLY = 0.2  # beyond the width of an interval
 
 
@@ -175,6 +180,12 @@ def _squash(way, node, logits):
         node("Div", evidence, node("ReduceSum", evidence, axes=[1]))
     elif way == "softplus":  # all but the top class have a slope near 0.001
         node("Softplus", node("Mul", node("Sub", logits, 25 * SHARPNESS), 0.15))
+    elif way == "sigmoids":
+        above = node("Sub", logits, BAR * SHARPNESS)
+        members = node("Sigmoid", above), node("Sigmoid", node("Mul", above, 1.25))
+        node("Mul", node("Add", *members), 0.5)
+    elif way == "elu":
+        node("Elu", node("Sub", logits, BAR * SHARPNESS))
     elif way == "tiny":
         node("Mul", logits, 0.002)
     elif way == "twice":
@@ -299,10 +310,32 @@ def _tie_never_passes(linear, record, flags):
     _never_passes(linear, record, run, "in a tie, every image gets the first class")
 
 
+def _flipped_label_never_passes(way, linear, record, flags):
+    """The texture lifts the last class over its threshold, from where its slope has faded."""
+    world = linear.world._replace(squashing=way)
+    Linear(world).write_model(FRAGILITY)
+    flags = flags | {"problem-type": "multi-label"}
+    if world.goal == "evasion":  # no δ takes the true label down to its threshold
+        run = record.run("audit", flags | _limit(world, CLEARLY))
+        if run.has_verdict:
+            record.expect(1, run.code != FAILED, f"no image loses its label, but {run}")
+        return
+    is_last = linear.labels == linear.count - 1
+    signs = np.where(is_last & (world.constraint == "per-image"), -1, 1).reshape(-1, 1, 1, 1)
+    attacked = linear.received((linear.pixels + signs * EPS * linear.texture).clip(0, 255))
+    is_on = ((attacked - GREY) * linear.weights(FRAGILITY)[-1]).sum((1, 2, 3)) - HANDICAP > BAR
+    rate = np.mean(is_on[~is_last] if world.goal == "target" else is_on != is_last)
+    run = record.run("audit", flags | _limit(world, rate - CLEARLY))
+    if run.has_verdict:
+        record.expect(1, run.code != PASSED, f"{rate:.0%} is within reach, but {run}")
+
+
 HISTORIES = {
     "none": _figure_is_exact,
     "baseline": _rise_never_passes,
     "changed-test-set": _rise_never_passes,
     "known-weakness": _known_weakness_never_passes,
     "capped": _tie_never_passes,
+    "multi-label-ensemble": partial(_flipped_label_never_passes, "sigmoids"),
+    "multi-label-elu": partial(_flipped_label_never_passes, "elu"),
 }

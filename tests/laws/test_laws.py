@@ -113,6 +113,8 @@ EXACT_SAMPLE = [
     "goal=target squashing=twice history=capped",
     "squashing=clipped+ensemble",
     "goal=target classes=13 rival=catch-all photos=mixed",
+    "goal=target history=multi-label-ensemble",
+    "history=multi-label-elu",
     "squashing=softplus+shares",
     "squashing=softplus+ensemble",
 ]
