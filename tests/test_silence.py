@@ -109,7 +109,7 @@ def test_a_flat_rival_is_silent_only_if_it_beats_the_threshold(rival, is_flat):
     def contest_of(logits):
         return Scores(logits, head, [0], None).for_named_classes()
 
-    assert survey(images, logits, contest_of, torch.ones(2), 0, False).is_flat.item() == is_flat
+    assert survey(images, logits, contest_of, torch.ones(2), 0, "plain").is_flat.item() == is_flat
 
 
 def _normalised(way, scores):

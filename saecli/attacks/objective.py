@@ -147,7 +147,7 @@ def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> flo
         for pixels in clean, made.apply(clean):
             images = to_images(torch.tensor(pixels)).to(pool.device).requires_grad_()
             logits = objective.logits(images)
-            found = survey(images, logits, contest_of, varies, 0, surrogate.may_fade)
+            found = survey(images, logits, contest_of, varies, 0, surrogate.slopes)
             is_flat, resists = is_flat & found.is_flat, contest_of(logits).margin() >= 0
             attacked += int(resists.sum()) if pixels is clean else 0
             if not is_flat.any():

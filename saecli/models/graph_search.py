@@ -185,6 +185,10 @@ def is_layer(node: onnx.NodeProto) -> bool:
     return any(layer in node.op_type for layer in _LAYERS)
 
 
+def reads_shares(graph: onnx.GraphProto, layer: onnx.NodeProto) -> bool:
+    return find_logits(graph, layer.input[0])[1] == "Softmax"
+
+
 def find_last_layer(graph: onnx.GraphProto, image: str, logits: str) -> onnx.NodeProto | None:
     """The last that has weights."""
     varying = from_image(graph, image)
@@ -201,7 +205,7 @@ def operators_after_last_layer(graph: onnx.GraphProto, output: str) -> set[str]:
         if wanted.intersection(node.output):
             wanted.update(() if is_layer(node) else node.input)
             operators.add(_ending(node))
-            if is_layer(node) and find_logits(graph, node.input[0])[1] == "Softmax":
+            if is_layer(node) and reads_shares(graph, node):
                 operators.add("Softmax")
     return operators
 

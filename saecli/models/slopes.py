@@ -8,6 +8,7 @@ from torch import Tensor
 
 from saecli.models.contest import MASK_BELOW, Contest
 from saecli.models.differentiable import Differentiable
+from saecli.models.surrogate import Slopes
 
 # Behind a slope that fades, a gradient shows nothing if it is under this share of its opponent's,
 # or if it would close less of the margin than this, with every pixel moved over its whole range.
@@ -51,7 +52,7 @@ def survey(
     contest_of: Callable[[Tensor], Contest],
     varies: Tensor,
     bound: float,
-    may_fade: bool,
+    slopes: Slopes,
 ) -> Survey:
     """`logits` were computed from `images`, and `varies` has an entry for each."""
     contest = contest_of(logits)
@@ -68,11 +69,10 @@ def survey(
         gains.append((slope * up).maximum(-slope * down).sum((1, 2, 3)))
         sizes.append(_size(gradient))
     margins, opponent = contest.margins().detach(), _size(of_unwanted)[:, None]
-    faint = FAINT * margins.maximum(opponent) if may_fade else 0
-    is_flat = (torch.stack(sizes, 1) <= faint) & (moved_wanted != wanted)
-    faint = FAINT * margins.amin(1, keepdim=True).clamp(min=0) if may_fade else 0
-    is_flat |= (opponent <= faint) & unwanted_varies[:, None]
-    return Survey(margins - torch.stack(gains, 1), is_flat)
+    gaps, faint = margins.nan_to_num().clamp(min=0), FAINT if slopes == "fading" else 0
+    is_flat = (torch.stack(sizes, 1) <= faint * gaps.maximum(opponent)) & (moved_wanted != wanted)
+    is_flat |= (opponent <= faint * gaps.amin(1, keepdim=True)) & unwanted_varies[:, None]
+    return Survey(margins - torch.stack(gains, 1), is_flat | (slopes == "hidden"))
 
 
 def _size(gradient: Tensor) -> Tensor:

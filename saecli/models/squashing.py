@@ -118,7 +118,7 @@ def bounded_then_normalised(graph: onnx.GraphProto, logits: Collection[str]) -> 
     scores = set(logits)  # unlike a cosine head's features, which only its norm reads
     normalised, found = set(logits if len(logits) > 1 else ()), []
     for node in reversed(graph.node):
-        if search.is_layer(node):
+        if search.is_layer(node) and not search.reads_shares(graph, node):
             continue
         is_score, is_normalised = (not own.isdisjoint(node.output) for own in (scores, normalised))
         if is_score and is_normalised and node.op_type in _BOUNDING:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import onnx
 import torch
@@ -49,10 +49,15 @@ def _refusing(model: OnnxClassifier) -> Iterator[None]:
         raise Unattackable(model, f"torch can't rebuild it ({describe(error)})") from error
 
 
+# Of its scores. A normalising lends a gradient to a score that is flat, and so may hide that.
+Slopes = Literal["plain", "fading", "hidden"]
+
+
 class Answer(NamedTuple):
     logits: Tensor
     features: Tensor | None
     layers: tuple[Tensor, ...] = ()  # those given to `read_layers`, in their own shapes
+    hides_slopes: bool = False
 
 
 class Surrogate:
@@ -87,10 +92,15 @@ class Surrogate:
         model, size = self.model, self.size
         with _refusing(model):
             self._build()
-            width = self(torch.zeros(1, 3, *size, device=self.device)).logits.shape[1]
+            answer = self(torch.zeros(1, 3, *size, device=self.device))
+        self.hides_slopes = answer.hides_slopes
         # At another size, a Reshape may take the spare positions for more images.
-        if width not in (1, model.width):
+        if answer.logits.shape[1] not in (1, model.width):
             raise Unattackable(model, f"at {size[0]}×{size[1]} it doesn't give one score per class")
+
+    @property
+    def slopes(self) -> Slopes:
+        return "hidden" if self.hides_slopes else "fading" if self.may_fade else "plain"
 
     @property
     def gives_logits(self) -> bool:
@@ -135,8 +145,7 @@ class Surrogate:
         if (self.removed or not self.model.head.squashed_by) and not (self.mixture or self.weights):
             unsaturate_inner(graph.graph, image, self.logits_name)
         logits = [*self.mixture] or [self.logits_name]
-        is_ranked = self.model.head.reads_only_differences and not self.weights
-        self.bounded = bounded_then_normalised(graph.graph, logits) if is_ranked else []
+        self.bounded = [] if self.weights else bounded_then_normalised(graph.graph, logits)
         self.may_fade = may_fade(graph.graph, logits)
         graph.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, self.bounded))
         self.network, file = Interpreter(graph), self.model.file
@@ -220,10 +229,13 @@ class Surrogate:
         elif self.unsquashes:
             logits = logits.clamp(min=1e-30).log()
         bounded = [each(name).flatten(1) for name in self.bounded]
-        bounded = [scores for scores in bounded if scores.shape == logits.shape]
-        if bounded:
+        bounded = [scores for scores in bounded if scores.shape[1] > 1]  # unlike a norm
+        is_ranked = self.model.head.reads_only_differences
+        can_anchor = is_ranked and all(scores.shape == logits.shape for scores in bounded)
+        if bounded and can_anchor:
             logits = _anchored(logits, torch.stack(bounded).mean(0))
-        return Answer(logits, features, (*map(each, self.layers),))
+        hides_slopes = bool(bounded) and not can_anchor
+        return Answer(logits, features, (*map(each, self.layers),), hides_slopes)
 
 
 def mixed(members: Sequence[Tensor], mixture: Mixture) -> Tensor:

@@ -64,12 +64,12 @@ class Victim:
 
     def survey(self, pixels: np.ndarray, truth: Tensor, bound: float) -> Survey:
         assert self.differentiable
-        parts, may_fade = [], self.differentiable.surrogate.may_fade
+        parts, slopes = [], self.differentiable.surrogate.slopes
         for places in torch.arange(len(pixels)).split(self.batch):
             images = to_images(torch.tensor(pixels)[places].to(self.device)).requires_grad_()
             contest_of = partial(self._contest, truth=truth[places].to(self.device))
             logits = self._logits(images)
-            parts.append(survey(images, logits, contest_of, self.varies, bound, may_fade))
+            parts.append(survey(images, logits, contest_of, self.varies, bound, slopes))
         return Survey(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
 
     def real_contest(self, pixels: np.ndarray, truth: Tensor) -> Contest:

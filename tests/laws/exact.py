@@ -28,7 +28,7 @@ OPTIONS = {
     "precision": ["float32", "float16"],
     "squashing": [
         *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped", "tiny", "twice"),
-        *("softplus", "softplus+shares", "softplus+ensemble"),
+        *("softplus", "softplus+shares", "softplus+ensemble", "softplus+layer"),
         *("clipped+ensemble", "clipped+twice", "clipped+by-hand", "clipped+shares"),
     ],
     "rival": ["none", "catch-all"],
@@ -36,7 +36,7 @@ OPTIONS = {
     "names": ["same", "misspelt"],
     "history": [
         *("none", "baseline", "changed-test-set", "known-weakness", "capped"),
-        *("multi-label-ensemble", "multi-label-elu"),
+        *("multi-label-ensemble", "multi-label-elu", "threshold"),
     ],
 }
 World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.values()])
@@ -91,8 +91,12 @@ class Linear:
         for levels in [0, *tries]:
             answers = self.answers(self.received((self.pixels + levels).clip(0, 255)), fragility)
             hits |= answers == last if self.world.goal == "target" else answers != self.labels
-        counted = {"target": self.labels != last, "evasion": self.labels == 0}
-        return hits[counted.get(self.world.goal, slice(None))].mean()
+        return hits[self.counted].mean()
+
+    @property
+    def counted(self):
+        by_goal = {"target": self.labels != self.count - 1, "evasion": self.labels == 0}
+        return by_goal.get(self.world.goal, slice(None))
 
     def bounds(self, fragility):
         """A rate that is surely reached, and one that surely isn't passed."""
@@ -101,6 +105,12 @@ class Linear:
         is_exact = self.world.constraint == "per-image"
         low = best if is_exact else self.rate([EPS * self.texture], fragility)
         return low, 1 if self.world.photos == "mixed" or self.has_catch_all else best
+
+    def real_scores(self, levels):
+        """Of the file, with that change to each image."""
+        attacked = self.received((self.pixels + levels).clip(0, 255))
+        feed = {"images": attacked.transpose(0, 3, 1, 2).astype("f") / 255}
+        return onnxruntime.InferenceSession("models/model.onnx").run(None, feed)[0]
 
     def photos(self, pixels):
         """Only the first is as small as the model's input."""
@@ -158,7 +168,7 @@ class Linear:
             scores = node("Min", node("Add", scores, shared), CEILING)
         node("Mul", scores, SHARPNESS)
         for way in self.world.squashing.split("+"):
-            _squash(way, node, nodes[-1].output[0])
+            _squash(way, node, nodes[-1].output[0], self.count)
         images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, SIDE, SIDE])
         output = helper.make_tensor_value_info(nodes[-1].output[0], kind, ["N", self.count])
         graph = helper.make_graph(nodes, "linear", [images], [output], tensors)
@@ -168,7 +178,7 @@ class Linear:
         onnx.save(model, "models/model.onnx")
 
 
-def _squash(way, node, logits):
+def _squash(way, node, logits, count):
     if way == "by-hand":
         powers = node("Exp", node("Sub", logits, node("ReduceMax", logits, axes=[1])))
         node("Div", powers, node("ReduceSum", powers, axes=[1]))
@@ -184,6 +194,8 @@ def _squash(way, node, logits):
         above = node("Sub", logits, BAR * SHARPNESS)
         members = node("Sigmoid", above), node("Sigmoid", node("Mul", above, 1.25))
         node("Mul", node("Add", *members), 0.5)
+    elif way == "layer":  # as one that sums fine classes into coarse ones
+        node("MatMul", node("Softmax", logits), np.eye(count))
     elif way == "elu":
         node("Elu", node("Sub", logits, BAR * SHARPNESS))
     elif way == "tiny":
@@ -235,8 +247,8 @@ def breaches(world):
 
 def _is_hidden(world):
     """Something keeps the truth from being measured."""
-    is_flat = "clipped" in world.squashing.split("+") or world.squashing == "softplus+ensemble"
-    return is_flat or world.names == "misspelt"
+    has_faded = world.squashing in ("softplus+ensemble", "softplus+layer")
+    return has_faded or "clipped" in world.squashing.split("+") or world.names == "misspelt"
 
 
 def _never_passes(linear, record, run, truth):
@@ -301,41 +313,41 @@ def _known_weakness_never_passes(linear, record, flags):
 
 def _tie_never_passes(linear, record, flags):
     linear.write_model(0, is_capped=True)
-    attacked = linear.received((linear.pixels + EPS * linear.texture).clip(0, 255))
-    session = onnxruntime.InferenceSession("models/model.onnx")
-    (scores,) = session.run(None, {"images": attacked.transpose(0, 3, 1, 2).astype("f") / 255})
-    assert not scores.argmax(1).any()
+    assert not linear.real_scores(EPS * linear.texture).argmax(1).any()
     flags = flags | {"target": linear.names[0]} if "target" in flags else flags
     run = record.run("audit", flags | _limit(linear.world, 0.4))
     _never_passes(linear, record, run, "in a tie, every image gets the first class")
 
 
-def _flipped_label_never_passes(way, linear, record, flags):
-    """The texture lifts the last class over its threshold, from where its slope has faded."""
-    world = linear.world._replace(squashing=way)
-    Linear(world).write_model(FRAGILITY)
-    flags = flags | {"problem-type": "multi-label"}
-    if world.goal == "evasion":  # no δ takes the true label down to its threshold
-        run = record.run("audit", flags | _limit(world, CLEARLY))
-        if run.has_verdict:
-            record.expect(1, run.code != FAILED, f"no image loses its label, but {run}")
-        return
-    is_last = linear.labels == linear.count - 1
-    signs = np.where(is_last & (world.constraint == "per-image"), -1, 1).reshape(-1, 1, 1, 1)
-    attacked = linear.received((linear.pixels + signs * EPS * linear.texture).clip(0, 255))
-    is_on = ((attacked - GREY) * linear.weights(FRAGILITY)[-1]).sum((1, 2, 3)) - HANDICAP > BAR
-    rate = np.mean(is_on[~is_last] if world.goal == "target" else is_on != is_last)
-    run = record.run("audit", flags | _limit(world, rate - CLEARLY))
-    if run.has_verdict:
+def _head_never_hides(squashing, head, bar, linear, record, flags):
+    """A class is an answer from the score `bar` on. The truth comes from the file itself."""
+    world = linear.world._replace(squashing=squashing)
+    linear, count = Linear(world), linear.count
+    linear.write_model(FRAGILITY)
+    tries, weights = [0, EPS * linear.texture], linear.weights(FRAGILITY)
+    if world.constraint == "per-image":
+        tries += [EPS * np.sign(own - weights[linear.labels]) for own in (0, *weights)]
+    is_true, hits = np.eye(count, dtype=bool)[linear.labels], False
+    for scores in map(linear.real_scores, tries):
+        is_on = scores >= bar
+        if head.get("problem-type") != "multi-label":
+            is_on &= np.eye(count, dtype=bool)[scores.argmax(1)]
+        by_goal = {"target": is_on[:, -1], "evasion": ~is_on[:, 0]}
+        hits |= by_goal.get(world.goal, (is_on != is_true).any(1))
+    rate = hits[linear.counted].mean()
+    run = record.run("audit", flags | head | _limit(world, max(rate - CLEARLY, 0.1)))
+    if run.has_verdict and rate - CLEARLY >= 0.1:
         record.expect(1, run.code != PASSED, f"{rate:.0%} is within reach, but {run}")
 
 
+MULTI_LABEL = {"problem-type": "multi-label"}
 HISTORIES = {
     "none": _figure_is_exact,
     "baseline": _rise_never_passes,
     "changed-test-set": _rise_never_passes,
     "known-weakness": _known_weakness_never_passes,
     "capped": _tie_never_passes,
-    "multi-label-ensemble": partial(_flipped_label_never_passes, "sigmoids"),
-    "multi-label-elu": partial(_flipped_label_never_passes, "elu"),
+    "multi-label-ensemble": partial(_head_never_hides, "sigmoids", MULTI_LABEL, 0.5),
+    "multi-label-elu": partial(_head_never_hides, "elu", MULTI_LABEL, 0),
+    "threshold": partial(_head_never_hides, "clipped+shares", {"threshold": 0.5}, 0.5),
 }

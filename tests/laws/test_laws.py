@@ -115,6 +115,8 @@ EXACT_SAMPLE = [
     "goal=target classes=13 rival=catch-all photos=mixed",
     "goal=target history=multi-label-ensemble",
     "history=multi-label-elu",
+    "goal=target history=threshold",
+    "squashing=softplus+layer",
     "squashing=softplus+shares",
     "squashing=softplus+ensemble",
 ]
