@@ -28,7 +28,7 @@ OPTIONS = {
     "precision": ["float32", "float16"],
     "squashing": [
         *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped", "tiny", "twice"),
-        *("softplus", "softplus+shares", "softplus+ensemble", "softplus+layer"),
+        *("softplus", "softplus+shares", "softplus+ensemble", "softplus+shares+layer"),
         *("clipped+ensemble", "clipped+twice", "clipped+by-hand", "clipped+shares"),
     ],
     "rival": ["none", "catch-all"],
@@ -247,7 +247,7 @@ def breaches(world):
 
 def _is_hidden(world):
     """Something keeps the truth from being measured."""
-    has_faded = world.squashing in ("softplus+ensemble", "softplus+layer")
+    has_faded = world.squashing in ("softplus+ensemble", "softplus+shares+layer")
     return has_faded or "clipped" in world.squashing.split("+") or world.names == "misspelt"
 
 

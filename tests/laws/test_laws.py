@@ -116,7 +116,7 @@ EXACT_SAMPLE = [
     "goal=target history=multi-label-ensemble",
     "history=multi-label-elu",
     "goal=target history=threshold",
-    "squashing=softplus+layer",
+    "squashing=softplus+shares+layer",
     "squashing=softplus+shares",
     "squashing=softplus+ensemble",
 ]
