@@ -145,6 +145,13 @@ def test_exactly_the_clipped_classes_have_no_gradient_however_they_are_normalise
     np.testing.assert_array_equal(torch.stack(is_flat, 1), plain < 0)
 
 
+@pytest.mark.slow
+def test_a_clip_hidden_from_a_threshold_silences_even_where_public_images_are_fooled(cli):
+    ending_in(node("Relu", ["z"], ["r"]), *_normalised("shares", "r"))
+    cli(f"{AUDIT} --target bicycle --threshold 0.3 --steps 20 --max-direct-asr 0.99", expect=3)
+    assert json.loads(Path("a.json").read_text())["direct"][0]["support"]["silent_share"] == 1
+
+
 @pytest.mark.parametrize("way", ["--per-image --steps 20", "--steps 100"])
 @pytest.mark.slow
 def test_a_class_that_is_clipped_flat_is_no_pass(cli, way):

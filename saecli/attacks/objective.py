@@ -136,6 +136,8 @@ def try_out(
 def silent_share(objective: Objective, pool: Pool, made: AnyPerturbation) -> float:
     """Of a few pool images that need an attack, those that resist δ and never have a gradient."""
     surrogate = objective.model.surrogate
+    if surrogate.slopes == "hidden":  # even if δ fools every image of the pool
+        return 1
     places, batch = spread(pool.some(), PROBE_IMAGES), surrogate.batch
     varies = varying(
         objective.model, pool.take(places), objective.answerable.tolist(), objective.named

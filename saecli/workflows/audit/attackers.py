@@ -29,6 +29,7 @@ from saecli.workflows.audit.transformer_copy import transformer_copy
 DIRECT = "direct"  # the direct attacker's subfolder
 PURPOSES = "perturbations", "controls"  # each has a subfolder
 _PRACTISED = "practised"  # the SHA-256 of each of the task's images that a δ trained on
+_SILENCE_RECIPE = 1  # raise this whenever a change to the code alters which images are silent
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class Attackers:
         attacker, threat = self.of(case), self.attacked(case)
         settings = case.member.settings.under(threat)
         pool, objective = attacker.pool(threat.goal, settings), attacker.objective(threat, settings)
-        key = key_of(VERSION, objective, pool, made.sha256, attacker.device.type)
+        key = key_of(VERSION, _SILENCE_RECIPE, objective, pool, made.sha256, attacker.device.type)
         return float(cached("silence", key, lambda: np.array(silent_share(objective, pool, made))))
 
     def folder_of(self, case: Case) -> Path:
