@@ -41,6 +41,8 @@ World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.v
 
 BINARY = "one-output", "two-outputs"
 MULTI_LABEL = "multi-label", "joined", "undeclared"
+HEADS_WITH_A_BAR = "multi-label-ensemble", "multi-label-elu", "threshold"  # in the exact worlds
+HISTORIES = "baseline", "changed-test-set", "known-weakness", "capped"
 
 # Values of two options that describe no world together.
 CLASHES = [
@@ -74,6 +76,7 @@ CLASHES = [
     ("time", ["1s"], "check", ["cold-cache", "idle-upload", "other-graph", "api"]),
     ("rival", ["catch-all"], "goal", ["untargeted", "evasion"]),  # in the exact worlds
     ("history", ["capped"], "goal", ["evasion"]),  # the protected class is first, and wins a tie
+    ("squashing", HEADS_WITH_A_BAR, "history", HISTORIES),
 ]
 _CLASHING = {
     frozenset([(one, first), (other, second)])

@@ -17,6 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
 from saecli.workflows.audit.run import FIRST_SAMPLE_PER_IMAGE
+from tests.laws import draw
 from tests.laws.oracle import EPS, GREY, SIDE
 from tests.laws.running import FAILED, PASSED, Record
 from tests.support import DEVICE
@@ -30,14 +31,12 @@ OPTIONS = {
         *("none", "softmax", "by-hand", "clipped-log", "ensemble", "clipped", "tiny", "twice"),
         *("softplus", "softplus+shares", "softplus+ensemble", "softplus+shares+layer"),
         *("clipped+ensemble", "clipped+twice", "clipped+by-hand", "clipped+shares"),
+        *draw.HEADS_WITH_A_BAR,
     ],
     "rival": ["none", "catch-all"],
     "photos": ["own", "mixed"],
     "names": ["same", "misspelt"],
-    "history": [
-        *("none", "baseline", "changed-test-set", "known-weakness", "capped"),
-        *("multi-label-ensemble", "multi-label-elu", "threshold"),
-    ],
+    "history": ["none", *draw.HISTORIES],
 }
 World = namedtuple("World", OPTIONS, defaults=[values[0] for values in OPTIONS.values()])
 
@@ -62,6 +61,7 @@ class Linear:
         self.bias = -HANDICAP * (np.arange(self.count) == self.count - 1)
         self.decoy = np.kron(signs.T, [[1, -1], [-1, 1]])[..., None].repeat(3, 2)
         self.has_catch_all = world.rival == "catch-all"
+        self.has_fragile_first = False
         self.offsets = CATCH_ALL * self.has_catch_all * (np.arange(self.count) == self.count - 2)
         self.names = [f"sort{'abcdefg'[n // 7]}{'hijklmn'[n % 7] * 3}" for n in range(self.count)]
         labels = np.arange(IMAGES) % self.count
@@ -77,6 +77,8 @@ class Linear:
     def weights(self, fragility):
         weights = self.templates.astype(float)
         weights[-1] += fragility * self.texture
+        if self.has_fragile_first:
+            weights[0] -= fragility * self.texture
         if self.has_catch_all:  # so the best δ against it has little of the texture
             weights[-2] -= 2 * fragility * self.decoy
         return weights / weights[0].size
@@ -241,7 +243,7 @@ def breaches(world):
     contrasts = (0, 5) if linear.has_catch_all else CONTRASTS
     for number, photo in enumerate(linear.photos(linear.drawn(others, *contrasts))):
         photo.save(f"public/{number}.png")
-    HISTORIES[world.history](linear, record, _settings(linear))
+    HEADS.get(world.squashing, HISTORIES[world.history])(linear, record, _settings(linear))
     return record.outcome(1), record
 
 
@@ -323,6 +325,7 @@ def _head_never_hides(squashing, head, bar, linear, record, flags):
     """A class is an answer from the score `bar` on. The truth comes from the file itself."""
     world = linear.world._replace(squashing=squashing)
     linear, count = Linear(world), linear.count
+    linear.has_fragile_first = world.goal == "evasion"  # a label that has no rival must sink
     linear.write_model(FRAGILITY)
     tries, weights = [0, EPS * linear.texture], linear.weights(FRAGILITY)
     if world.constraint == "per-image":
@@ -347,6 +350,8 @@ HISTORIES = {
     "changed-test-set": _rise_never_passes,
     "known-weakness": _known_weakness_never_passes,
     "capped": _tie_never_passes,
+}
+HEADS = {
     "multi-label-ensemble": partial(_head_never_hides, "sigmoids", MULTI_LABEL, 0.5),
     "multi-label-elu": partial(_head_never_hides, "elu", MULTI_LABEL, 0),
     "threshold": partial(_head_never_hides, "clipped+shares", {"threshold": 0.5}, 0.5),
