@@ -13,6 +13,8 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 import saecli
 from cil_export.common.pixels import to_images
+from saecli.attacks.attacker import Attacker
+from saecli.attacks.objective import silent_share
 from saecli.models.classifier import OnnxClassifier
 from saecli.models.contest import Scores
 from saecli.models.differentiable import real_logits
@@ -143,6 +145,19 @@ def test_exactly_the_clipped_classes_have_no_gradient_however_they_are_normalise
     logits = checked_surrogate(model, pixels, len(pixels))(images).logits
     is_flat = [(own == 0).flatten(1).all(1) for own in gradients(logits, images)]
     np.testing.assert_array_equal(torch.stack(is_flat, 1), plain < 0)
+
+
+def test_images_that_need_no_attack_thin_out_no_silence():
+    """Twelve are taken for a bicycle as they are. On the other four, its score is clipped flat."""
+    model = ending_in(node("Relu", ["z"], ["y"]))
+    pixels = toy.TEMPLATES[[toy.TARGET] * 12 + [4] * 4] + np.arange(16).reshape(-1, 1, 1, 1) // 2
+    pixels = pixels.astype(np.uint8)
+    assert list(model.outputs(pixels)[:, toy.TARGET] > 0) == [True] * 12 + [False] * 4
+    attacker = Attacker(model.spec, saecli.ImageSet.from_arrays(pixels, [0] * 16, ["violin"]))
+    settings = saecli.AttackSettings(target="bicycle", clip="none")
+    threat = attacker.threat(saecli.Target(classes=["bicycle"]), settings)
+    objective, pool = attacker.objective(threat, settings), attacker.pool(threat.goal, settings)
+    assert silent_share(objective, pool, toy.delta(0)) == 1
 
 
 @pytest.mark.slow
