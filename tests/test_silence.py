@@ -179,6 +179,14 @@ def test_a_class_that_is_clipped_flat_is_no_pass(cli, way):
 
 
 @pytest.mark.slow
+def test_silence_through_an_upload_path_names_the_simulation(cli):
+    ending_in(node("Relu", ["z"], ["y"]))
+    flags = f"{AUDIT} --per-image --steps 2 --target bicycle --eps 1 --max-direct-asr 0.3"
+    assert "simulated upload" in cli(f"{flags} --upload jpeg=100", expect=3).out
+    assert "simulated upload" not in cli(flags, expect=3).out
+
+
+@pytest.mark.slow
 def test_a_few_pixels_without_a_gradient_spoil_no_attack(cli):
     """The root of zero has no slope, and it is taken of every pixel below a tenth."""
     model = onnx.load("models/v10.onnx")

@@ -181,10 +181,18 @@ def silent_images(scope: Scope) -> str | None:
 
     if not share or (scope.claims and not any(map(is_in_doubt, scope.claims))):
         return None
+    remedy = (
+        "Export the model in float32, with its logits as the output and nothing that clips or "
+        "squashes them."
+    )
+    if result.threat.channel.steps and not result.threat.constraint.is_universal:
+        remedy = (
+            "Attacks practise on a simulated upload of each photo, and may fool only that. An "
+            "audit without --upload simulates nothing, and so shows whether that is the cause."
+        )
     return (
         f"On {share:.0%} of the images, a score of {result.name_of(result.models[0])} gave the "
-        "attacks no true gradient, or a false success, so they may only seem to resist. Export the "
-        "model in float32, with its logits as the output and nothing that clips or squashes them."
+        f"attacks no true gradient, or a false success, so they may only seem to resist. {remedy}"
     )
 
 
