@@ -64,6 +64,26 @@ def test_a_row_ends_as_it_would_alone(attacker, given):
     assert np.abs(delta_of(together[0]) - delta_of(together[2])).max() > 0.01
 
 
+@pytest.mark.parametrize("defense", ["none", "smoothing"])
+def test_targets_share_the_passes_that_rank_their_starts(attacker, defense, monkeypatch):
+    given = {"method": "uap", "start": "flat", "eps": 8, "steps": 1, "defense": defense}
+    settings, passes, call = saecli.AttackSettings(clip="none", **given), [], Surrogate.__call__
+
+    def start_for(attacker, target):
+        threat = attacker.threat(Target(classes=(target,)), settings)
+        run = AttackRun(attacker, threat, settings)
+        passes.clear()
+        return delta_of(next(run.work(None)))
+
+    monkeypatch.setattr(Surrogate, "__call__", lambda *own: passes.append(1) or call(*own))
+    first = start_for(attacker, attacker.labels[0])
+    assert len(passes) >= 26
+    second = start_for(attacker, attacker.labels[1])
+    assert not passes and (first != second).any()
+    fresh = Attacker(attacker.classifier.spec, toy.pood())
+    np.testing.assert_array_equal(second, start_for(fresh, attacker.labels[1]))
+
+
 def test_rows_that_are_stopped_each_resume_from_their_own_checkpoint(attacker, tmp_path):
     def rows():
         made = [loop_for(attacker, name) for name in attacker.labels[:2]]

@@ -11,6 +11,7 @@ from cil_export.common.devices import choose_device, default_preset
 from cil_export.common.errors import InputError
 from cil_export.common.events import Listener, Message, ignore
 from cil_export.common.images import Size, is_photo
+from cil_export.common.keys import key_of
 from cil_export.common.settings import DeviceChoice, Preset
 from saecli.attacks.declaration import Recipe
 from saecli.attacks.encoder_share import encoder_sampling
@@ -20,6 +21,7 @@ from saecli.attacks.guides import given_guides, guide_images
 from saecli.attacks.learner import Sampling
 from saecli.attacks.objective import WHOLE_GOAL, Focus, Objective
 from saecli.attacks.overlap import without_overlap
+from saecli.attacks.passes import Network
 from saecli.attacks.pool import Pool
 from saecli.attacks.rivals import by_promise
 from saecli.attacks.semantics import Semantics, read_semantics
@@ -196,6 +198,10 @@ class Attacker:
         form = form_of(threat.constraint, self.size)
         ranked = self._once(lambda: by_promise(model, form), "rivals", model, form)
         return [output for output in ranked if output not in named]
+
+    def logits_once(self, network: Network, images: Tensor) -> Tensor:
+        """Every target's attack ranks the same starts on the same images."""
+        return self._once(lambda: network.logits(images), "logits", network, key_of(images))
 
     def encoder(self, pool: Pool, settings: AttackSettings) -> Encoder:
         batch = self.micro_batch(settings)

@@ -22,7 +22,7 @@ from cil_export.common.tensor_files import load_groups, save_groups
 from saecli.attacks.convergence import has_levelled
 from saecli.attacks.declaration import Recipe
 from saecli.attacks.learner import Batch, Learner
-from saecli.attacks.passes import Loss, computed
+from saecli.attacks.passes import Loss, Pass, computed
 from saecli.attacks.pool import Pool
 from saecli.attacks.settings import AttackSettings
 from saecli.models.costs import largest_batch, saved_bytes, seconds_of
@@ -163,11 +163,11 @@ class Optimisation:
         return (self.steps - self.done) * seconds / (1 + len(beside))
 
     @torch.no_grad()
-    def first_loss(self, images: int) -> float:
+    def first_loss(self, images: int, logits_of: Pass) -> float:
         """The first term's, on at least so many images."""
         steps = range(math.ceil(images / self.batch_size))
         batches = (batch for step in steps for batch in self._micro_batches(step))
-        losses = computed([next(self.learner.losses(own)) for own in batches])
+        losses = computed([next(self.learner.losses(own)) for own in batches], logits_of)
         return sum(own.sum().item() for own in losses)
 
     def _saved_bytes(self, images: int) -> int:

@@ -35,16 +35,17 @@ class Waiting(NamedTuple):
 
 
 Loss = Tensor | Waiting  # one for each image
+Pass = Callable[[Network, Tensor], Tensor]  # from images to their logits
 
 
-def computed(losses: Sequence[Loss]) -> list[Tensor]:
+def computed(losses: Sequence[Loss], logits_of: Pass = Network.logits) -> list[Tensor]:
     """With one pass for each network."""
     done = {row: loss for row, loss in enumerate(losses) if isinstance(loss, Tensor)}
     waiting = {row: loss for row, loss in enumerate(losses) if isinstance(loss, Waiting)}
     for network in dict.fromkeys(loss.network for loss in waiting.values()):
         rows = {row: loss for row, loss in waiting.items() if loss.network == network}
         images = [loss.images for loss in rows.values()]
-        logits = network.logits(torch.cat(images))
+        logits = logits_of(network, torch.cat(images))
         for row, own in zip(rows, logits.split([*map(len, images)]), strict=True):
             done[row] = rows[row].finish(own)
     return [done[row] for row in range(len(losses))]

@@ -188,7 +188,7 @@ class AttackRun:
 
         def loss_at(values: torch.Tensor) -> float:
             learner.delta.copy_(values)
-            return loop.first_loss(PROBE_IMAGES)
+            return loop.first_loss(PROBE_IMAGES, self.attacker.logits_once)
 
         best = min(candidates, key=loss_at) if candidates[1:] else candidates[0]
         learner.delta.copy_(best.clamp(-learner.bound, learner.bound))
