@@ -59,6 +59,8 @@ class Planted:
     def _photos(self, seed):
         world, rng = self.world, np.random.default_rng([seed, int(self.world.seed)])
         counts = IMAGES_OF_EACH[:2] if world.head in BINARY else IMAGES_OF_EACH
+        if self.goal == "evasion" and self.focus == 3:  # six images could prove no limit
+            counts = [max(counts)] * len(counts)
         labels = np.repeat(np.arange(len(counts)), counts)
         pixels = GREY + PATTERNS[labels] * rng.integers(68, 97, (len(labels), 1, 1, 1))
         if world.weakness == "lost-recall":
